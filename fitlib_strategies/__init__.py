@@ -1,0 +1,29 @@
+"""Where a module runs and how it is updated and stored. Nothing here imports fitlib."""
+
+from fitlib_strategies.archive import CheckpointError, DamagedCheckpointError
+from fitlib_strategies.background import AsyncCheckpointIO
+from fitlib_strategies.base import Strategy
+from fitlib_strategies.checkpoint_io import CheckpointIO, TorchCheckpointIO
+from fitlib_strategies.group import Group
+from fitlib_strategies.hardware import Hardware
+from fitlib_strategies.precision import DoublePrecision, HalfPrecision, MixedPrecision, Precision
+from fitlib_strategies.registry import available_strategies, register_strategy
+from fitlib_strategies.single_device import SingleDeviceStrategy
+
+__all__ = [
+    "AsyncCheckpointIO",
+    "CheckpointError",
+    "CheckpointIO",
+    "DamagedCheckpointError",
+    "DoublePrecision",
+    "Group",
+    "HalfPrecision",
+    "Hardware",
+    "MixedPrecision",
+    "Precision",
+    "SingleDeviceStrategy",
+    "Strategy",
+    "TorchCheckpointIO",
+    "available_strategies",
+    "register_strategy",
+]

@@ -1,0 +1,154 @@
+"""The Strategy base class."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from fitlib_strategies import gradients
+from fitlib_strategies.checkpoint_io import CheckpointIO, TorchCheckpointIO
+from fitlib_strategies.group import Group
+from fitlib_strategies.hardware import Hardware
+from fitlib_strategies.nested import move_to_device
+from fitlib_strategies.precision import Precision
+
+__all__ = ["Strategy"]
+
+T = TypeVar("T")
+
+
+class Strategy:
+    """Where a module runs, and how gradients become an update.
+
+    As it stands, this class trains in one process on `root_device`. A subclass overrides what it
+    does differently, and raises in `configure`, `setup_module` or `setup_optimizers` for whatever
+    it cannot do. Every method is called on every rank, in the same order unless it says otherwise.
+    """
+
+    #: Whether every rank must call the step methods equally often. If so, a rank that has run out
+    #: of data runs them on a borrowed batch of weight zero.
+    lockstep = False
+
+    def __init__(self) -> None:
+        self.root_device = torch.device("cpu")
+        self.group = Group()
+        self.precision_plugin = Precision()
+        self.checkpoint_io: CheckpointIO = TorchCheckpointIO()
+
+    # Setting up
+
+    def configure(self, hardware: Hardware) -> None:
+        """Choose `root_device` and `group`. Called once, when the Fitter is built."""
+        if hardware.num_nodes > 1 or (len(hardware.select()) > 1 and not hardware.takes_all):
+            raise ValueError(
+                f"{type(self).__name__} runs on one device, but got devices={hardware.devices!r} "
+                f'and num_nodes={hardware.num_nodes}. Use devices=1, or strategy="ddp".'
+            )
+        self.root_device = hardware.select()[0]
+
+    def launch(self, job: Callable[[], T]) -> T:
+        """Run one `fit`, `validate`, `test` or `predict` on every rank, and return its result."""
+        return job()
+
+    def setup_module(self, module: nn.Module) -> None:
+        """Convert and place the module, before its optimizers are built."""
+        if self.root_device.index is not None and self.root_device.type != "mps":
+            torch.accelerator.set_device_index(self.root_device)
+        self.precision_plugin.convert_module(module)
+        module.to(self.root_device)
+
+    def setup_optimizers(self, optimizers: Sequence[Optimizer], manual: bool) -> None:
+        """Prepare for training with these optimizers."""
+
+    def teardown(self, module: nn.Module) -> None:
+        """Hand the module back on the CPU. Also called after an error, so it must not wait."""
+        if self.root_device.type != "cpu":
+            module.cpu()
+
+    # A window
+
+    def batch_to_device(self, batch: Any) -> Any:
+        """Move a batch to the device."""
+        return move_to_device(batch, self.root_device)
+
+    def run_step(self, step: Callable[..., T], *args: Any) -> T:
+        """Call one of the module's step methods."""
+        with self.precision_plugin.forward_context(self.root_device):
+            return step(*args)
+
+    def backward(self, loss: Tensor, propagate: Callable[[Tensor], None], final: bool) -> None:
+        """Add to this rank's gradients, usually as `propagate(loss)`.
+
+        The loss is weighted so that the mean across ranks is the right gradient. `final` promises
+        that `sync_gradients` of all the optimizer's parameters comes next, so it may begin now.
+        Unless `lockstep` is set, ranks call this as often as they have losses.
+        """
+        propagate(loss)
+
+    def sync_gradients(self, parameters: Sequence[Tensor], weight: float) -> float:
+        """Average the gradients across ranks, and return the sum of the ranks' `weight`."""
+        return weight
+
+    def gradient_norm(self, parameters: Sequence[Tensor]) -> Tensor | None:
+        """Return the 2-norm of the synced gradients on the device, or None without any."""
+        return gradients.total_norm(parameters)
+
+    def scale_gradients(self, parameters: Sequence[Tensor], factor: float) -> None:
+        """Multiply the synced gradients."""
+        gradients.multiply(parameters, factor)
+
+    def clip_gradients(
+        self, parameters: Sequence[Tensor], limit: float, algorithm: str, norm: Tensor | None
+    ) -> None:
+        """Clip by `"norm"` or `"value"`. `norm` is the `gradient_norm`, if it is known already."""
+        if norm is None:
+            norm = self.gradient_norm(parameters)
+        if norm is None:
+            return
+        if algorithm == "value":
+            nn.utils.clip_grad_value_(parameters, limit)
+        else:
+            nn.utils.clip_grads_with_norm_(parameters, limit, norm)
+
+    def optimizer_step(self, optimizer: Optimizer, **arguments: Any) -> Any:
+        """Step on gradients that are synced, unscaled and clipped."""
+        return optimizer.step(**arguments)
+
+    def end_window(self, module: nn.Module) -> None:
+        """Finish a window, whether or not it made an update."""
+
+    # State. What goes in and comes out is whole and named as in the user's own module.
+
+    def module_state(self, module: nn.Module) -> dict[str, Any]:
+        return module.state_dict()
+
+    def load_module_state(self, module: nn.Module, state: Mapping[str, Any], strict: bool) -> None:
+        module.load_state_dict(state, strict=strict)
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        return optimizer.state_dict()
+
+    def load_optimizer_state(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
+        optimizer.load_state_dict(state)
+
+    def generator_state(self) -> Tensor | None:
+        """Return the state of the device's random generator. The CPU's is saved anyway."""
+        if self.root_device.type == "cpu":
+            return None
+        state: Tensor = torch.get_device_module(self.root_device).get_rng_state(self.root_device)
+        return state
+
+    def load_generator_state(self, state: Tensor) -> None:
+        torch.get_device_module(self.root_device).set_rng_state(state, self.root_device)
+
+    # Collectives under their customary names
+
+    def barrier(self, name: str | None = None) -> None:
+        """Wait for all ranks."""
+        self.group.sum([0.0], name or "a barrier")
+
+    def broadcast(self, obj: T, src: int = 0) -> T:
+        """Return rank `src`'s object on every rank."""
+        return self.group.broadcast(obj, "a broadcast", src)

@@ -1,0 +1,86 @@
+"""A cache for files that are read over HTTP."""
+
+import contextlib
+import hashlib
+import os
+import shutil
+import urllib.error
+import urllib.request
+import uuid
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+__all__ = ["cached"]
+
+_TIMEOUT = 60.0
+
+
+@contextlib.contextmanager
+def cached(url: str) -> Iterator[IO[bytes]]:
+    """Open the cached copy of a URL, after a download if the server has another version."""
+    root = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+    folder = root / "fitlib" / _digest(url)
+    copy = _current_copy(url, folder)
+    try:
+        with copy.open("rb") as file:
+            yield file
+    except Exception:
+        copy.unlink(missing_ok=True)  # it may be damaged, and another download may mend that
+        raise
+
+
+def _current_copy(url: str, folder: Path) -> Path:
+    copies = list(folder.glob("*.cached"))
+    try:
+        if copies and (version := _version(url)) and folder / version in copies:
+            return folder / version
+        copy = _download(url, folder)
+    except urllib.error.HTTPError as error:
+        kind = FileNotFoundError if error.code == 404 else OSError
+        raise kind(f"Cannot read {url}: the server answers {error.code} {error.reason}.") from None
+    except OSError as error:
+        if not copies:
+            raise OSError(f"Cannot download {url}: {error}") from error
+        warnings.warn(f"Cannot reach {url} ({error}). Using the cached copy.", stacklevel=2)
+        return copies[0]
+    for old in set(copies) - {copy}:
+        old.unlink(missing_ok=True)
+    return copy
+
+
+def _version(url: str) -> str | None:
+    request = urllib.request.Request(url, method="HEAD")
+    try:
+        with urllib.request.urlopen(request, timeout=_TIMEOUT) as response:
+            return _file_name(dict(response.headers))
+    except urllib.error.HTTPError:  # signed URLs and some servers answer GET only
+        return None
+
+
+def _download(url: str, folder: Path) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    staged = folder / f"{uuid.uuid4().hex}.partial"
+    try:
+        with urllib.request.urlopen(url, timeout=_TIMEOUT) as response, staged.open("wb") as file:
+            shutil.copyfileobj(response, file)
+            promised = response.headers.get("Content-Length")
+            if promised is not None and int(promised) != file.tell():
+                raise OSError(f"the download ended after {file.tell()} of {promised} bytes")
+        return staged.replace(folder / (_file_name(dict(response.headers)) or "unversioned.cached"))
+    finally:
+        staged.unlink(missing_ok=True)
+
+
+def _file_name(headers: dict[str, str]) -> str | None:
+    """Name a version of a file by its headers, if they can tell versions apart."""
+    lower = {name.lower(): value for name, value in headers.items()}
+    if "etag" not in lower and "last-modified" not in lower:
+        return None
+    marks = [lower.get(name) for name in ("etag", "last-modified", "content-length")]
+    return f"{_digest(repr(marks))}.cached"
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:32]

@@ -1,0 +1,38 @@
+"""Arithmetic on lists of gradients, a few kernels for the whole list.
+
+This is the one place that uses torch's `_foreach` operators (tried with torch 2.9 and 2.13).
+"""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+__all__ = ["multiply", "total_norm"]
+
+_HALF = (torch.float16, torch.bfloat16)
+
+
+def multiply(parameters: Iterable[Tensor], factor: float) -> None:
+    """Multiply the gradients in place."""
+    if factor != 1 and (gradients := [p.grad for p in parameters if p.grad is not None]):
+        torch._foreach_mul_(gradients, factor)
+
+
+def total_norm(parameters: Iterable[Tensor]) -> Tensor | None:
+    """Return the 2-norm of all gradients together, on their device, or None without any."""
+    gradients = [
+        grad.coalesce().values() if grad.is_sparse else grad
+        for p in parameters
+        if (grad := p.grad) is not None
+    ]
+    if not gradients:
+        return None
+    if all(grad.dtype in _HALF for grad in gradients):  # their squares would overflow
+        norms = list(torch._foreach_norm(gradients, 2, dtype=torch.float32))
+    else:
+        norms = list(torch._foreach_norm(gradients, 2))
+    device = norms[0].device
+    norms = [norm if norm.device == device else norm.to(device) for norm in norms]
+    total: Tensor = torch.linalg.vector_norm(torch.stack(norms))
+    return total

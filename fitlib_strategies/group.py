@@ -1,0 +1,39 @@
+"""The processes of a run, and how they talk."""
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+from torch import Tensor
+
+__all__ = ["Group"]
+
+T = TypeVar("T")
+
+
+class Group:
+    """A group of one process, and the base of larger ones.
+
+    All ranks must make the same calls in the same order. `purpose` completes the sentence
+    "waited for ..." in the error that a rank gives when they do not.
+    """
+
+    rank = 0
+    local_rank = 0
+    node_rank = 0
+    size = 1
+
+    def sum(self, numbers: Sequence[float], purpose: str) -> list[float]:
+        """Add numbers across ranks on the host, so that no rank waits for its device."""
+        return list(numbers)
+
+    def gather(self, obj: T, purpose: str) -> list[T]:
+        """Return every rank's object, by rank. Its tensors must be on the CPU."""
+        return [obj]
+
+    def broadcast(self, obj: T, purpose: str, source: int = 0) -> T:
+        """Return the source rank's object."""
+        return obj
+
+    def gather_tensor(self, tensor: Tensor, sync_grads: bool = False) -> Tensor:
+        """Stack every rank's tensor on the device. One process gets its tensor back as it is."""
+        return tensor if sync_grads else tensor.detach()

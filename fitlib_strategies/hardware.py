@@ -1,0 +1,97 @@
+"""Turn the `accelerator` and `devices` arguments into devices."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from fitlib_strategies.advice import unknown_choice
+
+__all__ = ["Hardware"]
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """What the user asked to run on. Each strategy decides what to make of it."""
+
+    accelerator: str = "auto"
+    devices: Sequence[int] | str | int = "auto"
+    num_nodes: int = 1
+
+    def __post_init__(self) -> None:
+        if not _is_index(self.num_nodes) or self.num_nodes < 1:
+            raise ValueError(f"num_nodes={self.num_nodes!r} must be an integer of 1 or more.")
+
+    def device_type(self) -> str:
+        """Return the kind of device, or say why this machine cannot give it."""
+        present = _present_accelerator()
+        if self.accelerator == "auto":
+            return present or "cpu"
+        if self.accelerator in ("cpu", present):
+            return self.accelerator
+        if self.accelerator == "gpu" and present is not None:
+            return present
+        if self.accelerator not in ("gpu", "cuda", "mps", "xpu"):
+            raise unknown_choice(
+                "accelerator", self.accelerator, ["auto", "cpu", "gpu", "cuda", "mps", "xpu"]
+            )
+        raise ValueError(
+            f'"{self.accelerator}" was asked for, but torch {torch.__version__} finds no such '
+            f'device here. Use "{present or "cpu"}", or "auto" to take what the machine has.'
+        )
+
+    def select(self) -> list[torch.device]:
+        """Return the devices to use on this machine: one for each process."""
+        kind, wanted = self.device_type(), self._parse_devices()
+        if kind == "cpu":
+            if isinstance(wanted, list):
+                raise ValueError(
+                    f"devices={self.devices!r} lists indices, but CPUs have none. "
+                    "Give the number of processes, such as devices=1."
+                )
+            return [torch.device("cpu")] * (wanted or 1)
+        present = _device_count(kind)
+        indices = wanted if isinstance(wanted, list) else list(range(wanted or present))
+        if max(indices) >= present:
+            raise ValueError(
+                f"devices={self.devices!r} needs {kind}:{max(indices)}, "
+                f"but this machine has {present} {kind} device(s)."
+            )
+        return [torch.device(kind, index) for index in indices]
+
+    @property
+    def takes_all(self) -> bool:
+        """Whether the number of devices was left open."""
+        return self._parse_devices() is None
+
+    def _parse_devices(self) -> list[int] | int | None:
+        given: object = self.devices
+        if given in ("auto", -1, "-1"):
+            return None
+        if isinstance(given, str) and given.replace(",", "").replace(" ", "").isdecimal():
+            given = [int(part) for part in given.replace(",", " ").split()]
+            given = given if "," in str(self.devices) or len(given) > 1 else given[0]
+        if isinstance(given, int) and _is_index(given) and given > 0:
+            return given
+        if isinstance(given, (list, tuple, range)) and all(map(_is_index, given)):
+            indices = list(given)
+            if indices and len(set(indices)) == len(indices):
+                return indices
+        raise ValueError(
+            f"devices={self.devices!r} is not valid. "
+            'Give a count of 1 or more, a list of different indices, or "auto".'
+        )
+
+
+def _is_index(value: object) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool) and value >= 0
+
+
+def _present_accelerator() -> str | None:
+    built_for = torch.accelerator.current_accelerator()
+    return built_for.type if built_for is not None and _device_count(built_for.type) else None
+
+
+def _device_count(kind: str) -> int:
+    # Unlike `is_available`, counting does not start CUDA, which could not be forked afterwards.
+    return int(torch.get_device_module(kind).device_count())

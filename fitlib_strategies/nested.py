@@ -1,0 +1,107 @@
+"""Reach the tensors inside a batch, however they are nested."""
+
+import copy
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+__all__ = ["map_tensors", "move_to_device", "tensors_in"]
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    """Yield every tensor in nested mappings, lists, tuples and dataclasses."""
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, Mapping):
+        for item in value.values():
+            yield from tensors_in(item)
+    elif isinstance(value, (list, tuple)):
+        for item in value:
+            yield from tensors_in(item)
+    elif _is_record(value):
+        yield from tensors_in(_fields(value))
+
+
+def map_tensors(value: Any, change: Callable[[Tensor], Any]) -> Any:
+    """Return the same nesting with every tensor replaced. `value` is left as it is."""
+    if isinstance(value, Tensor):
+        return change(value)
+    return _map_children(value, lambda child: map_tensors(child, change))
+
+
+def move_to_device(value: Any, device: torch.device) -> Any:
+    """Move tensors, and objects with a `to` method, without waiting where that is safe."""
+    # A copy to the host must be awaited, and MPS may read the source after it was freed.
+    non_blocking = device.type not in ("cpu", "mps")
+
+    def move(item: Any) -> Any:
+        if isinstance(item, Tensor):
+            return item.to(device, non_blocking=non_blocking)
+        if isinstance(item, type) or not callable(getattr(type(item), "to", None)):
+            return _map_children(item, move)
+        if non_blocking and _takes_non_blocking(type(item).to):
+            moved = item.to(device, non_blocking=True)
+        else:
+            moved = item.to(device)
+        return item if moved is None else moved  # some `to` methods work in place
+
+    return move(value)
+
+
+@functools.cache
+def _takes_non_blocking(method: Callable[..., Any]) -> bool:
+    try:
+        return "non_blocking" in inspect.signature(method).parameters
+    except ValueError:  # written in C
+        return False
+
+
+def _is_record(value: Any) -> bool:
+    return dataclasses.is_dataclass(value) and not isinstance(value, type)
+
+
+def _fields(record: Any) -> dict[str, Any]:
+    names = (field.name for field in dataclasses.fields(record))
+    return {name: getattr(record, name) for name in names if hasattr(record, name)}
+
+
+def _map_children(value: Any, change: Callable[[Any], Any]) -> Any:
+    kind = type(value)
+    if kind is list or kind is tuple:
+        return kind([change(item) for item in value])
+    if kind is dict:
+        return {key: change(item) for key, item in value.items()}
+    if isinstance(value, tuple):
+        items = [change(item) for item in value]
+        return kind(*items) if hasattr(value, "_fields") else kind(items)
+    # Copying keeps what a constructor call would lose: a default factory, extra attributes.
+    if isinstance(value, list):
+        result: Any = copy.copy(value)
+        result[:] = [change(item) for item in value]
+        return result
+    if isinstance(value, MutableMapping):
+        result = copy.copy(value)
+        if not isinstance(value, dict):  # the copy of a wrapper shares the dict that it wraps
+            for name, inner in list(getattr(result, "__dict__", {}).items()):
+                if isinstance(inner, dict):
+                    result.__dict__[name] = copy.copy(inner)
+        for key, item in list(value.items()):
+            result[key] = change(item)
+        return result
+    if isinstance(value, Mapping):
+        changed = {key: change(item) for key, item in value.items()}
+        try:
+            return kind(changed)
+        except TypeError:
+            return changed
+    if _is_record(value):
+        result = copy.copy(value)
+        for name, item in _fields(value).items():
+            object.__setattr__(result, name, change(item))  # the dataclass may be frozen
+        return result
+    return value

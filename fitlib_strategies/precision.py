@@ -1,0 +1,199 @@
+"""Precision plugins: conversion, autocast and loss scaling."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fitlib_strategies import gradients
+from fitlib_strategies.advice import unknown_choice
+from fitlib_strategies.nested import map_tensors
+
+__all__ = ["DoublePrecision", "HalfPrecision", "MixedPrecision", "Precision", "precision_for"]
+
+_UNCHANGED = contextlib.nullcontext()
+_SMALLEST_SCALE = 2.0**-14
+
+
+class Precision:
+    """`32-true`, which leaves the module and its inputs alone, and the base of every plugin."""
+
+    precision = "32-true"
+
+    #: The factor on the loss, or None if this plugin never scales.
+    loss_scale: float | None = None
+
+    def convert_module(self, module: nn.Module) -> None:
+        """Convert the module in place, before its optimizers are built."""
+
+    def convert_input(self, batch: Any) -> Any:
+        """Convert a batch that is already on the device."""
+        return batch
+
+    def forward_context(self, device: torch.device) -> AbstractContextManager[Any]:
+        """Surround a step method."""
+        return _UNCHANGED
+
+    def update_context(self, device: torch.device) -> AbstractContextManager[Any]:
+        """Surround a backward pass or optimizer step that a step method makes itself."""
+        return _UNCHANGED
+
+    def scale(self, loss: Tensor) -> Tensor:
+        """Return the loss to call backward on."""
+        return loss if self.loss_scale is None else loss * self.loss_scale
+
+    def unscale(self, parameters: Iterable[Tensor]) -> None:
+        """Turn the gradients of a scaled loss into those of the loss."""
+        if self.loss_scale is not None:
+            gradients.multiply(parameters, 1 / self.loss_scale)
+
+    def rescale(self, parameters: Iterable[Tensor]) -> None:
+        """Undo `unscale`, so that another scaled backward pass can add to the gradients."""
+        if self.loss_scale is not None:
+            gradients.multiply(parameters, self.loss_scale)
+
+    def update_scale(self, overflow: bool) -> None:
+        """Adapt the scale. Called after each window that tried a step, if there is a scale."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        pass
+
+
+class _TruePrecision(Precision):
+    """Weights, inputs and the tensors that a step creates all have one type."""
+
+    dtype: torch.dtype
+
+    def convert_module(self, module: nn.Module) -> None:
+        # Not `module.to(dtype)`, which would drop the imaginary part of complex weights.
+        casts = {
+            torch.float64: module.double,
+            torch.float16: module.half,
+            torch.bfloat16: module.bfloat16,
+        }
+        casts[self.dtype]()
+
+    def convert_input(self, batch: Any) -> Any:
+        return map_tensors(batch, lambda t: t.to(self.dtype) if t.is_floating_point() else t)
+
+    @contextlib.contextmanager
+    def forward_context(self, device: torch.device) -> Iterator[None]:
+        before = torch.get_default_dtype()
+        torch.set_default_dtype(self.dtype)
+        try:
+            yield
+        finally:
+            torch.set_default_dtype(before)
+
+
+class DoublePrecision(_TruePrecision):
+    """`64-true`."""
+
+    precision = "64-true"
+    dtype = torch.float64
+
+
+class HalfPrecision(_TruePrecision):
+    """`16-true` and `bf16-true`. The loss is not scaled."""
+
+    def __init__(self, precision: str = "16-true") -> None:
+        self.precision = precision
+        self.dtype = _half_type(precision, "true")
+
+
+@dataclasses.dataclass
+class _Growth:
+    """How the loss scale adapts. The names are those in a `GradScaler`'s state dict."""
+
+    growth_factor: float = 2.0
+    backoff_factor: float = 0.5
+    growth_interval: int = 2000
+    _growth_tracker: int = 0
+
+
+class MixedPrecision(Precision):
+    """`16-mixed` and `bf16-mixed`: autocast, and for fp16 a loss scale that adapts.
+
+    The scale follows `torch.amp.GradScaler`'s rule, and `scaler` may be one to take the settings
+    from. The class itself is not used, as it allows one unscale and one step per optimizer and
+    update, which manual optimization outgrows.
+    """
+
+    def __init__(
+        self,
+        precision: str = "16-mixed",
+        device: str | None = None,
+        scaler: torch.amp.GradScaler | None = None,
+    ) -> None:
+        self.precision = precision
+        self.device = device
+        self.dtype = _half_type(precision, "mixed")
+        self._growth = _Growth()
+        if self.dtype is torch.float16:
+            self.loss_scale = 2.0**16 if scaler is None or scaler.is_enabled() else None
+            if scaler is not None:
+                self.load_state_dict(scaler.state_dict())
+        elif scaler is not None:
+            raise ValueError('"bf16-mixed" needs no loss scaling. Leave out `scaler`.')
+
+    def forward_context(self, device: torch.device) -> AbstractContextManager[Any]:
+        # Cached casts would outlive an optimizer step or a no_grad block inside the step method.
+        return torch.autocast(self.device or device.type, self.dtype, cache_enabled=False)
+
+    def update_context(self, device: torch.device) -> AbstractContextManager[Any]:
+        return torch.autocast(self.device or device.type, enabled=False)
+
+    def update_scale(self, overflow: bool) -> None:
+        assert self.loss_scale is not None
+        growth = self._growth
+        growth._growth_tracker = 0 if overflow else growth._growth_tracker + 1
+        if overflow:
+            if self.loss_scale <= _SMALLEST_SCALE:
+                raise FloatingPointError(
+                    f"Gradients are not finite even at a loss scale of {self.loss_scale:g}, so no "
+                    "fp16 overflow is the cause. Find it with Fitter(detect_anomaly=True)."
+                )
+            self.loss_scale *= growth.backoff_factor
+        elif growth._growth_tracker >= growth.growth_interval:
+            self.loss_scale *= growth.growth_factor
+            growth._growth_tracker = 0
+
+    def state_dict(self) -> dict[str, Any]:
+        if self.loss_scale is None:
+            return {}
+        return {"scale": self.loss_scale, **dataclasses.asdict(self._growth)}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if self.loss_scale is not None and state_dict:
+            growth = dict(state_dict)
+            self.loss_scale = growth.pop("scale")
+            self._growth = _Growth(**growth)
+
+
+def _half_type(precision: str, kind: str) -> torch.dtype:
+    types = {f"16-{kind}": torch.float16, f"bf16-{kind}": torch.bfloat16}
+    if precision not in types:
+        raise unknown_choice("precision", precision, types)
+    return types[precision]
+
+
+def precision_for(name: str | int) -> Precision:
+    """Build the plugin for a `Fitter(precision=...)` value."""
+    short = {"32": "32-true", "64": "64-true", "16": "16-mixed", "bf16": "bf16-mixed"}
+    match full := short.get(str(name), str(name)):
+        case "32-true":
+            return Precision()
+        case "64-true":
+            return DoublePrecision()
+        case "16-true" | "bf16-true":
+            return HalfPrecision(full)
+        case "16-mixed" | "bf16-mixed":
+            return MixedPrecision(full)
+    raise unknown_choice("precision", name, [*short.values(), "16-true", "bf16-true"])

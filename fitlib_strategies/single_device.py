@@ -1,0 +1,33 @@
+"""Training in one process."""
+
+import dataclasses
+
+import torch
+
+from fitlib_strategies.base import Strategy
+from fitlib_strategies.hardware import Hardware
+
+__all__ = ["SingleDeviceStrategy"]
+
+
+class SingleDeviceStrategy(Strategy):
+    """One process on `device`. Without one, the Fitter's `accelerator` and `devices` choose."""
+
+    def __init__(self, device: torch.device | str | None = None) -> None:
+        super().__init__()
+        self._wanted = None if device is None else torch.device(device)
+
+    def configure(self, hardware: Hardware) -> None:
+        if (wanted := self._wanted) is not None:
+            same_kind = ("auto", wanted.type) + (() if wanted.type == "cpu" else ("gpu",))
+            if hardware.accelerator not in same_kind:
+                raise ValueError(
+                    f'The strategy runs on "{wanted}", but accelerator="{hardware.accelerator}". '
+                    "Leave out one of the two."
+                )
+            hardware = dataclasses.replace(hardware, accelerator=wanted.type)
+            if wanted.index is not None and wanted.type != "cpu":
+                if not hardware.takes_all:
+                    raise ValueError(f'The strategy runs on "{wanted}". Leave out `devices`.')
+                hardware = dataclasses.replace(hardware, devices=[wanted.index])
+        super().configure(hardware)

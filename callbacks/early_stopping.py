@@ -1,0 +1,136 @@
+"""Stop when a logged value no longer improves."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from fitlib.callback import Callback
+from fitlib.callbacks import monitoring
+from fitlib.console import say
+from fitlib.module import FitModule
+from fitlib.settings import check_count
+
+if TYPE_CHECKING:
+    from fitlib.fitter import Fitter
+
+__all__ = ["EarlyStopping"]
+
+
+class EarlyStopping(Callback):
+    """Stops after `patience` checks in a row in which `monitor` gained no more than `min_delta`.
+
+    It also stops on a value that is not finite, one better than `stopping_threshold`, or one
+    worse than `divergence_threshold`. A run that it has stopped stays stopped when it is resumed,
+    unless these settings have changed.
+    """
+
+    monitors = True
+
+    def __init__(
+        self,
+        monitor: str,
+        min_delta: float = 0.0,
+        patience: int = 3,
+        verbose: bool = False,
+        mode: str = "min",
+        strict: bool = True,
+        check_finite: bool = True,
+        stopping_threshold: float | None = None,
+        divergence_threshold: float | None = None,
+        check_on_train_epoch_end: bool | None = None,
+    ) -> None:
+        monitoring.check_mode(mode)
+        check_count("patience", patience, 0)
+        self.monitor = monitor
+        self.min_delta = abs(min_delta)
+        self.patience = patience
+        self.verbose = verbose
+        self.mode = mode
+        self.strict = strict
+        self.check_finite = check_finite
+        self.stopping_threshold = stopping_threshold
+        self.divergence_threshold = divergence_threshold
+        self.check_on_train_epoch_end = check_on_train_epoch_end
+
+        self.best_score = torch.tensor(math.inf if mode == "min" else -math.inf)
+        self.wait_count = 0
+        self.stopped_epoch = 0
+        self._latest: float | None = None
+
+    @property
+    def state_key(self) -> str:
+        return f"{type(self).__qualname__}{ {'monitor': self.monitor, 'mode': self.mode} }"
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "best_score": self.best_score,
+            "wait_count": self.wait_count,
+            "stopped_epoch": self.stopped_epoch,
+            "latest": self._latest,
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.best_score = state_dict["best_score"]
+        self.wait_count = state_dict["wait_count"]
+        self.stopped_epoch = state_dict["stopped_epoch"]
+        self._latest = state_dict.get("latest")
+
+    def on_sanity_check_end(self, fitter: Fitter, module: FitModule) -> None:
+        monitoring.warn_of_near_miss(fitter, self, self.monitor)
+
+    def on_train_start(self, fitter: Fitter, module: FitModule) -> None:
+        if fitter.ckpt_path is not None:
+            self._stop_if_due(fitter)
+
+    def on_validation_end(self, fitter: Fitter, module: FitModule) -> None:
+        during_fit = fitter.state.fn == "fit" and not fitter.sanity_checking
+        if during_fit and not monitoring.decides_at_epoch_end(
+            fitter, self.check_on_train_epoch_end
+        ):
+            self._check(fitter)
+
+    def on_train_epoch_end(self, fitter: Fitter, module: FitModule) -> None:
+        if monitoring.decides_at_epoch_end(fitter, self.check_on_train_epoch_end):
+            self._check(fitter)
+
+    def _check(self, fitter: Fitter) -> None:
+        values = fitter.reduced_metrics()
+        score = monitoring.read_monitor(fitter, self, self.monitor, values, self.strict)
+        if score is None or fitter.fast_dev_run:
+            return
+        self._latest = score
+        if self._badness(score) < self._badness(float(self.best_score)) - self.min_delta:
+            self.best_score, self.wait_count = torch.tensor(score, dtype=torch.float64), 0
+            if self.verbose:
+                say(f"{self.monitor} has improved to {score:.6g}.")
+        else:
+            self.wait_count += 1
+        if self._stop_if_due(fitter):
+            self.stopped_epoch = fitter.current_epoch
+
+    def _stop_if_due(self, fitter: Fitter) -> bool:
+        reason = self._reason()
+        if reason is not None and not fitter.should_stop:
+            say(f"EarlyStopping: {self.monitor} {reason}.")
+            fitter.should_stop = True
+        return reason is not None
+
+    def _reason(self) -> str | None:
+        if (score := self._latest) is None:
+            return None
+        if self.check_finite and not math.isfinite(score):
+            return f"is {score}"
+        goal, limit = self.stopping_threshold, self.divergence_threshold
+        if goal is not None and self._badness(score) < self._badness(goal):
+            return f"is {score:.6g}, which is better than {goal}"
+        if limit is not None and self._badness(score) > self._badness(limit):
+            return f"is {score:.6g}, which is worse than {limit}"
+        if self.wait_count >= max(self.patience, 1):
+            return f"has not improved on {float(self.best_score):.6g} in {self.wait_count} check(s)"
+        return None
+
+    def _badness(self, score: float) -> float:
+        return monitoring.badness(score, self.mode)

@@ -1,0 +1,50 @@
+"""Fill in a checkpoint's name template, such as `{epoch}-{val/loss:.2f}`."""
+
+import math
+import re
+import string
+from collections.abc import Mapping
+
+from fitlib_strategies.advice import did_you_mean
+
+__all__ = ["check_template", "fill_template"]
+
+_UNSAFE = re.compile(r'[\\/:*?"<>|\x00-\x1f]')
+_COUNTERS = ("epoch", "step")
+
+
+def check_template(template: str) -> None:
+    try:
+        for _, name, spec, _ in string.Formatter().parse(template):
+            if name == "":
+                raise ValueError("a field has no name")
+            if name is not None:
+                format(0 if name in _COUNTERS or (spec or "").endswith("d") else 0.0, spec or "")
+    except ValueError as error:
+        raise ValueError(
+            f'filename="{template}" is no valid template: {error}. '
+            'An example: "{epoch}-{val_loss:.2f}".'
+        ) from None
+
+
+def fill_template(
+    template: str, values: Mapping[str, float], insert_names: bool, strict: bool = True
+) -> str:
+    """Only a slash in the template's own text makes a folder. One in a metric's name does not."""
+    parts = []
+    for text, name, spec, _ in string.Formatter().parse(template):
+        parts.append(text)
+        if name is None:
+            continue
+        if name not in values and strict:
+            raise ValueError(
+                f'filename="{template}" uses "{name}", which was never logged.'
+                f"{did_you_mean(name, values)} Logged: {', '.join(sorted(values))}."
+            )
+        value, spec = float(values.get(name, math.nan)), spec or ""
+        if not math.isfinite(value):
+            shown = str(value)
+        else:
+            shown = format(int(value) if name in _COUNTERS or spec.endswith("d") else value, spec)
+        parts.append(_UNSAFE.sub("_", f"{name}={shown}" if insert_names else shown))
+    return "".join(parts)

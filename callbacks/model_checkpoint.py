@@ -1,0 +1,299 @@
+"""Save checkpoints as training goes, and keep the best and the last."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import time
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from fitlib.callback import Checkpoint
+from fitlib.callbacks import monitoring
+from fitlib.callbacks.file_names import check_template, fill_template
+from fitlib.console import say, shorten, warn
+from fitlib.module import FitModule
+from fitlib.settings import check_count, check_flag, duration
+from fitlib_strategies import Group, storage
+from fitlib_strategies.storage import Location
+
+if TYPE_CHECKING:
+    from fitlib.fitter import Fitter
+
+__all__ = ["ModelCheckpoint"]
+
+
+class ModelCheckpoint(Checkpoint):
+    """Keeps the `save_top_k` best checkpoints by `monitor`, or without one the newest.
+
+    It saves after each epoch or validation, unless `every_n_train_steps` or `train_time_interval`
+    is given. With `save_last`, and after a signal in any case, `last.ckpt` has the latest state.
+    docs/checkpoints.md explains every argument.
+    """
+
+    CHECKPOINT_NAME_LAST = "last"
+    FILE_EXTENSION = ".ckpt"
+
+    def __init__(
+        self,
+        dirpath: Location | None = None,
+        filename: str | None = None,
+        monitor: str | None = None,
+        verbose: bool = False,
+        save_last: bool | None = None,
+        save_top_k: int = 1,
+        *,
+        save_weights_only: bool = False,
+        mode: str = "min",
+        auto_insert_metric_name: bool = True,
+        every_n_train_steps: int | None = None,
+        train_time_interval: timedelta | None = None,
+        every_n_epochs: int | None = None,
+        save_on_train_epoch_end: bool | None = None,
+        enable_version_counter: bool = True,
+    ) -> None:
+        monitoring.check_mode(mode)
+        check_template(filename or "")
+        check_flag("save_last", save_last)
+        check_count("save_top_k", save_top_k, -1)
+        check_count("every_n_train_steps", every_n_train_steps or 0, 0)
+        check_count("every_n_epochs", every_n_epochs or 0, 0)
+        if train_time_interval is not None:
+            train_time_interval = duration("train_time_interval", train_time_interval)
+        if every_n_epochs is None:
+            every_n_epochs = int(every_n_train_steps is None and train_time_interval is None)
+        self.dirpath = None if dirpath is None else storage.absolute(dirpath)
+        self.filename = filename
+        self.monitor = monitor
+        self.verbose = verbose
+        self.save_last = save_last
+        self.save_top_k = save_top_k
+        self.save_weights_only = save_weights_only
+        self.mode = mode
+        self.auto_insert_metric_name = auto_insert_metric_name
+        self.every_n_train_steps = every_n_train_steps or 0
+        self.train_time_interval = train_time_interval
+        self.every_n_epochs = every_n_epochs
+        self.save_on_train_epoch_end = save_on_train_epoch_end
+        self.enable_version_counter = enable_version_counter
+
+        self.last_model_path = ""
+        #: The files that are kept and their scores, oldest first.
+        self._kept: dict[str, float | None] = {}
+        self._ranked_at_step = 0
+        self._last_is_current = False
+        self._saved_at = 0.0
+        self._resumed_from: str | None = None
+        self._group = Group()
+
+    @property
+    def best_k_models(self) -> dict[str, Tensor]:
+        return {path: torch.tensor(v) for path, v in self._kept.items() if v is not None}
+
+    @property
+    def best_model_path(self) -> str:  # type: ignore[override]
+        return next(iter(self._best_first(self._kept)), "")
+
+    @property
+    def best_model_score(self) -> Tensor | None:
+        return self.best_k_models.get(self.best_model_path)
+
+    @property
+    def kth_best_model_path(self) -> str:
+        return next(reversed(self._best_first(self._kept)), "")
+
+    @property
+    def state_key(self) -> str:
+        names = ("monitor", "mode", "every_n_train_steps", "every_n_epochs", "train_time_interval")
+        return f"{type(self).__qualname__}{ {name: getattr(self, name) for name in names} }"
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "dirpath": self.dirpath,
+            "monitor": self.monitor,
+            "best_model_path": self.best_model_path,
+            "best_model_score": self.best_model_score,
+            "last_model_path": self.last_model_path,
+            "kept": dict(self._kept),
+            "ranked_at_step": self._ranked_at_step,
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Take over the files in this folder, even if it has moved. Others are never touched."""
+        self._ranked_at_step, then, now = (
+            state_dict["ranked_at_step"],
+            state_dict["dirpath"],
+            self.dirpath,
+        )
+        if then and now and (then == now or self._continues_folder()):
+            kept = {now + path.removeprefix(then): v for path, v in state_dict["kept"].items()}
+            self._kept = {path: score for path, score in kept.items() if self._exists(path)}
+            if state_dict["last_model_path"]:
+                self.last_model_path = self._last_path()
+
+    def resume_folders(self, fitter: Fitter) -> list[str]:
+        if self.dirpath is not None:
+            return [self.dirpath]
+        runs = fitter.logger.run_folders() if fitter.logger else []
+        return [storage.join(run, "checkpoints") for run in runs or [fitter.default_root_dir]]
+
+    def format_checkpoint_name(
+        self, metrics: Mapping[str, Any], filename: str | None = None, ver: int | None = None
+    ) -> str:
+        """Return the path for some values, which include `epoch` and `step`."""
+        template = filename or self.filename or "{epoch}-{step}"
+        name = fill_template(template, metrics, self.auto_insert_metric_name, strict=False)
+        name += ("" if ver is None else f"-v{ver}") + self.FILE_EXTENSION
+        return storage.join(self.dirpath, name) if self.dirpath else name
+
+    # When to save
+
+    def setup(self, fitter: Fitter, module: FitModule, stage: str) -> None:
+        if stage != "fit" or fitter.fast_dev_run:
+            return
+        self.dirpath = self.dirpath or storage.absolute(storage.join(fitter.log_dir, "checkpoints"))
+        self._resumed_from, self._last_is_current = fitter.ckpt_path, False
+        self._saved_at, self._group = time.monotonic(), fitter.strategy.group
+        if fitter.is_global_zero:
+            storage.check_writable(self.dirpath, "checkpoints")
+            if self._continues_folder():
+                storage.remove_partial_files(self.dirpath)
+        if self._continues_folder() and self._exists(self._last_path()):
+            self.last_model_path = self._last_path()  # it must not fall behind the other files
+
+    def on_sanity_check_end(self, fitter: Fitter, module: FitModule) -> None:
+        monitoring.warn_of_near_miss(fitter, self, self.monitor)
+
+    def on_window_end(self, fitter: Fitter, module: FitModule) -> None:
+        self._last_is_current = False
+        step, every = fitter.global_step, self.every_n_train_steps
+        due = bool(every) and step % every == 0 and step != self._ranked_at_step
+        if self.train_time_interval is not None:
+            late = time.monotonic() - self._saved_at >= self.train_time_interval.total_seconds()
+            due = fitter.strategy.broadcast(late) or due
+        if due:
+            self._save(fitter, rank=True)
+
+    def on_validation_end(self, fitter: Fitter, module: FitModule) -> None:
+        during_fit = fitter.state.fn == "fit" and not fitter.sanity_checking
+        if during_fit and self._epoch_is_due(fitter) and not self._saves_at_epoch_end(fitter):
+            self._save(fitter, rank=True)
+
+    def on_train_epoch_end(self, fitter: Fitter, module: FitModule) -> None:
+        if self._epoch_is_due(fitter):
+            self._save(fitter, rank=self._saves_at_epoch_end(fitter))
+            self._last_is_current = True
+
+    def on_train_end(self, fitter: Fitter, module: FitModule) -> None:
+        if not self._last_is_current:
+            self._save(fitter, rank=False)
+        if self.monitor and self.save_top_k and not self._kept and not fitter.fast_dev_run:
+            warn(
+                f'No best checkpoint was saved: training ended before "{self.monitor}" was checked.'
+            )
+
+    def on_exception(self, fitter: Fitter, module: FitModule, exception: BaseException) -> None:
+        if fitter.received_signal is not None and not fitter.fast_dev_run:
+            self._save(fitter, rank=False, force_last=True)
+            say(f"Saved {shorten(self.last_model_path)}.")
+
+    def _epoch_is_due(self, fitter: Fitter) -> bool:
+        return bool(self.every_n_epochs) and (fitter.current_epoch + 1) % self.every_n_epochs == 0
+
+    def _saves_at_epoch_end(self, fitter: Fitter) -> bool:
+        return monitoring.decides_at_epoch_end(fitter, self.save_on_train_epoch_end)
+
+    # What to save
+
+    def _save(self, fitter: Fitter, rank: bool, force_last: bool = False) -> None:
+        """Write the new files, and only then remove those that they displace."""
+        before = (self._kept, self._ranked_at_step, self.last_model_path)
+        try:
+            path = self._admit(fitter) if rank else None
+        except ValueError:  # an unknown name: keep the work that is done
+            self._save(fitter, rank=False, force_last=True)
+            raise
+        if fitter.fast_dev_run:
+            return
+        try:
+            paths = [] if path is None else [path]
+            if paths and self.save_weights_only:
+                fitter.save_checkpoint(paths.pop(), weights_only=True)
+            if self.save_last or self.last_model_path or force_last:
+                paths.append(self._claim_last(fitter))
+            if paths:
+                fitter.save_checkpoint(list(dict.fromkeys(paths)))
+        except BaseException:
+            self._kept, self._ranked_at_step, self.last_model_path = before
+            raise
+        self._saved_at = time.monotonic()
+        if path is not None and self.verbose:
+            say(f"Saved {shorten(path)}.")
+        displaced = (
+            before[0].keys() - self._kept.keys() - {self._resumed_from, self.last_model_path}
+        )
+        for old in sorted(displaced) if fitter.is_global_zero else ():
+            fitter.strategy.checkpoint_io.remove_checkpoint(old)
+
+    def _admit(self, fitter: Fitter) -> str | None:
+        """Give the present state its place among the kept files, and return its path, if any."""
+        if self.save_top_k == 0 or fitter.global_step == self._ranked_at_step:
+            return None
+        values = fitter.reduced_metrics()
+        score = None
+        if self.monitor is not None:
+            score = monitoring.read_monitor(fitter, self, self.monitor, values)
+            if score is None:
+                return None
+        values |= {"epoch": fitter.current_epoch, "step": fitter.global_step}
+        fill_template(self.filename or "", values, False, not fitter.awaits_first_validation)
+        if fitter.fast_dev_run:
+            return None
+
+        self._ranked_at_step = fitter.global_step
+        ranked = self._best_first(self._kept | {"": score})
+        staying = ranked if self.save_top_k == -1 else ranked[: self.save_top_k]
+        if "" not in staying:
+            return None
+        names = (self.format_checkpoint_name(values, ver=n or None) for n in itertools.count())
+        path = next(name for name in names if self._is_free(name, staying))
+        self._kept = {old: v for old, v in self._kept.items() if old in staying} | {path: score}
+        return path
+
+    def _best_first(self, scores: dict[str, float | None]) -> list[str]:
+        if self.monitor is None:
+            return list(reversed(scores))
+        return sorted(scores, key=lambda path: monitoring.badness(scores[path] or 0.0, self.mode))
+
+    def _is_free(self, path: str, staying: list[str]) -> bool:
+        if not self.enable_version_counter:
+            return True
+        return path not in staying if path in self._kept else not self._exists(path)
+
+    def _claim_last(self, fitter: Fitter) -> str:
+        """Return the path of `last.ckpt`, after moving aside one that another run has left."""
+        path = self._last_path()
+        ours = (getattr(each, "last_model_path", "") for each in fitter.checkpoint_callbacks)
+        if path not in ours and self.enable_version_counter and fitter.is_global_zero:
+            stem, extension = os.path.splitext(path)
+            names = (f"{stem}-v{number}{extension}" for number in itertools.count(1))
+            if storage.exists(path):
+                storage.rename(path, next(name for name in names if not storage.exists(name)))
+        self.last_model_path = path
+        return path
+
+    def _last_path(self) -> str:
+        return storage.join(self.dirpath or "", self.CHECKPOINT_NAME_LAST + self.FILE_EXTENSION)
+
+    def _continues_folder(self) -> bool:
+        source = self._resumed_from
+        return bool(source and self.dirpath and storage.is_inside(source, self.dirpath))
+
+    def _exists(self, path: str) -> bool:
+        """Ask rank 0, as other machines may not see its disk."""
+        found = self._group.rank == 0 and storage.exists(path)
+        return self._group.broadcast(found, "a look into the checkpoint folder")

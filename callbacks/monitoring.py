@@ -1,0 +1,62 @@
+"""What the callbacks that decide on a logged value have in common."""
+
+from __future__ import annotations
+
+import difflib
+import math
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from fitlib.console import warn
+from fitlib.metrics.board import never_logged
+from fitlib_strategies.advice import unknown_choice
+
+if TYPE_CHECKING:
+    from fitlib.fitter import Fitter
+
+__all__ = ["badness", "check_mode", "decides_at_epoch_end", "read_monitor", "warn_of_near_miss"]
+
+
+def check_mode(mode: str) -> None:
+    if mode not in ("min", "max"):
+        raise unknown_choice("mode", mode, ["min", "max"])
+
+
+def badness(score: float, mode: str) -> float:
+    """Order scores from best to worst. NaN is the worst."""
+    if math.isnan(score):
+        return math.inf
+    return score if mode == "min" else -score
+
+
+def decides_at_epoch_end(fitter: Fitter, chosen: bool | None) -> bool:
+    """Decide when an epoch ends, unless validation has a rhythm of its own."""
+    if chosen is not None:
+        return chosen
+    whole_epochs = isinstance(fitter.val_check_interval, float) and fitter.val_check_interval == 1
+    return not fitter.num_val_batches or (whole_epochs and fitter.check_val_every_n_epoch == 1)
+
+
+def read_monitor(
+    fitter: Fitter, owner: object, monitor: str, values: Mapping[str, float], strict: bool = True
+) -> float | None:
+    """Return the monitored value, or None while it may yet be logged."""
+    if monitor in values:
+        return values[monitor]
+    message = f"{type(owner).__name__}: {never_logged(monitor, values)}"
+    if not fitter.awaits_first_validation:
+        if strict:
+            raise ValueError(message)
+        warn(message)
+    return None
+
+
+def warn_of_near_miss(fitter: Fitter, owner: object, monitor: str | None) -> None:
+    """Speak up after the sanity check. That is too early to be sure, but saves an epoch."""
+    logged = fitter.callback_metrics
+    if monitor is not None and monitor not in logged:
+        for close in difflib.get_close_matches(monitor, logged, n=1, cutoff=0.85):
+            warn(
+                f'{type(owner).__name__}: monitor="{monitor}" was not logged in the sanity check. '
+                f'Did you mean "{close}"?'
+            )

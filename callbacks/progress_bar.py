@@ -1,0 +1,180 @@
+"""Show progress: one line that is redrawn on a screen, and occasional lines in a log file."""
+
+from __future__ import annotations
+
+import math
+import sys
+import time
+from typing import TYPE_CHECKING, Any
+
+from tqdm import tqdm
+
+from fitlib.callback import Callback
+from fitlib.module import FitModule
+from fitlib.settings import check_count
+
+if TYPE_CHECKING:
+    from fitlib.fitter import Fitter
+
+__all__ = ["ProgressBar", "TQDMProgressBar"]
+
+_SCREEN_SECONDS = 0.1
+_FILE_SECONDS = 30.0
+
+
+class ProgressBar(Callback):
+    """The base of progress bars. A Fitter that is given one adds no other."""
+
+    is_enabled = True
+
+    def enable(self) -> None:
+        self.is_enabled = True
+
+    def disable(self) -> None:
+        self.is_enabled = False
+
+    def get_metrics(self, fitter: Fitter, module: FitModule) -> dict[str, Any]:
+        """Return the values to show. They are on the host, so drawing waits for nothing."""
+        return dict(fitter.progress_bar_metrics)
+
+
+class _Count:
+    """How far one pass over a loader has come."""
+
+    def __init__(self, title: str, total: float, done: int = 0) -> None:
+        self.title, self.total = title, None if math.isinf(total) else int(total)
+        self.initial = self.done = done
+        self.started = time.monotonic()
+
+    def line(self, values: dict[str, Any], columns: int | None, bar: bool) -> str:
+        shown = (f"{k}={v:.4g}" if isinstance(v, float) else f"{k}={v}" for k, v in values.items())
+        known = self.total is not None and self.done <= self.total
+        return tqdm.format_meter(
+            self.done,
+            self.total if known else None,
+            time.monotonic() - self.started,
+            ncols=columns if bar else 0,
+            prefix=self.title,
+            ascii="utf" not in (getattr(sys.stdout, "encoding", None) or "").lower(),
+            postfix=", ".join(shown),
+            initial=self.initial,
+        )
+
+
+class _Line(tqdm):  # type: ignore[type-arg]
+    """A line of ready text that `tqdm.write`, and so notices and `self.print`, keep clear of."""
+
+    monitor_interval = 0
+    text = ""
+
+    def __str__(self) -> str:
+        return self.text
+
+
+class TQDMProgressBar(ProgressBar):
+    """Shows the count, the rate, the time left and the values logged with `prog_bar=True`.
+
+    It looks at the clock every `refresh_rate` batches, and 0 turns it off. On a screen, `leave`
+    keeps every epoch's line instead of only the last.
+    """
+
+    def __init__(self, refresh_rate: int = 1, *, leave: bool = False) -> None:
+        check_count("refresh_rate", refresh_rate, 0)
+        self.refresh_rate = refresh_rate
+        self.leave = leave
+        self._epoch: _Count | None = None
+        self._evaluation: _Count | None = None
+        self._line: _Line | None = None
+        self._drawn_at = 0.0
+
+    def on_train_epoch_start(self, fitter: Fitter, module: FitModule) -> None:
+        total, title = fitter.num_training_batches, f"Epoch {fitter.current_epoch}"
+        if fitter.max_steps != -1:
+            left = (fitter.max_steps - fitter.global_step) * fitter.accumulate_grad_batches
+            total = min(total, fitter.batches_done + max(left, 0))
+        self._epoch = _Count(title, total, fitter.batches_done)
+        self._draw(fitter, module, self._epoch)
+
+    def on_window_end(self, fitter: Fitter, module: FitModule) -> None:
+        if self._epoch is not None:
+            self._advance(fitter, module, self._epoch, fitter.batches_done)
+
+    def on_train_epoch_end(self, fitter: Fitter, module: FitModule) -> None:
+        if self._epoch is not None:
+            self._draw(fitter, module, self._epoch, final=True)
+            if self.leave:
+                self._close(keep=True)
+
+    def on_train_end(self, fitter: Fitter, module: FitModule) -> None:
+        self._close(keep=True)
+
+    def on_validation_start(self, fitter: Fitter, module: FitModule) -> None:
+        title = "Sanity check" if fitter.sanity_checking else "Validation"
+        self._begin(fitter, module, title, fitter.num_val_batches)
+
+    def on_test_start(self, fitter: Fitter, module: FitModule) -> None:
+        self._begin(fitter, module, "Test", fitter.num_test_batches)
+
+    def on_predict_start(self, fitter: Fitter, module: FitModule) -> None:
+        self._begin(fitter, module, "Prediction", fitter.num_predict_batches)
+
+    def on_validation_batch_end(
+        self, fitter: Fitter, module: FitModule, *_: Any, **__: Any
+    ) -> None:
+        if self._evaluation is not None:
+            self._advance(fitter, module, self._evaluation, self._evaluation.done + 1)
+
+    def on_validation_end(self, fitter: Fitter, module: FitModule) -> None:
+        if (count := self._evaluation) is None:
+            return
+        if fitter.state.fn != "fit":
+            self._draw(fitter, module, count, final=True)
+            self._close(keep=True)
+        elif fitter.sanity_checking:
+            self._close(keep=False)
+        elif self._epoch is not None:  # the pause is no part of the training rate
+            self._epoch.started += time.monotonic() - count.started
+        self._evaluation = None
+
+    on_test_batch_end = on_predict_batch_end = on_validation_batch_end
+    on_test_end = on_predict_end = on_validation_end
+
+    def on_exception(self, fitter: Fitter, module: FitModule, exception: BaseException) -> None:
+        self._close(keep=True)
+
+    def _begin(self, fitter: Fitter, module: FitModule, title: str, lengths: list[float]) -> None:
+        self._evaluation = _Count(title, sum(lengths))
+        self._draw(fitter, module, self._evaluation)
+
+    def _advance(self, fitter: Fitter, module: FitModule, count: _Count, done: int) -> None:
+        before, count.done = count.done, done
+        if self.refresh_rate and done // self.refresh_rate > before // self.refresh_rate:
+            pause = _FILE_SECONDS if self._line is None else _SCREEN_SECONDS
+            if time.monotonic() - self._drawn_at >= pause:
+                self._draw(fitter, module, count, final=True)
+
+    def _draw(self, fitter: Fitter, module: FitModule, count: _Count, final: bool = False) -> None:
+        """Redraw the line on a screen. A log file gets only the lines that are `final`."""
+        self._drawn_at = time.monotonic()
+        if not (self.is_enabled and self.refresh_rate and fitter.is_global_zero):
+            return
+        values = self.get_metrics(fitter, module) if count is self._epoch else {}
+        if not _can_redraw():
+            if final:
+                print(count.line(values, None, bar=False), flush=True)
+            return
+        if self._line is None:
+            self._line = _Line(file=sys.stdout, dynamic_ncols=True, position=0)
+        self._line.text = count.line(values, self._line.format_dict["ncols"], bar=True)
+        self._line.refresh()
+
+    def _close(self, keep: bool) -> None:
+        if self._line is not None:
+            self._line.leave = keep
+            self._line.close()
+        self._line = None
+
+
+def _can_redraw() -> bool:
+    """Terminals and notebooks both honour a carriage return, which is all that is needed."""
+    return sys.stdout.isatty() or type(sys.stdout).__module__.startswith("ipykernel")

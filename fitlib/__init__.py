@@ -1,0 +1,40 @@
+"""fitlib trains PyTorch modules: exactly, quickly, and in code that is small enough to read."""
+
+import os
+
+# Installed, callbacks/ and loggers/ lie inside this package. In a checkout they lie beside it.
+_checkout = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+if not os.path.isdir(os.path.join(__path__[0], "callbacks")):
+    __path__.append(_checkout)
+
+from fitlib import callbacks, loggers
+from fitlib.callback import Callback
+from fitlib.checkpoint.weights import WeightsReport, load_weights
+from fitlib.datamodule import FitDataModule
+from fitlib.fitter import Fitter
+from fitlib.logger import Logger
+from fitlib.module import FitModule
+from fitlib.seeds import seed_everything
+from fitlib_strategies import CheckpointError, Strategy, available_strategies, register_strategy
+from fitlib_strategies.ranks import rank_zero_only
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Callback",
+    "CheckpointError",
+    "FitDataModule",
+    "FitModule",
+    "Fitter",
+    "Logger",
+    "Strategy",
+    "WeightsReport",
+    "__version__",
+    "available_strategies",
+    "callbacks",
+    "load_weights",
+    "loggers",
+    "rank_zero_only",
+    "register_strategy",
+    "seed_everything",
+]

@@ -1,0 +1,1 @@
+"""What a checkpoint holds, and how it comes back. docs/checkpoint-format.md is the reference."""

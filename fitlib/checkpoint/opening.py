@@ -1,0 +1,46 @@
+"""Open a checkpoint file of this or an earlier format."""
+
+from typing import Any
+
+from fitlib.checkpoint.plain import unloaded_in, unpack
+from fitlib_strategies import CheckpointError, CheckpointIO, DamagedCheckpointError
+
+__all__ = ["FORMAT_VERSION", "HYPERPARAMETERS", "open_checkpoint", "require_loaded"]
+
+FORMAT_VERSION = 1
+HYPERPARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters")
+
+
+def open_file(io: CheckpointIO, path: str, weights_only: bool) -> dict[str, Any]:
+    """Read a checkpoint or any other saved dict."""
+    contents = io.load_checkpoint(path, weights_only)
+    if isinstance(ours := contents.get("fitlib"), dict):
+        if ours.get("format_version", 0) > FORMAT_VERSION:
+            raise CheckpointError(
+                f"Cannot load {path}: it has the newer format {ours['format_version']}, and this "
+                f"release reads formats up to {FORMAT_VERSION}. Upgrade fitlib."
+            )
+        contents = unpack(contents, weights_only)
+    return contents
+
+
+def open_checkpoint(io: CheckpointIO, path: str, weights_only: bool) -> dict[str, Any]:
+    checkpoint = open_file(io, path, weights_only)
+    if not isinstance(checkpoint.get("state_dict"), dict):
+        raise DamagedCheckpointError(
+            f'Cannot load {path}: it is not a checkpoint (it has no "state_dict"). '
+            "If it holds plain weights, use module.load_weights(path)."
+        )
+    return checkpoint
+
+
+def require_loaded(value: Any, name: str, path: str, advice: str = "") -> None:
+    """Raise if a part of a checkpoint that is needed holds an object that was not rebuilt."""
+    for where, missing in unloaded_in(value, name):
+        if missing.pickled:
+            cause = "loading it could run any code. If you trust the file, pass weights_only=False."
+        else:
+            cause = "it could not be pickled, or its class is gone."
+        raise CheckpointError(
+            f"Cannot load {path}: {where} is a {missing.description} object, and {cause}{advice}"
+        )

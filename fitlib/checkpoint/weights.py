@@ -1,0 +1,155 @@
+"""Load weights outside a run: build a module from a checkpoint, or give one a warm start."""
+
+import inspect
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+from torch.nn.parameter import UninitializedTensorMixin
+
+from fitlib.checkpoint.opening import open_checkpoint, open_file, require_loaded
+from fitlib.console import say
+from fitlib.hparams import AttributeDict
+from fitlib_strategies import CheckpointError, DamagedCheckpointError, TorchCheckpointIO, storage
+from fitlib_strategies.advice import did_you_mean, require
+from fitlib_strategies.storage import Location
+
+__all__ = ["WeightsReport", "build_module", "load_weights"]
+
+M = TypeVar("M", bound=nn.Module)
+
+
+@dataclass
+class WeightsReport:
+    """What a warm start loaded and what it left out, by name."""
+
+    loaded: list[str] = field(default_factory=list)
+    #: In the module only. These keep their values.
+    missing: list[str] = field(default_factory=list)
+    #: In the source only.
+    unexpected: list[str] = field(default_factory=list)
+    #: In both, with the shape in the source and the shape in the module.
+    mismatched: dict[str, tuple[tuple[int, ...], tuple[int, ...]]] = field(default_factory=dict)
+
+    @property
+    def complete(self) -> bool:
+        return not (self.missing or self.unexpected or self.mismatched)
+
+    def __str__(self) -> str:
+        shapes = [f"{name} {old} for {new}" for name, (old, new) in self.mismatched.items()]
+        lines = [f"{len(self.loaded)} tensor(s) match."]
+        for title, names in (
+            ("Not in the source", self.missing),
+            ("Not in the module", self.unexpected),
+            ("Of another shape", shapes),
+        ):
+            if names:
+                more = f" and {len(names) - 8} more" if len(names) > 8 else ""
+                lines.append(f"{title}: {', '.join(names[:8])}{more}.")
+        return "\n".join(lines)
+
+
+def load_weights(
+    module: nn.Module,
+    source: Location | Mapping[str, Any],
+    strict: bool = True,
+    weights_only: bool = True,
+) -> WeightsReport:
+    """Load weights alone: from a checkpoint, a state dict, a saved one or a safetensors file.
+
+    With `strict=False`, load the tensors whose name and shape match, and print what was left out.
+    On an error the module is unchanged.
+    """
+    name = "the state dict" if isinstance(source, Mapping) else storage.absolute(source)
+    state = source if isinstance(source, Mapping) else _read(name, weights_only)
+    if isinstance(state.get("state_dict"), Mapping):
+        state = state["state_dict"]
+    report = _compare(state, module.state_dict(keep_vars=True))
+    if not report.loaded or (strict and not report.complete):
+        advice = "\nPass strict=False to load just those that match." if report.loaded else ""
+        raise CheckpointError(f"{name} does not fit {type(module).__name__}. {report}{advice}")
+    matching = {key: state[key] for key in report.loaded if key in state}
+    require_loaded(matching, "state_dict", name)
+    module.load_state_dict(matching, strict=False)
+    if not report.complete:
+        say(f"Loaded a part of {name}. {report}")
+    return report
+
+
+def _compare(state: Mapping[str, Any], own: Mapping[str, Any]) -> WeightsReport:
+    report = WeightsReport(unexpected=[key for key in state if key not in own])
+    # safetensors keeps one name of a tied weight, and loading that loads them all.
+    offered = {id(own[key]): value for key, value in state.items() if key in own}
+    for key, target in own.items():
+        if key not in state and not (isinstance(target, Tensor) and id(target) in offered):
+            report.missing.append(key)
+            continue
+        value = state[key] if key in state else offered[id(target)]
+        sized = isinstance(target, Tensor) and not isinstance(target, UninitializedTensorMixin)
+        if sized and getattr(value, "shape", None) != target.shape:
+            report.mismatched[key] = (tuple(getattr(value, "shape", ())), tuple(target.shape))
+        else:
+            report.loaded.append(key)
+    return report
+
+
+def _read(path: str, weights_only: bool) -> Mapping[str, Any]:
+    if not path.partition("?")[0].endswith(".safetensors"):
+        return open_file(TorchCheckpointIO(), path, weights_only)
+    safetensors = require("safetensors.torch", "safetensors")
+    with storage.reading(path) as file:
+        try:
+            tensors: dict[str, Tensor] = safetensors.load_file(os.fspath(file.name))
+        except Exception as error:
+            raise DamagedCheckpointError(f"Cannot load {path}: {error}") from error
+        return tensors
+
+
+def build_module(
+    kind: type[M], path: Location, strict: bool | None, weights_only: bool, given: dict[str, Any]
+) -> M:
+    """Do the work of `FitModule.load_from_checkpoint`."""
+    path = storage.absolute(path)
+    checkpoint = open_checkpoint(TorchCheckpointIO(), path, weights_only)
+    arguments = _arguments(kind, checkpoint, given)
+    for name, value in arguments.items():
+        require_loaded(value, name, path, f" Or pass {name}=... to load_from_checkpoint.")
+    try:
+        inspect.signature(kind.__init__).bind(None, **arguments)
+    except TypeError as error:
+        raise TypeError(
+            f"Cannot build {kind.__name__} from {path}: {error}. Pass it to load_from_checkpoint, "
+            "or call self.save_hyperparameters() in __init__ so that checkpoints keep it."
+        ) from None
+
+    module: Any = kind(**arguments)
+    module.configure_model()
+    module.on_load_checkpoint(checkpoint)
+    try:
+        strict = module.strict_loading if strict is None else strict
+        result = module.load_state_dict(checkpoint["state_dict"], strict=strict)
+    except RuntimeError as error:
+        raise CheckpointError(f"{path} does not fit {kind.__name__}.\n{error}") from None
+    if result.missing_keys or result.unexpected_keys:
+        loaded = [key for key in checkpoint["state_dict"] if key not in result.unexpected_keys]
+        say(f"Loaded a part of {path}. {WeightsReport(loaded, *result)}")
+    built: M = module
+    return built
+
+
+def _arguments(kind: type, checkpoint: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    _, *parameters = inspect.signature(kind.__init__).parameters.values()  # type: ignore[misc]
+    names = [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    saved = dict(checkpoint.get("hyper_parameters", {}))
+    if (holder := checkpoint.get("hparams_name")) in names:  # they came as one dict or namespace
+        inner = {name: value for name, value in given.items() if name not in names}
+        outer = {name: value for name, value in given.items() if name in names}
+        return {holder: AttributeDict(saved | inner)} | outer
+    if len(names) < len(parameters) and parameters[-1].kind is parameters[-1].VAR_KEYWORD:
+        return saved | given
+    for name in given:
+        if name not in names:
+            raise TypeError(f'{kind.__name__} has no argument "{name}".{did_you_mean(name, names)}')
+    return {name: value for name, value in saved.items() if name in names} | given

@@ -1,0 +1,66 @@
+"""What fitlib tells the user: notices through the `fitlib` logger, and warnings."""
+
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Container, Sequence
+
+from tqdm import tqdm
+
+from fitlib_strategies.ranks import rank_zero_only
+
+__all__ = ["say", "say_results", "shorten", "table", "warn"]
+
+
+class _AboveProgressBar(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        tqdm.write(self.format(record), file=sys.stdout)
+        sys.stdout.flush()
+
+
+_logger = logging.getLogger("fitlib")
+_logger.addHandler(_AboveProgressBar())
+_logger.propagate = False
+if _logger.level == logging.NOTSET:
+    _logger.setLevel(logging.INFO)
+
+
+@rank_zero_only
+def say(notice: str) -> None:
+    _logger.info("%s", notice)
+
+
+@rank_zero_only
+def warn(message: str) -> None:
+    """Warn, and point at the user's line that led here."""
+    frame, depth = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("fitlib", "contextlib")):
+        frame, depth = frame.f_back, depth + 1
+    with tqdm.external_write_mode(file=sys.stderr):
+        warnings.warn(message, stacklevel=depth)
+
+
+def shorten(path: str) -> str:
+    """Show a path below the working directory from there."""
+    return path.removeprefix(os.getcwd().rstrip(os.sep) + os.sep)
+
+
+def table(rows: Sequence[Sequence[str]], right: Container[int] = ()) -> str:
+    """Lay out rows under a heading, with the columns in `right` aligned to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [
+        "  ".join(
+            cell.rjust(width) if column in right else cell.ljust(width)
+            for column, (cell, width) in enumerate(zip(row, widths, strict=True))
+        ).rstrip()
+        for row in rows
+    ]
+    return "\n".join([lines[0], "-" * max(map(len, lines)), *lines[1:]])
+
+
+def say_results(title: str, results: Sequence[dict[str, float]]) -> None:
+    values = {name: value for result in results for name, value in result.items()}
+    if values:
+        rows = [(name, f"{value:.6g}") for name, value in sorted(values.items())]
+        say(table([(f"{title} metric", "Value"), *rows], right=[1]))

@@ -1,0 +1,1 @@
+"""From the user's loaders to windows of batches, sharded across ranks and resumable."""

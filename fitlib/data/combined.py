@@ -1,0 +1,81 @@
+"""Several training loaders whose batches arrive together."""
+
+from collections.abc import Callable
+from typing import Any
+
+from fitlib.data.feed import Batch, Feed, Reading
+
+__all__ = ["CombinedFeed"]
+
+
+class CombinedFeed(Feed):
+    """One batch from each loader. The longest sets the epoch, and the others start over."""
+
+    def __init__(
+        self, members: list[Feed], assemble: Callable[[list[Any]], Any], reading: Reading
+    ) -> None:
+        super().__init__(reading)
+        self._members = members
+        self._assemble = assemble
+        self._ahead: tuple[Batch, dict[str, Any]] | None = None
+        self._ended = False
+
+    def full_length(self) -> int | None:
+        lengths = [member.full_length() for member in self._members]
+        return None if None in lengths else max(length or 0 for length in lengths)
+
+    def begin(self, epoch: int) -> None:
+        self.epoch, self._ended, self._ahead = epoch, False, None
+        for member in self._members:
+            member.limit = self.length()
+            member.begin(epoch)
+
+    def take(self) -> Batch | None:
+        if self._ahead is not None:
+            (batch, _), self._ahead = self._ahead, None
+            return batch
+        if self.exhausted():
+            return None
+        parts = [part for member in self._members if (part := member.take()) is not None]
+        if len(parts) < len(self._members) or all(part.lap > 0 for part in parts):
+            self._ended = True
+            return None
+        counts = {part.count for part in parts}
+        data = self._assemble([part.data for part in parts])
+        return Batch(data, counts.pop() if len(counts) == 1 else None)
+
+    def exhausted(self, peek: bool = False) -> bool:
+        if peek and self._ahead is None and self.full_length() is None:
+            state = self.state_dict()
+            if (batch := self.take()) is not None:
+                self._ahead = (batch, state)
+        done = self._ended or any(member.exhausted() for member in self._members)
+        return self._ahead is None and done
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._ahead is not None:
+            return self._ahead[1]
+        return {
+            "kind": type(self).__name__,
+            "epoch": self.epoch,
+            "ended": self._ended,
+            "members": [member.state_dict() for member in self._members],
+        }
+
+    def resume(self, states: list[dict[str, Any]]) -> None:
+        state = self._own_state(states)
+        if state is None or state["epoch"] is None:
+            return
+        if len(state["members"]) != len(self._members):
+            self._inexact(f"{self.reading.name} has another number of loaders, and starts anew.")
+            return
+        self.epoch, self._ended = state["epoch"], state["ended"]
+        for position, member in enumerate(self._members):
+            member.limit = self.length()
+            member.resume([each["members"][position] for each in states])
+            if member.epoch is None:
+                member.begin(state["epoch"])
+
+    def close(self) -> None:
+        for member in self._members:
+            member.close()

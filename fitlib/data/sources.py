@@ -1,0 +1,146 @@
+"""Recognise what the user passed as data, and build its feed."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.utils.data import DataLoader, IterableDataset
+
+from fitlib.data.combined import CombinedFeed
+from fitlib.data.feed import Feed, Reading, has_state
+from fitlib.data.indexed import IndexedFeed
+from fitlib.data.streamed import StreamedFeed
+from fitlib.seeds import derive
+
+__all__ = ["apply_limit", "evaluation_loaders", "feed_for", "training_feed"]
+
+_BATCH_PARTS = (Tensor, np.ndarray, str, bytes, Mapping, list, tuple, set)
+
+
+def training_feed(source: Any, reading: Reading) -> Feed:
+    """Build the feed of one loader, or of loaders nested in dicts and lists."""
+    if not _holds_loaders(source):
+        return feed_for(source, reading)
+    members = []
+    for position, loader in enumerate(_leaves(source)):
+        name, seed = f"loader {position} of {reading.name}", derive(reading.seed, position)
+        member = dataclasses.replace(reading, name=name, seed=seed, cycle=True)
+        members.append(feed_for(loader, member))
+    return CombinedFeed(members, lambda parts: _refill(source, parts[::-1]), reading)
+
+
+def evaluation_loaders(source: Any, several: bool) -> list[Any]:
+    """List the loaders in `source`. `several` says that the step requires a `dataloader_idx`."""
+    if several and isinstance(source, list) and all(isinstance(item, list) for item in source):
+        return source
+    return _leaves(source)
+
+
+def feed_for(loader: Any, reading: Reading) -> Feed:
+    """Build the feed of one loader."""
+    if isinstance(loader, (list, tuple)) or _can_rebuild(loader):
+        feed: Feed = IndexedFeed(loader, reading)
+    elif hasattr(loader, "__getitem__") and not isinstance(loader, Iterable):
+        raise TypeError(
+            f"{reading.name} is a data set ({type(loader).__name__}), but batches are needed. "
+            "Wrap it: DataLoader(dataset, batch_size=32)."
+        )
+    elif not isinstance(loader, (str, bytes)) and (
+        isinstance(loader, Iterable) or callable(loader)
+    ):
+        feed = StreamedFeed(loader, reading)
+    else:
+        hint = " Is a `return` missing?" if loader is None else ""
+        raise TypeError(
+            f"{reading.name} is {loader!r}, but must be a DataLoader, an iterable of batches, "
+            f"or a function that returns one.{hint}"
+        )
+    # One rank's own shard may be empty. That all are shows when the first batch is due.
+    if feed.full_length() == 0 and reading.group.size == 1:
+        raise empty_loader(reading.name, loader)
+    return feed
+
+
+def empty_loader(name: str, loader: Any = None) -> ValueError:
+    if getattr(loader, "drop_last", False):
+        cause = f"drop_last=True drops all samples if there are fewer than {loader.batch_size}."
+    else:
+        cause = (
+            "Check that its data set has samples. An iterator or generator can be read only "
+            "once: pass a function that returns a fresh one."
+        )
+    return ValueError(f"{name} is empty: it gave no batch. {cause}")
+
+
+def apply_limit(feed: Feed, argument: str, limit: int | float) -> None:
+    """Limit a feed to a count of batches, or to a fraction of them."""
+    if isinstance(limit, int):
+        feed.limit = limit
+    elif limit < 1:
+        feed.limit = batches_in_fraction(feed.full_length(), argument, limit, feed.reading.name)
+
+
+def batches_in_fraction(length: int | None, argument: str, fraction: float, name: str) -> int:
+    if length is None:
+        raise ValueError(
+            f"{argument}={fraction} is a fraction, but {name} has no length. "
+            "Give a number of batches as an integer."
+        )
+    count = int(length * fraction + 1e-9)  # 0.29 * 100 is just below 29
+    if count == 0 < length:
+        raise ValueError(
+            f"{argument}={fraction} is less than one of the {length} batches in {name}. "
+            f"Use at least {1 / length:.3g}, or a number of batches as an integer."
+        )
+    return count
+
+
+def _can_rebuild(loader: Any) -> bool:
+    """Whether a DataLoader is map-style and does nothing that a copy of it would not do."""
+    return (
+        isinstance(loader, DataLoader)
+        and not isinstance(loader.dataset, IterableDataset)
+        and not has_state(loader)
+        and type(loader).__iter__ is DataLoader.__iter__
+        and type(loader).__len__ is DataLoader.__len__
+    )
+
+
+def _is_loader(item: Any) -> bool:
+    """Whether an item of a list is a loader, as opposed to a batch or a part of one."""
+    if isinstance(item, _BATCH_PARTS) or hasattr(item, "to") or dataclasses.is_dataclass(item):
+        return False
+    return isinstance(item, Iterable) or callable(item)
+
+
+def _contains_loader(item: Any) -> bool:
+    if isinstance(item, Mapping):
+        return any(map(_contains_loader, item.values()))
+    if isinstance(item, (list, tuple)):  # a list of batches may be long
+        return any(map(_contains_loader, item[:16]))
+    return _is_loader(item)
+
+
+def _holds_loaders(source: Any) -> bool:
+    if isinstance(source, Mapping):
+        return len(source) > 0
+    return isinstance(source, (list, tuple)) and _contains_loader(source)
+
+
+def _leaves(source: Any) -> list[Any]:
+    if not _holds_loaders(source):
+        return [source]
+    children = source.values() if isinstance(source, Mapping) else source
+    return [leaf for child in children for leaf in _leaves(child)]
+
+
+def _refill(source: Any, reversed_parts: list[Any]) -> Any:
+    """Return the nesting of `source` with a batch in the place of each loader."""
+    if not _holds_loaders(source):
+        return reversed_parts.pop()
+    if isinstance(source, Mapping):
+        return {key: _refill(child, reversed_parts) for key, child in source.items()}
+    parts = [_refill(child, reversed_parts) for child in source]
+    return tuple(parts) if isinstance(source, tuple) else parts

@@ -1,0 +1,240 @@
+"""The Fitter: it checks its arguments, wires the parts and starts the loops."""
+
+import dataclasses
+import functools
+import inspect
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import timedelta
+from typing import Any
+
+from fitlib import wiring
+from fitlib.callback import Callback
+from fitlib.checkpoint import contents
+from fitlib.console import say, say_results, warn
+from fitlib.datamodule import FitDataModule
+from fitlib.hooks import Hooks
+from fitlib.logger import Logger
+from fitlib.loops import calls
+from fitlib.module import FitModule
+from fitlib.run import Run, State
+from fitlib.settings import Settings
+from fitlib.view import RunView
+from fitlib_strategies import CheckpointIO, Hardware, Precision, Strategy, storage
+from fitlib_strategies.advice import did_you_mean
+from fitlib_strategies.storage import Location
+
+__all__ = ["Fitter"]
+
+
+class Fitter(Settings, RunView):
+    """Trains and evaluates a `FitModule`. docs/fitter.md explains every argument."""
+
+    def __init__(
+        self,
+        *,
+        strategy: str | Strategy = "auto",
+        accelerator: str = "auto",
+        devices: Sequence[int] | str | int = "auto",
+        num_nodes: int = 1,
+        precision: str | int | None = None,
+        plugins: Precision | CheckpointIO | Sequence[Precision | CheckpointIO] | None = None,
+        logger: Logger | Iterable[Logger] | bool | None = None,
+        callbacks: Callback | Mapping[str, Any] | Iterable[Any] | None = None,
+        default_root_dir: Location | None = None,
+        enable_checkpointing: bool | None = None,
+        enable_progress_bar: bool | None = None,
+        enable_model_summary: bool | None = None,
+        max_epochs: int | None = None,
+        min_epochs: int | None = None,
+        max_steps: int = -1,
+        min_steps: int | None = None,
+        max_time: str | timedelta | dict[str, int] | None = None,
+        limit_train_batches: int | float | None = None,
+        limit_val_batches: int | float | None = None,
+        limit_test_batches: int | float | None = None,
+        limit_predict_batches: int | float | None = None,
+        overfit_batches: int | float = 0,
+        fast_dev_run: int | bool = False,
+        val_check_interval: int | float | None = None,
+        check_val_every_n_epoch: int | None = 1,
+        num_sanity_val_steps: int | None = None,
+        log_every_n_steps: int | None = None,
+        accumulate_grad_batches: int = 1,
+        gradient_clip_val: float | None = None,
+        gradient_clip_algorithm: str | None = None,
+        on_nonfinite: str = "raise",
+        deterministic: bool | str | None = None,
+        benchmark: bool | None = None,
+        detect_anomaly: bool = False,
+        inference_mode: bool = True,
+        use_distributed_sampler: bool = True,
+        reload_dataloaders_every_n_epochs: int = 0,
+        **unknown: Any,
+    ) -> None:
+        given = locals()
+        for name in unknown:
+            known = inspect.signature(Fitter.__init__).parameters.keys() - {"self", "unknown"}
+            raise TypeError(f'Fitter has no argument "{name}".{did_you_mean(name, known)}')
+        super().__init__(
+            **{field.name: given[field.name] for field in dataclasses.fields(Settings)}
+        )
+
+        #: Set it on any rank to stop all of them after this window.
+        self.should_stop = False
+        self.default_root_dir = storage.absolute(default_root_dir or os.getcwd())
+        hardware = Hardware(accelerator, devices, num_nodes)
+        loggers = wiring.build_loggers(logger, self.default_root_dir)
+        self._run = Run(
+            self,
+            wiring.build_strategy(strategy, hardware, precision, plugins),
+            wiring.build_callbacks(
+                callbacks, enable_checkpointing, enable_progress_bar, enable_model_summary
+            ),
+            [] if fast_dev_run else loggers,
+        )
+        self._configured_by: FitModule | None = None
+
+    def fit(
+        self,
+        model: FitModule,
+        train_dataloaders: Any = None,
+        val_dataloaders: Any = None,
+        datamodule: FitDataModule | None = None,
+        ckpt_path: Location | None = None,
+        weights_only: bool = True,
+    ) -> None:
+        """Train, or with `ckpt_path` (a path, `"last"` or `"best"`) go on from a checkpoint.
+
+        `weights_only=False` lets the file run code as it is loaded.
+        """
+        self._attach("fit", model, datamodule, train=train_dataloaders, val=val_dataloaders)
+        if self.max_epochs is None and self.max_steps == -1 and self.max_time is None:
+            self.max_epochs = max(1000, self.min_epochs or 0)
+            warn(f"No limit is set, so max_epochs={self.max_epochs}. For none, use max_epochs=-1.")
+        if self.fast_dev_run:
+            say(f"fast_dev_run: {int(self.fast_dev_run)} batch(es), with no logs or checkpoints.")
+        self.strategy.launch(functools.partial(calls.run_fit, self._run, ckpt_path, weights_only))
+
+    def validate(
+        self,
+        model: FitModule | None = None,
+        dataloaders: Any = None,
+        ckpt_path: Location | None = None,
+        verbose: bool = True,
+        datamodule: FitDataModule | None = None,
+        weights_only: bool = True,
+    ) -> list[dict[str, float]]:
+        """Run `validation_step` on all batches, and return each loader's metrics.
+
+        Without `model` and `ckpt_path`, the best checkpoint of the last `fit` is used.
+        """
+        job = self._evaluation("validate", model, dataloaders, datamodule, ckpt_path, weights_only)
+        results: list[dict[str, float]] = self.strategy.launch(job)
+        if verbose:
+            say_results("Validation", results)
+        return results
+
+    def test(
+        self,
+        model: FitModule | None = None,
+        dataloaders: Any = None,
+        ckpt_path: Location | None = None,
+        verbose: bool = True,
+        datamodule: FitDataModule | None = None,
+        weights_only: bool = True,
+    ) -> list[dict[str, float]]:
+        """As `validate`, with `test_step`."""
+        job = self._evaluation("test", model, dataloaders, datamodule, ckpt_path, weights_only)
+        results: list[dict[str, float]] = self.strategy.launch(job)
+        if verbose:
+            say_results("Test", results)
+        return results
+
+    def predict(
+        self,
+        model: FitModule | None = None,
+        dataloaders: Any = None,
+        datamodule: FitDataModule | None = None,
+        return_predictions: bool | None = None,
+        ckpt_path: Location | None = None,
+        weights_only: bool = True,
+    ) -> list[Any] | None:
+        """Return what `predict_step` gives for each batch, in order and on the CPU.
+
+        Several loaders give one such list each.
+        """
+        collect = return_predictions is not False
+        job = self._evaluation("predict", model, dataloaders, datamodule, ckpt_path, weights_only)
+        results: list[Any] = self.strategy.launch(functools.partial(job, collect=collect))
+        return (results[0] if len(results) == 1 else results) if collect else None
+
+    def save_checkpoint(
+        self,
+        filepath: Location | Sequence[Location],
+        weights_only: bool = False,
+        storage_options: Any = None,
+    ) -> None:
+        """Write a checkpoint, under one name or several. `weights_only` leaves out training state.
+
+        Inside a window or a validation it waits for their end, and any rank may ask. Elsewhere
+        every rank must call it.
+        """
+        if self.model is None:
+            raise RuntimeError("There is nothing to save yet. Call fit, validate, test or predict.")
+        paths = [filepath] if isinstance(filepath, (str, os.PathLike)) else filepath
+        contents.save(self._run, list(map(storage.absolute, paths)), weights_only, storage_options)
+
+    def _evaluation(
+        self,
+        fn: str,
+        model: FitModule | None,
+        dataloaders: Any,
+        datamodule: FitDataModule | None,
+        ckpt_path: Location | None,
+        weights_only: bool,
+    ) -> functools.partial[list[Any]]:
+        if model is None:
+            if self.model is None:
+                raise TypeError(
+                    f"{fn} needs a module, as this Fitter has not had one: {fn}(model)."
+                )
+            model = self.model
+            if ckpt_path is None and any(c.best_model_path for c in self.checkpoint_callbacks):
+                ckpt_path = "best"
+        self._attach(fn, model, datamodule, **{calls.DATA[fn]: dataloaders})
+        return functools.partial(calls.run_evaluation, self._run, ckpt_path, weights_only)
+
+    def _attach(self, fn: str, module: Any, datamodule: Any, **loaders: Any) -> None:
+        """Check a call's arguments, and hand them to the run."""
+        run, first = self._run, next(iter(loaders))
+        if run.state.status == "running":
+            raise RuntimeError(f"{fn} cannot start during {run.state.fn}. Use a second Fitter.")
+        if not isinstance(module, FitModule):
+            compiled = isinstance(getattr(module, "_orig_mod", None), FitModule)
+            advice = "Compile the network inside it." if compiled else "Subclass fitlib.FitModule."
+            raise TypeError(f"{fn} takes a FitModule, but got {type(module).__name__}. {advice}")
+        if isinstance(loaders[first], FitDataModule) and datamodule is None:
+            datamodule, loaders[first] = loaders[first], None
+        given = {kind: loader for kind, loader in loaders.items() if loader is not None}
+        if datamodule is not None and not isinstance(datamodule, FitDataModule):
+            raise TypeError(f"datamodule must be a FitDataModule, not {type(datamodule).__name__}.")
+        if datamodule is not None and given:
+            raise ValueError(f"{fn} got loaders and a datamodule. Pass one of the two.")
+
+        if datamodule is not None or given or module is not self.model:
+            kept = run.given if datamodule is None and fn != "fit" and module is self.model else {}
+            run.datamodule, run.given = datamodule, kept | given
+        if module is not self._configured_by:
+            run.callbacks = wiring.with_module_callbacks(
+                run.callbacks, module.configure_callbacks()
+            )
+            self._configured_by = module
+        run.module, module._run = module, run
+        if run.datamodule is not None:
+            run.datamodule.fitter = self
+        for callback in run.callbacks:
+            callback.__dict__.update(log=module.log, log_dict=module.log_dict)
+        run.hooks = Hooks(self, module, run.datamodule, run.callbacks)
+        calls.check_methods(run, fn)
+        run.state, run.feeds, run.received_signal = State(fn), {}, None

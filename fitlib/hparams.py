@@ -1,0 +1,102 @@
+"""Remember the arguments that a module was built with."""
+
+import argparse
+import copy
+import dataclasses
+import inspect
+from collections.abc import Mapping, Sequence
+from types import FrameType
+from typing import Any
+
+from fitlib_strategies.advice import did_you_mean
+
+__all__ = ["AttributeDict", "HasHyperparameters"]
+
+
+class AttributeDict(dict[str, Any]):
+    """A dict whose keys are attributes too."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(f'There is no hyperparameter "{name}".{did_you_mean(name, self)}')
+        return self[name]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self[name] = value
+
+
+class HasHyperparameters:
+    """Gives `save_hyperparameters` and `hparams` to modules and data modules."""
+
+    #: The argument of `__init__` that holds all hyperparameters, if they came as one object.
+    _hparams_name: str | None = None
+    _log_hyperparams = True
+
+    @property
+    def hparams(self) -> AttributeDict:
+        saved: AttributeDict = self.__dict__.setdefault("_hparams", AttributeDict())
+        return saved
+
+    @property
+    def hparams_initial(self) -> AttributeDict:
+        """The hyperparameters as they were saved, before any later assignment."""
+        return AttributeDict(self.__dict__.get("_hparams_initial", {}))
+
+    def save_hyperparameters(
+        self,
+        *args: Any,
+        ignore: Sequence[str] | str | None = None,
+        frame: FrameType | None = None,
+        logger: bool = True,
+    ) -> None:
+        """Keep the arguments of `__init__` in `hparams`, in checkpoints and in the logs.
+
+        Give names to keep only those, or one dict, namespace or dataclass to keep its contents.
+        The arguments of subclasses whose `__init__` led here are included.
+        """
+        here = inspect.currentframe()
+        arguments = _init_arguments(self, frame or (here.f_back if here else None))
+        if all(isinstance(name, str) for name in args):
+            for name in args:
+                if name not in arguments:
+                    raise ValueError(
+                        f'save_hyperparameters got "{name}", which is no argument of __init__.'
+                        f"{did_you_mean(name, arguments)}"
+                    )
+            values = {name: arguments[name] for name in args or arguments}
+        elif len(args) == 1:
+            values = _contents(args[0])
+            self._hparams_name = next((k for k, v in arguments.items() if v is args[0]), None)
+        else:
+            raise TypeError("save_hyperparameters takes names, or one dict or namespace.")
+        self.hparams.update(values)
+        for name in [ignore] if isinstance(ignore, str) else ignore or ():
+            self.hparams.pop(name, None)
+        self.__dict__["_hparams_initial"] = copy.copy(self.hparams)
+        self._log_hyperparams = logger
+
+
+def _contents(config: Any) -> dict[str, Any]:
+    if isinstance(config, Mapping):
+        return dict(config)
+    if dataclasses.is_dataclass(config):
+        return {field.name: getattr(config, field.name) for field in dataclasses.fields(config)}
+    if isinstance(config, argparse.Namespace) or type(config).__name__.endswith("Namespace"):
+        return dict(vars(config))
+    raise TypeError(
+        f"save_hyperparameters got {config!r}. Give the names of arguments as strings, "
+        "or one dict, namespace or dataclass."
+    )
+
+
+def _init_arguments(owner: object, frame: FrameType | None) -> dict[str, Any]:
+    """Collect the arguments of the `__init__` calls that build `owner`. The outermost wins."""
+    found: dict[str, Any] = {}
+    while frame is not None:
+        if frame.f_code.co_name == "__init__":
+            names, _, keywords, values = inspect.getargvalues(frame)
+            if names and values.get(names[0]) is owner:
+                found.update({name: values[name] for name in names[1:] if name in values})
+                found.update(values.get(keywords, {}) if keywords else {})
+        frame = frame.f_back
+    return found

@@ -1,0 +1,1 @@
+"""The loops: plain functions over a `Run`. Start reading at `train.py`."""

@@ -1,0 +1,100 @@
+"""What training and evaluation both do with a batch."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from fitlib.data.feed import Batch
+from fitlib.hooks import fit_arguments, overrides
+from fitlib.metrics import objects
+from fitlib.run import Run
+
+__all__ = ["bind_step", "bind_transfer", "bind_weigh", "copy_buffers", "unseen"]
+
+
+def bind_step(run: Run, name: str, offered: list[str], optional: int = 0) -> int:
+    """Count the arguments that a step method gets."""
+    taken = fit_arguments(getattr(run.module, name), len(offered), optional)
+    if not 1 <= taken <= len(offered):
+        raise TypeError(
+            f"{type(run.module).__name__}.{name} takes the wrong arguments. Define it as "
+            f"{name}(self, {', '.join(offered)}); those after the batch may be left out."
+        )
+    return taken
+
+
+def bind_transfer(run: Run) -> Callable[[Any, int], Any]:
+    """Return the function that brings a batch of some loader to the device."""
+    strategy = run.strategy
+
+    def hook(name: str) -> Any:
+        owner = next((o for o in (run.datamodule, run.module) if overrides(o, name)), None)
+        return getattr(owner, name, None)
+
+    before, after = hook("on_before_batch_transfer"), hook("on_after_batch_transfer")
+    move = hook("transfer_batch_to_device")
+
+    def transfer(data: Any, loader_idx: int) -> Any:
+        if before is not None:
+            data = before(data, loader_idx)
+        if move is None:
+            data = strategy.batch_to_device(data)
+        else:
+            data = move(data, strategy.root_device, loader_idx)
+        data = strategy.precision_plugin.convert_input(data)
+        return data if after is None else after(data, loader_idx)
+
+    return transfer
+
+
+def bind_weigh(run: Run) -> Callable[[Batch], float]:
+    """Return the function that gives a training batch's `loss_weight`."""
+    if not overrides(run.module, "loss_weight"):
+        return Batch.samples
+
+    def weigh(batch: Batch) -> float:
+        batch.samples()  # count them before a hook changes the batch
+        run.being_weighed = batch
+        weight = run.module.loss_weight(batch.data)
+        run.being_weighed = None
+        try:
+            if math.isfinite(weight) and weight >= 0:
+                return float(weight)
+        except (TypeError, ValueError, RuntimeError):
+            pass
+        raise ValueError(
+            f"loss_weight returned {weight!r}, but must return one number of 0 or more."
+        )
+
+    return weigh
+
+
+def copy_buffers(run: Run) -> Callable[[], None]:
+    """Copy the module's buffers, and return the function that puts them back."""
+    saved = {name: buffer.clone() for name, buffer in run.module.named_buffers()}
+
+    def put_back() -> None:
+        with torch.no_grad():
+            for name, buffer in run.module.named_buffers():
+                if name in saved and saved[name].shape == buffer.shape:
+                    buffer.copy_(saved[name])
+
+    return put_back
+
+
+@contextlib.contextmanager
+def unseen(run: Run, keep_buffers: bool = False) -> Iterator[None]:
+    """Run a step whose samples must not count: a filler's, or one that an optimizer repeats."""
+    metrics = objects.capture(run.module)
+    put_back = None if keep_buffers else copy_buffers(run)
+    muted, run.metrics.muted = run.metrics.muted, True
+    try:
+        yield
+    finally:
+        run.metrics.muted = muted
+    objects.restore(run.module, [metrics])
+    if put_back is not None:
+        put_back()

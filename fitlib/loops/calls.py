@@ -1,0 +1,162 @@
+"""`fit`, `validate`, `test` and `predict`, as each rank runs them."""
+
+import time
+from typing import Any
+
+import torch
+from torch.optim import LBFGS
+
+from fitlib import seeds
+from fitlib.checkpoint import restore
+from fitlib.console import warn
+from fitlib.hooks import overrides
+from fitlib.loops import agenda, loaders
+from fitlib.loops.automatic import AutomaticOptimization
+from fitlib.loops.evaluate import evaluate
+from fitlib.loops.manual import ManualOptimization
+from fitlib.loops.optimization import Optimization
+from fitlib.loops.session import log_hyperparameters, prepare, session, set_up, split_streams
+from fitlib.loops.train import reason_to_stop, train
+from fitlib.metrics.tally import Tally
+from fitlib.nonfinite import NonFiniteWatch
+from fitlib.optimizers import parameters_of, read_configuration
+from fitlib.progress import Progress
+from fitlib.run import Run
+from fitlib.signals import exception_for
+from fitlib_strategies.storage import Location
+
+__all__ = ["check_methods", "run_evaluation", "run_fit"]
+
+DATA = {"fit": "train", "validate": "val", "test": "test", "predict": "predict"}
+
+
+def check_methods(run: Run, fn: str) -> None:
+    """Say what the module lacks for this call, before any work is done."""
+    kind, title = DATA[fn], type(run.module).__name__
+    needed = [loaders.STEPS[kind], *(["configure_optimizers"] if fn == "fit" else [])]
+    if fn == "predict" and overrides(run.module, "forward"):
+        needed = []
+    for name in needed:
+        if not overrides(run.module, name):
+            arguments = "self, batch, batch_idx" if name.endswith("_step") else "self"
+            raise TypeError(f"{title} has no {name}, which {fn} needs. Define {name}({arguments}).")
+    if not loaders.has_data(run, kind):
+        raise ValueError(
+            f"{fn} has no data. Pass a loader, as in {fn}(module, loader), or define "
+            f"{kind}_dataloader() on {title} or on a FitDataModule."
+        )
+
+
+def run_fit(run: Run, ckpt_path: Location | None, weights_only: bool) -> None:
+    with run.signal.listening(), session(run), torch.enable_grad():
+        _reset(run, resuming=ckpt_path is not None)
+        checkpoint = prepare(run, ckpt_path, weights_only)
+        as_loaded = restore.copy_containers(checkpoint)  # hooks may edit the other
+        set_up(run, checkpoint)
+        if checkpoint is not None:
+            restore.callbacks(run, checkpoint)
+        run.optimization = optimization = _set_up_optimizers(run)
+        run.hooks.call("on_fit_start")
+        log_hyperparameters(run)
+
+        if loaders.feeds(run, "train"):
+            if loaders.feeds(run, "val"):
+                loaders.validation_interval(run)
+                if checkpoint is None and run.fitter.num_sanity_val_steps:
+                    _sanity_check(run)
+            _start_training(run, checkpoint, as_loaded)
+            del checkpoint, as_loaded  # as large as the model and its optimizer together
+            train(run, optimization)
+            if run.module.automatic_optimization:
+                run.module.zero_grad()
+            with run.metrics.closed():
+                run.hooks.call("on_train_end")
+        run.state.stage = run.metrics.tally = None
+        run.hooks.call("on_fit_end")
+    if run.signal.number:  # it came when all was done and saved, and is owed its status
+        raise exception_for(run.signal.number)
+
+
+def run_evaluation(
+    run: Run, ckpt_path: Location | None, weights_only: bool, collect: bool = False
+) -> list[Any]:
+    fn = str(run.state.fn)
+    with session(run):
+        set_up(run, prepare(run, ckpt_path, weights_only))
+        if fn != "predict":
+            log_hyperparameters(run)
+        if not loaders.feeds(run, DATA[fn]):
+            return []
+        split_streams(run)
+        return evaluate(run, fn, collect=collect)
+
+
+def _reset(run: Run, resuming: bool) -> None:
+    """A second `fit` counts on from the first, in a new epoch."""
+    if resuming or run.frozen is None:
+        run.progress = Progress()
+    run.progress.agenda, run.progress.loaded_in_epoch = [], run.progress.epoch
+    run.nonfinite, run.frozen, run.waiting_saves = NonFiniteWatch(), None, []
+    run.fitter.should_stop, run.stopping, run.busy_with = False, None, None
+    run.metrics.clear()
+    run.clock = time.monotonic()
+
+
+def _set_up_optimizers(run: Run) -> Optimization:
+    manual = not run.module.automatic_optimization
+    run.optimizers, run.schedulers = read_configuration(run.module.configure_optimizers(), manual)
+    scaled = run.strategy.precision_plugin.loss_scale is not None
+    if scaled and any(isinstance(optimizer, LBFGS) for optimizer in run.optimizers):
+        raise ValueError(
+            'LBFGS cannot skip an overflow in mid-step, which "16-mixed" needs. '
+            'Use precision="bf16-mixed" or "32-true".'
+        )
+    run.strategy.setup_optimizers(run.optimizers, manual)
+    return ManualOptimization(run) if manual else AutomaticOptimization(run)
+
+
+def _sanity_check(run: Run) -> None:
+    """Validate on a few batches, and leave no trace in the metrics or the random stream."""
+    feeds, steps = run.feeds["val"], run.fitter.num_sanity_val_steps
+    limits = [feed.limit for feed in feeds]
+    for feed in feeds if steps > 0 else ():
+        feed.limit = min(steps, feed.limit or steps)
+    with seeds.preserved(run.strategy):
+        run.state.stage = "sanity_check"
+        run.hooks.call("on_sanity_check_start")
+        evaluate(run, "sanity_check")
+        run.hooks.call("on_sanity_check_end")
+    run.metrics.clear()
+    for feed, limit in zip(feeds, limits, strict=True):
+        feed.limit = limit
+
+
+def _start_training(run: Run, checkpoint: dict[str, Any] | None, as_loaded: Any) -> None:
+    _warn_of_eval_mode(run)
+    split_streams(run)
+    run.state.stage, run.metrics.tally = "train", Tally()
+    if checkpoint is None:
+        if run.progress.windows and reason_to_stop(run):
+            warn(
+                f"This Fitter has trained before, and {reason_to_stop(run)}. "
+                "Raise the limit, or build a new Fitter."
+            )
+        run.hooks.call("on_train_start")
+    else:
+        restore.training(run, checkpoint, as_loaded, lambda: loaders.reload(run))
+    agenda.plan(run, "agree")
+
+
+def _warn_of_eval_mode(run: Run) -> None:
+    trained = {p for each in run.optimizers for p in parameters_of(each) if p.requires_grad}
+    names = [
+        name or type(module).__name__
+        for name, module in run.module.named_modules()
+        if not module.training and any(p in trained for p in module.parameters(recurse=False))
+    ]
+    if names:
+        shown = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+        warn(
+            f"Training starts with trainable modules in eval mode: {shown}. Dropout and batch norm "
+            "will not train there. Call .train() on them, or freeze them if it is meant."
+        )

@@ -1,0 +1,138 @@
+"""Ask for each stage's loaders, and keep their feeds."""
+
+import math
+from typing import Any
+
+from fitlib import seeds
+from fitlib.console import warn
+from fitlib.data import sources
+from fitlib.data.feed import Feed, Reading
+from fitlib.data.streamed import StreamedFeed
+from fitlib.hooks import fit_arguments, overrides
+from fitlib.run import Run
+
+__all__ = ["STEPS", "close_feeds", "estimated_windows", "feeds", "has_data", "validation_interval"]
+
+#: The step method that each kind of data goes to.
+STEPS = {
+    "train": "training_step",
+    "val": "validation_step",
+    "test": "test_step",
+    "predict": "predict_step",
+}
+
+
+def has_data(run: Run, kind: str) -> bool:
+    owners = (run.datamodule, run.module)
+    given = run.given.get(kind) is not None
+    return given or any(overrides(owner, f"{kind}_dataloader") for owner in owners)
+
+
+def feeds(run: Run, kind: str) -> list[Feed]:
+    """Return a stage's feeds, which are built on first use. Training has at most one."""
+    if kind not in run.feeds:
+        run.feeds[kind] = _build(run, kind)
+    return run.feeds[kind]
+
+
+def close_feeds(run: Run) -> None:
+    for feed in (feed for stage in run.feeds.values() for feed in stage):
+        feed.close()
+
+
+def reload(run: Run) -> None:
+    """Ask for the loaders again, on a random stream that all ranks and any restart share."""
+    close_feeds(run)
+    run.feeds.clear()
+    with seeds.SideStream(seeds.derive(run.seed, "reload", run.progress.epoch)):
+        feeds(run, "train")
+        feeds(run, "val")
+    run.progress.loaded_in_epoch = run.progress.epoch
+
+
+def validation_interval(run: Run) -> int | None:
+    """Count the batches between validations, or return None for the epoch's end."""
+    interval, (feed,) = run.fitter.val_check_interval, feeds(run, "train")
+    length = feed.length()
+    if isinstance(interval, float):
+        if interval == 1:
+            return None
+        if length is not None and interval * length < 1:
+            return 1
+        return sources.batches_in_fraction(
+            length, "val_check_interval", interval, feed.reading.name
+        )
+    if run.fitter.check_val_every_n_epoch is not None and length is not None and interval > length:
+        raise ValueError(
+            f"val_check_interval={interval} is more than the {length} batches of an epoch. "
+            "Lower it, or count across epochs with check_val_every_n_epoch=None."
+        )
+    return interval
+
+
+def estimated_windows(run: Run) -> int | float:
+    """Count the updates that the limits allow, if none is skipped."""
+    settings = run.fitter
+    limits: list[int | float] = [math.inf if settings.max_steps == -1 else settings.max_steps]
+    if settings.max_epochs not in (None, -1):
+        length = next((feed.length() for feed in feeds(run, "train")), 0)
+        if length is not None:
+            per_epoch = math.ceil(length / settings.accumulate_grad_batches)
+            limits.append(per_epoch * (settings.max_epochs or 0))
+    return min(limits)
+
+
+def _build(run: Run, kind: str) -> list[Feed]:
+    settings, argument = run.fitter, f"limit_{kind}_batches"
+    limit = getattr(settings, argument)
+    if limit == 0 or (kind == "val" and run.state.fn == "fit" and not _validates(run)):
+        return []
+    source, name = _source(run, kind)
+    if source is None and kind == "val" and run.state.fn == "fit":
+        warn(f"{name} is None, so validation is skipped.")
+        return []
+    run.loaders[kind] = source
+
+    def reading(name: str, position: int) -> Reading:
+        return Reading(
+            name,
+            seeds.derive(run.seed, kind, position),
+            run.strategy.group,
+            training=kind == "train",
+            shard=settings.use_distributed_sampler,
+            overfit=bool(settings.overfit_batches) and kind == "train",
+        )
+
+    if kind == "train":
+        built = [sources.training_feed(source, reading(name, 0))]
+    else:
+        several = fit_arguments(getattr(run.module, STEPS[kind]), 3, optional=1) == 3
+        loaders = sources.evaluation_loaders(source, several)
+        built = [
+            sources.feed_for(loader, reading(f"{name}[{i}]" if len(loaders) > 1 else name, i))
+            for i, loader in enumerate(loaders)
+        ]
+    for feed in built:
+        sources.apply_limit(feed, argument, limit)
+        reread = kind == "val" and run.state.fn == "fit" and feed.limit is None
+        if reread and isinstance(feed, StreamedFeed) and feed.one_shot:
+            raise ValueError(
+                f"{name} is an iterator, which can be read only once, but validation runs "
+                "many times. Pass a function that returns a fresh one."
+            )
+    return built
+
+
+def _validates(run: Run) -> bool:
+    data, step = has_data(run, "val"), overrides(run.module, "validation_step")
+    if data and not step:
+        warn(f"There is validation data, but {type(run.module).__name__} has no validation_step.")
+    return data and step
+
+
+def _source(run: Run, kind: str) -> tuple[Any, str]:
+    if run.given.get(kind) is not None:
+        return run.given[kind], f"{kind}_dataloaders" if run.state.fn == "fit" else "dataloaders"
+    method = f"{kind}_dataloader"
+    owner = run.datamodule if overrides(run.datamodule, method) else run.module
+    return getattr(owner, method)(), f"{type(owner).__name__}.{method}()"

@@ -1,0 +1,175 @@
+"""Manual optimization: `training_step` decides what is minimized, and by which optimizer."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+from torch.optim import LBFGS, Optimizer
+
+from fitlib.data.feed import Batch
+from fitlib.loops.batches import unseen
+from fitlib.loops.optimization import Optimization, ReadyClosure, check_loss, unwrap
+from fitlib.optimizers import parameters_of
+from fitlib.run import Run
+
+__all__ = ["ManualOptimization"]
+
+
+@dataclass
+class _Pending:
+    """What `minimize` has added to one optimizer's gradients since its last step."""
+
+    #: By position in the window: a batch counts once, however many losses it has.
+    weights: dict[int, float] = field(default_factory=dict)
+    losses: list[Tensor] = field(default_factory=list)
+
+
+class ManualOptimization(Optimization):
+    """Whenever the user's code runs, gradients are unscaled, so that any clipping is right."""
+
+    needs_fillers = True  # only the step knows which optimizers and schedulers move
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._pending: dict[Optimizer, _Pending] = {}
+        #: The losses of `manual_backward` since the last step.
+        self._losses: list[Tensor] = []
+        self._synced = False
+        self._frozen: list[Tensor] = []
+
+    def train_batch(self, batch: Batch) -> dict[str, Any]:
+        arguments = (batch.data, self.batch_idx)[: self._step_arguments]
+        outputs = self._outputs(
+            self.run.strategy.run_step(self.run.module.training_step, *arguments)
+        )
+        if isinstance(outputs.get("loss"), Tensor):
+            outputs["loss"] = outputs["loss"].detach()
+        return outputs
+
+    def end_window(self) -> bool:
+        for optimizer in self.run.optimizers:
+            if optimizer in self._pending:
+                self._step_pending(optimizer)
+        return super().end_window() or not self.run.optimizers
+
+    def minimize(self, loss: Tensor, optimizer: Optimizer, retain_graph: bool) -> None:
+        optimizer, batch = unwrap(optimizer), self._batch("minimize")
+        if optimizer not in self.run.optimizers:
+            raise ValueError("minimize(loss, optimizer) needs an optimizer from self.optimizers().")
+        if isinstance(optimizer, LBFGS):
+            raise ValueError("LBFGS must evaluate its loss again. Use optimizer.step(closure).")
+        loss = check_loss(loss, "minimize got")
+        parameters = [p for p in parameters_of(optimizer) if p.requires_grad]
+        if not parameters:
+            raise ValueError("minimize got an optimizer whose parameters are all frozen.")
+
+        def propagate(scaled: Tensor) -> None:
+            self.run.module.backward(scaled, inputs=parameters, retain_graph=retain_graph)
+
+        pending = self._pending.setdefault(optimizer, _Pending())
+        with self._outside_autocast():
+            if batch.weight or self.run.strategy.lockstep:
+                with self._scaled(parameters):
+                    self._backward(loss, self._share(batch, self.window.weight), propagate)
+                self._after_backward()
+            if batch.weight:
+                pending.weights[self.position] = batch.weight
+                pending.losses.append(loss.detach())
+            if batch is self.window.batches[-1]:
+                self._step_pending(optimizer)
+
+    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        run, batch = self.run, self._batch("manual_backward")
+        if not args and "gradient" not in kwargs:
+            loss = check_loss(loss, "manual_backward got")
+        share = 1.0
+        if run.strategy.group.size > 1:
+            share = self._share(batch, self.window.round_weights[self.position])
+        owned = (p for optimizer in run.optimizers for p in parameters_of(optimizer))
+        parameters = [
+            p for p in dict.fromkeys([*run.module.parameters(), *owned]) if p.requires_grad
+        ]
+        with self._outside_autocast():
+            with self._scaled(parameters):
+                self._backward(loss, share, lambda t: run.module.backward(t, *args, **kwargs))
+                run.strategy.sync_gradients(parameters, batch.weight)
+            self._after_backward()
+        self._synced = True
+        if share and run.fitter.on_nonfinite == "skip":
+            self._losses.append(loss.detach().sum())
+
+    def toggle(self, optimizer: Optimizer) -> None:
+        self.untoggle()
+        own = set(parameters_of(optimizer))
+        others = (p for each in self.run.optimizers for p in parameters_of(each))
+        self._frozen = [p for p in others if p.requires_grad and p not in own]
+        for parameter in self._frozen:
+            parameter.requires_grad_(False)
+
+    def untoggle(self) -> None:
+        while self._frozen:
+            self._frozen.pop().requires_grad_(True)
+
+    def _users_step(
+        self, optimizer: Optimizer, closure: Callable[[], Any] | None, **arguments: Any
+    ) -> Any:
+        run = self.run
+        for name, unset in (("accumulate_grad_batches", 1), ("gradient_clip_val", 0)):
+            if (value := getattr(run.fitter, name) or unset) != unset:
+                raise RuntimeError(
+                    f"optimizer.step() cannot honour Fitter({name}={value}). Replace backward, "
+                    f"step and zero_grad with self.minimize(loss, optimizer), or leave out {name}."
+                )
+        if closure is not None:
+            arguments["closure"] = self._evaluated(closure)
+        with self._outside_autocast():
+            if not self._synced:  # the gradients come from a plain `loss.backward()`
+                run.strategy.sync_gradients(parameters_of(optimizer), 1.0)
+            losses, self._losses, self._synced = self._losses, [], False
+            if self._prepare_step(optimizer, losses, clip=False):
+                return self._step(optimizer, **arguments)
+        return None
+
+    def _evaluated(self, closure: Callable[[], Any]) -> ReadyClosure:
+        """Run a closure now, since its gradients must be checked before the optimizer starts."""
+        run, weight = self.run, self._batch("A step with a closure").weight
+        latest = [closure()]
+
+        def repeat() -> None:
+            forward = run.strategy.precision_plugin.forward_context(run.strategy.root_device)
+            with unseen(run, keep_buffers=True), forward:
+                latest[0] = closure()
+
+        def result() -> Any:
+            if run.strategy.group.size == 1 or not isinstance(latest[0], Tensor):
+                return latest[0]
+            return self._mean_loss([(latest[0].detach(), weight)])
+
+        return ReadyClosure(result, repeat)
+
+    def _step_pending(self, optimizer: Optimizer) -> None:
+        pending, parameters = self._pending.pop(optimizer), parameters_of(optimizer)
+        contributed = self.run.strategy.sync_gradients(parameters, sum(pending.weights.values()))
+        if contributed:
+            self._correct_for_skips(parameters, contributed)
+            if self._prepare_step(optimizer, pending.losses, clip=True):
+                self._step(optimizer)
+        self.run.hooks.call("on_before_zero_grad", optimizer)
+        self.run.module.optimizer_zero_grad(self.run.progress.epoch, self.batch_idx, optimizer)
+
+    def _batch(self, caller: str) -> Batch:
+        if self.run.busy_with != "window" or not self.window.batches:
+            raise RuntimeError(f"{caller} works only inside training_step.")
+        return self.window.batches[self.position]
+
+    def _outside_autocast(self) -> contextlib.AbstractContextManager[Any]:
+        return self.run.strategy.precision_plugin.update_context(self.run.strategy.root_device)
+
+    @contextlib.contextmanager
+    def _scaled(self, parameters: Sequence[Tensor]) -> Iterator[None]:
+        precision = self.run.strategy.precision_plugin
+        precision.rescale(parameters)
+        yield
+        precision.unscale(parameters)

@@ -1,0 +1,170 @@
+"""What every call of the Fitter does before and after its loop."""
+
+import contextlib
+import os
+import signal
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from fitlib import seeds
+from fitlib.callback import Checkpoint
+from fitlib.checkpoint import restore
+from fitlib.checkpoint.finding import load_requested
+from fitlib.console import say, warn
+from fitlib.hooks import overrides
+from fitlib.loops import loaders
+from fitlib.module import FitModule
+from fitlib.run import Run
+from fitlib_strategies.storage import Location
+
+__all__ = ["log_hyperparameters", "prepare", "session", "set_up", "split_streams"]
+
+
+@contextlib.contextmanager
+def session(run: Run) -> Iterator[None]:
+    """However the call ends, finish the checkpoints, close the loggers and stop the workers."""
+    run.state.status, run.metrics.group = "running", run.strategy.group
+    outcome = "failed"
+    try:
+        with _torch_flags(run):
+            yield
+        run.hooks.call("teardown", run.state.fn)
+        run.strategy.checkpoint_io.teardown()
+        run.strategy.barrier("the end of the call")  # rank 0's files are there for all to read
+        run.state.status, outcome = "finished", "success"
+    except BaseException as error:
+        run.state.status = "interrupted"
+        _on_exception(run, error)
+        if isinstance(error, KeyboardInterrupt) or run.received_signal:
+            outcome = "interrupted"
+        raise
+    finally:
+        with contextlib.ExitStack() as cleanup:  # each part runs, even if another one fails
+            cleanup.callback(run.strategy.teardown, run.module)
+            for logger in run.writing_loggers if run.state.fn != "predict" else ():
+                cleanup.callback(logger.finalize, outcome)
+            cleanup.callback(run.strategy.checkpoint_io.teardown)
+            cleanup.callback(loaders.close_feeds, run)
+            run.state.stage = run.optimization = run.metrics.tally = run.metrics.batch = None
+
+
+def prepare(run: Run, ckpt_path: Location | None, weights_only: bool) -> dict[str, Any] | None:
+    """Prepare the data, the seed and the loggers, and return the checkpoint to start from."""
+    strategy, group, module = run.strategy, run.strategy.group, run.module
+    for owner in (run.datamodule, module):
+        if owner is not None and overrides(owner, "prepare_data"):
+            if (group.local_rank if owner.prepare_data_per_node else group.rank) == 0:
+                owner.prepare_data()
+            strategy.barrier("prepare_data")
+
+    checkpoint = load_requested(run, ckpt_path, weights_only)
+    resumed = checkpoint["fitlib"] if checkpoint and run.state.fn == "fit" else None
+    _share_seed(run, resumed)
+    if run.state.fn != "predict":
+        _start_loggers(run, resumed)
+    return checkpoint
+
+
+def set_up(run: Run, checkpoint: dict[str, Any] | None) -> None:
+    """Bring the module to its device, with the checkpoint's weights."""
+    module = run.module
+    run.hooks.call("setup", run.state.fn)
+    module.configure_model()
+    if checkpoint is not None:
+        module.on_load_checkpoint(checkpoint)
+    for each in module.modules():
+        if isinstance(each, FitModule):
+            each._run = run  # a FitModule inside another may log too
+    run.strategy.setup_module(module)
+    if checkpoint is not None:
+        restore.weights_and_datamodule(run, checkpoint)
+
+
+def split_streams(run: Run) -> None:
+    """Give each rank a random stream of its own. Rank 0 goes on with the one that all had."""
+    if (rank := run.strategy.group.rank) > 0:
+        seed = seeds.derive(_draw_seed(), rank)
+        seeds.seed_host(seed)
+        torch.manual_seed(seed)
+
+
+def log_hyperparameters(run: Run) -> None:
+    owners = [o for o in (run.datamodule, run.module) if o is not None and o._log_hyperparams]
+    if values := {name: value for each in owners for name, value in each.hparams.items()}:
+        for logger in run.writing_loggers:
+            logger.log_hyperparams(values)
+
+
+def _draw_seed() -> int:
+    return int(torch.randint(2**62, (), device="cpu"))
+
+
+def _share_seed(run: Run, resumed: dict[str, Any] | None) -> None:
+    """Start all ranks, and any restart, from one state, so that `random_split` agrees."""
+    group = run.strategy.group
+    if resumed is not None:
+        seeds.restore(resumed["random_at_setup"])
+    elif group.size > 1:
+        seeds.restore(group.broadcast(seeds.capture(), "the seed"))
+    if run.state.fn == "fit":
+        run.random_at = {"setup": seeds.capture()}
+        run.seed = torch.initial_seed() if resumed is None else resumed["seed"]
+    else:
+        run.seed = _draw_seed()  # another for each call, as test-time augmentation needs
+
+
+def _start_loggers(run: Run, resumed: dict[str, Any] | None) -> None:
+    if resumed is not None:
+        restore.loggers(run, resumed)
+    for logger in run.writing_loggers:
+        logger.start()
+    if run.strategy.group.size > 1:
+        states = [logger.state_dict() for logger in run.writing_loggers]
+        states = run.strategy.group.broadcast(states, "the loggers' run")
+        if not run.writing_loggers:
+            for logger, state in zip(run.loggers, states, strict=False):
+                logger.load_state_dict(state)
+
+
+def _on_exception(run: Run, error: BaseException) -> None:
+    if run.received_signal is not None:
+        saves = any(isinstance(callback, Checkpoint) for callback in run.callbacks)
+        note = "" if saves else " Checkpointing is off, so nothing is saved."
+        say(
+            f"Got {signal.Signals(run.received_signal).name}, and stopped at step "
+            f"{run.progress.global_step}.{note}"
+        )
+        run.hooks.call("on_exception", error)
+        run.strategy.checkpoint_io.teardown()
+        run.strategy.barrier("the last checkpoint")
+        return
+    for key, hook in run.hooks.receivers["on_exception"].items():
+        try:
+            hook(error)
+        except Exception as second:  # the first error is the one to report
+            warn(f"on_exception of {key} failed too: {second}")
+
+
+@contextlib.contextmanager
+def _torch_flags(run: Run) -> Iterator[None]:
+    """Apply `deterministic`, `benchmark` and `detect_anomaly` for the length of the call."""
+    settings, cudnn = run.fitter, torch.backends.cudnn
+    with contextlib.ExitStack() as undo:
+        if settings.deterministic is not None:
+            undo.callback(
+                torch.use_deterministic_algorithms,
+                torch.are_deterministic_algorithms_enabled(),
+                warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
+            )
+            warn_only = settings.deterministic == "warn"
+            torch.use_deterministic_algorithms(bool(settings.deterministic), warn_only=warn_only)
+        if settings.deterministic:
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        if settings.benchmark is not None or settings.deterministic:
+            undo.callback(setattr, cudnn, "benchmark", cudnn.benchmark)
+            cudnn.benchmark = bool(settings.benchmark)
+        if settings.detect_anomaly:
+            undo.enter_context(torch.autograd.set_detect_anomaly(True))
+        yield

@@ -1,0 +1,1 @@
+"""From `self.log` to callbacks, the progress bar and loggers."""

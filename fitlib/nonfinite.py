@@ -1,0 +1,67 @@
+"""Notice a loss or gradient that is not finite, without waiting for the device."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fitlib_strategies import Group
+
+__all__ = ["NonFiniteWatch", "any_nonfinite"]
+
+_KINDS = ("loss", "gradient")
+_FOLD_AT = 1024
+
+
+def any_nonfinite(values: Sequence[Tensor]) -> bool:
+    """Read now whether any of some scalars is NaN or infinite."""
+    return any(not torch.isfinite(value) for value in values)
+
+
+class NonFiniteWatch:
+    """Collects scalars on the device, and names the first bad one when it is asked."""
+
+    def __init__(self) -> None:
+        self._values: list[Tensor] = []
+        self._places: list[tuple[int, int, int, int]] = []
+        #: The place of the first bad value among those folded so far, or -1s. On the device.
+        self._first: Tensor | None = None
+        self._error: str | None = None
+
+    def add(self, kind: str, value: Tensor, step: int, epoch: int, batch: int) -> None:
+        self._values.append(value)
+        self._places.append((step, epoch, batch, _KINDS.index(kind)))
+        if len(self._values) >= _FOLD_AT:
+            self._fold()
+
+    def check(self, group: Group) -> None:
+        """Raise on all ranks if any has seen a bad value. Once it has raised, it always will."""
+        if self._error is None:
+            self._fold()
+            mine = [-1] if self._first is None else self._first.tolist()
+            self._first = None
+            places = enumerate(group.gather(mine, "the check for non-finite values"))
+            found = [(place[0], place[3], rank, place) for rank, place in places if place[0] >= 0]
+            if not found:
+                return
+            _, _, rank, (step, epoch, batch, kind) = min(found)
+            where = f" on rank {rank}" if group.size > 1 and _KINDS[kind] == "loss" else ""
+            self._error = (
+                f"The {_KINDS[kind]} was non-finite (NaN or inf) at step {step} (epoch {epoch}, "
+                f"batch {batch}){where}. No checkpoint has been written since. Lower the learning "
+                "rate, find the cause with Fitter(detect_anomaly=True), or drop such updates with "
+                'Fitter(on_nonfinite="skip").'
+            )
+        raise FloatingPointError(self._error)
+
+    def _fold(self) -> None:
+        if not self._values:
+            return
+        device = self._values[-1].device
+        bad = ~torch.stack([value.to(device) for value in self._values]).isfinite()
+        places = torch.tensor(self._places, device=device)
+        first = places.index_select(0, bad.int().argmax().reshape(1))[0]
+        first = torch.where(bad.any(), first, -1)
+        if self._first is not None:
+            first = torch.where(self._first[0] >= 0, self._first, first)
+        self._first, self._values, self._places = first, [], []

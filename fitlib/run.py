@@ -1,0 +1,108 @@
+"""Everything that the loops work on. A Fitter has one Run, and exposes it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from torch.optim import Optimizer
+
+from fitlib.callback import Callback
+from fitlib.data.feed import Batch, Feed
+from fitlib.datamodule import FitDataModule
+from fitlib.hooks import Hooks
+from fitlib.logger import Logger
+from fitlib.metrics.board import Board
+from fitlib.metrics.meter import Meter
+from fitlib.module import FitModule
+from fitlib.nonfinite import NonFiniteWatch
+from fitlib.optimizers import SchedulerConfig
+from fitlib.progress import Progress
+from fitlib.signals import StopSignal
+from fitlib_strategies import Strategy
+
+if TYPE_CHECKING:
+    from fitlib.fitter import Fitter
+    from fitlib.loops.optimization import Optimization
+
+__all__ = ["Run", "State"]
+
+
+@dataclass
+class State:
+    #: The Fitter's method that is running or last ran: "fit", "validate", "test" or "predict".
+    fn: str | None = None
+    #: "train", "sanity_check", "validate", "test" or "predict", or None outside the loops.
+    stage: str | None = None
+    #: "initializing", "running", "finished" or "interrupted".
+    status: str = "initializing"
+
+    @property
+    def finished(self) -> bool:
+        return self.status == "finished"
+
+
+@dataclass(eq=False)
+class Run:
+    #: Hooks get it as an argument. The loops read only its `Settings` and `should_stop`.
+    fitter: Fitter
+    strategy: Strategy
+    callbacks: list[Callback]
+    loggers: list[Logger]
+    state: State = field(default_factory=State)
+    progress: Progress = field(default_factory=Progress)
+    metrics: Board = field(default_factory=Board)
+
+    # Set when a call begins
+    module: FitModule = field(init=False)
+    hooks: Hooks = field(init=False)
+    datamodule: FitDataModule | None = None
+    #: The loaders that were passed as arguments, and those in use, by "train", "val" and so on.
+    given: dict[str, Any] = field(default_factory=dict)
+    loaders: dict[str, Any] = field(default_factory=dict)
+    feeds: dict[str, list[Feed]] = field(default_factory=dict)
+    seed: int = 0
+    ckpt_path: str | None = None
+
+    # Training
+    optimizers: list[Optimizer] = field(default_factory=list)
+    schedulers: list[SchedulerConfig] = field(default_factory=list)
+    optimization: Optimization | None = None
+    nonfinite: NonFiniteWatch = field(default_factory=NonFiniteWatch)
+    being_weighed: Batch | None = None
+    #: When `progress.seconds` was last brought up to date.
+    clock: float = 0.0
+
+    # Wishes of this rank, and what all ranks have agreed on
+    signal: StopSignal = field(default_factory=StopSignal)
+    wants_epoch_end: bool = False
+    #: Why training should stop.
+    stopping: str | None = None
+    received_signal: int | None = None
+
+    # Checkpoints
+    #: The generators before `setup` and before this epoch, so that a resume can repeat both.
+    random_at: dict[str, Any] = field(default_factory=dict)
+    #: "window", "window end" or "validation" while one is under way and a save has to wait.
+    busy_with: str | None = None
+    waiting_saves: list[tuple[list[str], bool, Any]] = field(default_factory=list)
+    #: The parts of a checkpoint that were fixed when the loop stopped.
+    frozen: dict[str, Any] | None = None
+
+    @property
+    def writing_loggers(self) -> list[Logger]:
+        return self.loggers if self.strategy.group.rank == 0 else []
+
+    @property
+    def awaits_first_validation(self) -> bool:
+        """Whether a monitor that is missing now may still come from validation."""
+        return bool(self.feeds.get("val")) and self.progress.validated_at is None
+
+    def write_log(self, meters: dict[str, Meter], step: int) -> None:
+        """Hand values that were read to the loggers. One named "step" replaces the step."""
+        values = {name: meter.result() for name, meter in meters.items() if meter.logger}
+        self.metrics.for_loggers.update(values)
+        step = int(values.pop("step", step))
+        if values:
+            for logger in self.writing_loggers:
+                logger.log_metrics({"epoch": self.progress.epoch, **values}, step)

@@ -1,0 +1,170 @@
+"""The Fitter's plain arguments, and their checks."""
+
+import math
+import re
+from dataclasses import dataclass
+from datetime import timedelta
+
+from fitlib_strategies.advice import unknown_choice
+
+__all__ = ["Settings", "check_clipping", "check_count", "duration"]
+
+
+@dataclass(eq=False, repr=False)
+class Settings:
+    """What the loops read. `Fitter` gives the defaults, and docs/fitter.md the meanings."""
+
+    max_epochs: int | None
+    min_epochs: int | None
+    max_steps: int
+    min_steps: int | None
+    max_time: str | timedelta | dict[str, int] | None
+    limit_train_batches: int | float
+    limit_val_batches: int | float
+    limit_test_batches: int | float
+    limit_predict_batches: int | float
+    overfit_batches: int | float
+    fast_dev_run: int | bool
+    val_check_interval: int | float
+    check_val_every_n_epoch: int | None
+    num_sanity_val_steps: int
+    log_every_n_steps: int
+    accumulate_grad_batches: int
+    gradient_clip_val: float | None
+    gradient_clip_algorithm: str | None
+    on_nonfinite: str
+    deterministic: bool | str | None
+    benchmark: bool | None
+    detect_anomaly: bool
+    inference_mode: bool
+    use_distributed_sampler: bool
+    reload_dataloaders_every_n_epochs: int
+
+    def __post_init__(self) -> None:
+        self._check_counts()
+        self._check_shares()
+        self._check_choices()
+        if self.overfit_batches:
+            self.limit_train_batches = self.overfit_batches
+            self.limit_val_batches = self.limit_val_batches and self.overfit_batches
+        if batches := int(self.fast_dev_run):
+            self.limit_train_batches = self.limit_val_batches = batches
+            self.limit_test_batches = self.limit_predict_batches = batches
+            self.max_epochs, self.max_steps, self.max_time = 1, batches, None
+            self.min_epochs = self.min_steps = None
+            self.val_check_interval, self.check_val_every_n_epoch = 1.0, 1
+            self.num_sanity_val_steps = 0
+
+    def _check_counts(self) -> None:
+        if self.max_steps is None:
+            self.max_steps = -1
+        if self.log_every_n_steps is None:
+            self.log_every_n_steps = 50
+        if self.num_sanity_val_steps is None:
+            self.num_sanity_val_steps = 2
+        for name, least in (
+            ("max_steps", -1),
+            ("num_sanity_val_steps", -1),
+            ("log_every_n_steps", 1),
+            ("accumulate_grad_batches", 1),
+            ("reload_dataloaders_every_n_epochs", 0),
+        ):
+            check_count(name, getattr(self, name), least)
+        for name, least in (
+            ("max_epochs", -1),
+            ("min_epochs", 0),
+            ("min_steps", 0),
+            ("check_val_every_n_epoch", 1),
+        ):
+            if getattr(self, name) is not None:
+                check_count(name, getattr(self, name), least)
+        if not isinstance(self.fast_dev_run, bool):
+            check_count("fast_dev_run", self.fast_dev_run, 0)
+        for unit in ("epochs", "steps"):
+            least, most = getattr(self, f"min_{unit}"), getattr(self, f"max_{unit}")
+            if least is not None and most is not None and 0 <= most < least:
+                raise ValueError(f"min_{unit}={least} is more than max_{unit}={most}.")
+        if self.max_time is not None:
+            self.max_time = duration("max_time", self.max_time)
+
+    def _check_shares(self) -> None:
+        limits = [f"limit_{stage}_batches" for stage in ("train", "val", "test", "predict")]
+        for name in (*limits, "val_check_interval", "overfit_batches"):
+            value = getattr(self, name)
+            if value is None:
+                value = 0 if name == "overfit_batches" else 1.0
+            elif isinstance(value, float) and value > 1 and value.is_integer():
+                value = int(value)
+            most = 1 if isinstance(value, float) else math.inf
+            if not _is_number(value) or not 0 <= value <= most:
+                raise ValueError(
+                    f"{name}={value!r} must be a number of batches (an integer), "
+                    "or a fraction of them (a float from 0.0 to 1.0)."
+                )
+            setattr(self, name, value)
+        if self.val_check_interval == 0:
+            raise ValueError(
+                "val_check_interval must be above 0. To turn validation off, "
+                "use limit_val_batches=0."
+            )
+        if self.check_val_every_n_epoch is None and isinstance(self.val_check_interval, float):
+            raise ValueError(
+                "check_val_every_n_epoch=None counts batches across epochs, so "
+                f"val_check_interval must be an integer, not {self.val_check_interval}."
+            )
+
+    def _check_choices(self) -> None:
+        check_clipping(self.gradient_clip_val, self.gradient_clip_algorithm)
+        if self.on_nonfinite not in ("raise", "skip", "ignore"):
+            raise unknown_choice("on_nonfinite", self.on_nonfinite, ["raise", "skip", "ignore"])
+        if self.deterministic not in (None, True, False, "warn"):
+            raise unknown_choice("deterministic", self.deterministic, ["True", "False", "warn"])
+        for name in ("benchmark", "detect_anomaly", "inference_mode", "use_distributed_sampler"):
+            check_flag(name, getattr(self, name))
+        if self.deterministic is True and self.benchmark:
+            raise ValueError(
+                "benchmark=True picks kernels by timing them, which deterministic=True forbids. "
+                "Leave out one of the two."
+            )
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, (int, float)) and not isinstance(value, bool)
+
+
+def check_count(name: str, value: object, least: int) -> None:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name}={value!r} must be an integer.")
+    if value.__index__() < least:
+        raise ValueError(f"{name}={value} must be {least} or more.")
+
+
+def check_flag(name: str, value: object) -> None:
+    if value not in (None, True, False):
+        raise TypeError(f"{name}={value!r} must be True or False.")
+
+
+def check_clipping(limit: float | None, algorithm: str | None) -> None:
+    if limit is not None and not (_is_number(limit) and limit >= 0):
+        raise ValueError(f"gradient_clip_val={limit!r} must be a number of 0 or more, or None.")
+    if algorithm not in (None, "norm", "value"):
+        raise unknown_choice("gradient_clip_algorithm", algorithm, ["norm", "value"])
+
+
+def duration(name: str, given: object) -> timedelta:
+    """Read a timedelta, its arguments as a dict, or "DD:HH:MM:SS"."""
+    result = given
+    if isinstance(given, str) and re.fullmatch(r"\d+(:\d+){3}", given.strip()):
+        days, hours, minutes, seconds = map(int, given.split(":"))
+        result = timedelta(days=days, hours=hours, minutes=minutes, seconds=seconds)
+    elif isinstance(given, dict):
+        try:
+            result = timedelta(**given)
+        except TypeError:
+            result = None
+    if not isinstance(result, timedelta) or result < timedelta(0):
+        raise ValueError(
+            f'{name}={given!r} is no duration. Give "DD:HH:MM:SS", a timedelta, '
+            'or a dict such as {"minutes": 30}.'
+        )
+    return result

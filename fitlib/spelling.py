@@ -1,0 +1,110 @@
+"""Find methods that were meant to be hooks, and that nothing would ever call."""
+
+import inspect
+import re
+from collections.abc import Iterable, Iterator
+from types import CodeType, FunctionType
+
+from fitlib.console import warn
+from fitlib_strategies.advice import did_you_mean
+
+__all__ = ["check_spelling"]
+
+_SAME_WORD = {
+    "training": "train",
+    "validation": "val",
+    "validate": "val",
+    "valid": "val",
+    "testing": "test",
+    "prediction": "predict",
+    "begin": "start",
+    "dataloader": "loader",
+    "data": "",
+    "optimiser": "optimizer",
+    "config": "configure",
+}
+
+_REMOVED = {
+    "training_epoch_end": "on_train_epoch_end, keeping any outputs in an attribute",
+    "validation_epoch_end": "on_validation_epoch_end, keeping any outputs in an attribute",
+    "test_epoch_end": "on_test_epoch_end, keeping any outputs in an attribute",
+    "training_step_end": "on_train_batch_end",
+    "validation_step_end": "on_validation_batch_end",
+    "test_step_end": "on_test_batch_end",
+    "on_epoch_start": "on_train_epoch_start",
+    "on_epoch_end": "on_train_epoch_end",
+    "on_batch_start": "on_train_batch_start",
+    "on_batch_end": "on_train_batch_end",
+}
+
+
+def check_spelling(thing: object, base: type, hooks: Iterable[str]) -> None:
+    """Raise for near misses of a hook's name, and warn of less certain ones."""
+    own = [kind for kind in type(thing).__mro__ if kind not in base.__mro__]
+    methods = dict.fromkeys(name for kind in own for name, _ in _functions(kind))
+    # A method that another one mentions is a helper, whatever its name.
+    mentioned = {name for kind in own for _, f in _functions(kind) for name in _names(f.__code__)}
+    unused = [hook for hook in hooks if hook not in methods]
+    title, mistakes = type(thing).__name__, []
+    for name in methods:
+        if name.startswith("_") or name in mentioned or hasattr(base, name):
+            continue
+        distances = {hook: _distance(name, hook) for hook in unused}
+        closest = min(unused, key=distances.__getitem__, default="")
+        distance = distances.get(closest, len(name))
+        if name in _REMOVED:
+            mistakes.append(f"{title}.{name} is no hook. Use {_REMOVED[name]}.")
+        elif distance <= _certain_within(name):
+            mistakes.append(f'{title}.{name} is no hook. Did you mean "{closest}"?')
+        elif name.startswith("on_") or (distance <= 2 and len(name) > 10):
+            warn(f"{title}.{name} is no hook, so it is never called.{did_you_mean(name, unused)}")
+    if mistakes:
+        advice = "If a method is not meant as a hook, start its name with an underscore."
+        raise TypeError("\n".join([*mistakes, advice]))
+
+
+def _certain_within(name: str) -> int:
+    if name.startswith(("on_", "configure_")):
+        return 2
+    return 1 if len(name) > 7 else 0
+
+
+def _functions(kind: type) -> Iterator[tuple[str, FunctionType]]:
+    for name, value in vars(kind).items():
+        if isinstance(value, FunctionType) and isinstance(
+            inner := inspect.unwrap(value), FunctionType
+        ):
+            yield name, inner
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names(constant)
+
+
+def _words(name: str) -> str:
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower().removeprefix("on_").split("_")
+    singular = (word.removesuffix("s") for word in words)
+    return "".join(sorted(_SAME_WORD.get(word, word) for word in singular))
+
+
+def _distance(name: str, hook: str) -> int:
+    """Count the typing errors between two names. Synonyms, plurals and word order count none."""
+    if "_" in hook and _words(name) == _words(hook):
+        # Without its "on_", a name such as "start_training" may well be a method of its own.
+        return 0 if name.startswith("on") or not hook.startswith("on_") else 2
+    if name.replace("_", "").lower() == hook.replace("_", ""):
+        return 0
+    if abs(len(name) - len(hook)) > 2:
+        return 3
+    rows = [list(range(len(hook) + 1))]
+    for i, letter in enumerate(name, 1):
+        row = [i]
+        for j, other in enumerate(hook, 1):
+            row.append(min(row[-1] + 1, rows[-1][j] + 1, rows[-1][j - 1] + (letter != other)))
+            if i > 1 and j > 1 and letter == hook[j - 2] and name[i - 2] == other:  # swapped
+                row[-1] = min(row[-1], rows[-2][j - 2] + 1)
+        rows.append(row)
+    return rows[-1][-1]

@@ -1,0 +1,107 @@
+"""Build a Fitter's strategy, loggers and callbacks from its arguments."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from fitlib.callback import Callback, Checkpoint, FunctionCallback
+from fitlib.callbacks import ModelCheckpoint, ModelSummary, ProgressBar, TQDMProgressBar
+from fitlib.logger import Logger
+from fitlib.loggers import CSVLogger
+from fitlib.settings import check_flag
+from fitlib_strategies import CheckpointIO, Hardware, Precision, Strategy
+from fitlib_strategies.precision import precision_for
+from fitlib_strategies.registry import strategy_for
+
+__all__ = ["build_callbacks", "build_loggers", "build_strategy", "with_module_callbacks"]
+
+
+def build_strategy(given: Any, hardware: Hardware, precision: Any, plugins: Any) -> Strategy:
+    strategy = strategy_for(given, hardware) if isinstance(given, str) else given
+    if not isinstance(strategy, Strategy):
+        raise _wrong("strategy", given, "a name or a Strategy")
+    if precision is not None:
+        strategy.precision_plugin = precision_for(precision)
+    listed = _listed(plugins)
+    for kind in (Precision, CheckpointIO):
+        if sum(isinstance(plugin, kind) for plugin in listed) > 1:
+            raise ValueError(f"plugins has more than one {kind.__name__}.")
+    for plugin in listed:
+        if isinstance(plugin, CheckpointIO):
+            strategy.checkpoint_io = plugin
+        elif not isinstance(plugin, Precision):
+            raise _wrong("plugins", plugin, "a Precision or a CheckpointIO")
+        elif precision is not None:
+            raise ValueError(f"Give precision={precision!r} or a precision plugin, not both.")
+        else:
+            strategy.precision_plugin = plugin
+    strategy.configure(hardware)
+    return strategy
+
+
+def build_loggers(given: Any, root: str) -> list[Logger]:
+    if given is None or given is True:
+        return [CSVLogger(root)]
+    loggers = [] if given is False else _listed(given)
+    for logger in loggers:
+        if not isinstance(logger, Logger):
+            raise _wrong("logger", logger, "a Logger, a list of them, True or False")
+    return loggers
+
+
+def build_callbacks(
+    given: Any, checkpointing: bool | None, progress_bar: bool | None, summary: bool | None
+) -> list[Callback]:
+    callbacks = _as_callbacks(given, "callbacks")
+    defaults: list[tuple[str, bool | None, type, Callback]] = [
+        ("enable_progress_bar", progress_bar, ProgressBar, TQDMProgressBar()),
+        ("enable_model_summary", summary, ModelSummary, ModelSummary()),
+        ("enable_checkpointing", checkpointing, Checkpoint, ModelCheckpoint(save_last=True)),
+    ]
+    for argument, enabled, kind, default in defaults:
+        check_flag(argument, enabled)
+        present = [callback for callback in callbacks if isinstance(callback, kind)]
+        if present and enabled is False and kind is not ModelSummary:
+            raise ValueError(
+                f"{argument}=False, but callbacks has a {type(present[0]).__name__}. "
+                "Leave out one of the two."
+            )
+        if not present and enabled is not False:
+            callbacks.append(default)
+    if sum(isinstance(callback, ProgressBar) for callback in callbacks) > 1:
+        raise ValueError("callbacks has more than one progress bar.")
+    return _savers_last(callbacks)
+
+
+def with_module_callbacks(callbacks: list[Callback], returned: Any) -> list[Callback]:
+    """Add the result of `configure_callbacks`, in the place of callbacks of the same class."""
+    added = _as_callbacks(returned, "The result of configure_callbacks")
+    kept = [
+        old
+        for old in callbacks
+        if type(old) in (Callback, FunctionCallback)
+        or not any(isinstance(new, type(old)) for new in added)
+    ]
+    return _savers_last(kept + added)
+
+
+def _as_callbacks(given: Any, argument: str) -> list[Callback]:
+    callbacks = [FunctionCallback(c) if isinstance(c, Mapping) else c for c in _listed(given)]
+    for callback in callbacks:
+        if not isinstance(callback, Callback):
+            raise _wrong(argument, callback, 'a Callback, or a dict like {"on_fit_end": function}')
+    return callbacks
+
+
+def _savers_last(callbacks: list[Callback]) -> list[Callback]:
+    return sorted(callbacks, key=lambda callback: isinstance(callback, Checkpoint))
+
+
+def _listed(given: Any) -> list[Any]:
+    if isinstance(given, Iterable) and not isinstance(given, (str, Mapping)):
+        return list(given)
+    return [] if given is None else [given]
+
+
+def _wrong(argument: str, given: Any, expected: str) -> TypeError:
+    hint = f" Pass an instance: {given.__name__}()." if isinstance(given, type) else ""
+    return TypeError(f"{argument} got {given!r}, but takes {expected}.{hint}")

@@ -1,0 +1,90 @@
+"""Train a GAN to draw the digit that it is asked for, and write a grid of samples."""
+
+from pathlib import Path
+
+import torch
+from mnist import flag_parser, load_digits  # the example beside this one
+from PIL import Image
+from torch import Tensor, nn
+from torch.nn.functional import one_hot, softplus
+from torch.utils.data import DataLoader
+
+from fitlib import FitModule, Fitter, seed_everything
+
+NOISE = 16
+
+
+class GAN(FitModule):
+    def __init__(self) -> None:
+        super().__init__()
+        self.automatic_optimization = False
+        # Both work at half the resolution, which is quick on a CPU and gives smooth strokes.
+        self.generator = nn.Sequential(
+            *(nn.Linear(NOISE + 10, 128), nn.LayerNorm(128), nn.ReLU()),
+            *(nn.Linear(128, 256), nn.LayerNorm(256), nn.ReLU()),
+            *(nn.Linear(256, 14 * 14), nn.Unflatten(1, (1, 14, 14))),
+            *(nn.Upsample(scale_factor=2, mode="bilinear"), nn.Sigmoid()),
+        )
+        self.discriminator = nn.Sequential(
+            *(nn.AvgPool2d(2), nn.Flatten(), nn.Linear(14 * 14, 256), nn.LeakyReLU(0.2)),
+            *(nn.Linear(256, 128), nn.LeakyReLU(0.2), nn.Linear(128, 10)),
+        )
+
+    def forward(self, digits: Tensor) -> Tensor:
+        noise = torch.randn(len(digits), NOISE, device=self.device, dtype=self.dtype)
+        return self.generator(torch.cat([noise, 4 * one_hot(digits, 10)], dim=1))
+
+    def realness(self, images: Tensor, digits: Tensor) -> Tensor:
+        """Return the logit of "this is a real image of that digit"."""
+        return self.discriminator(images).gather(1, digits[:, None])
+
+    def training_step(self, batch: list[Tensor]) -> None:
+        real, digits = batch
+        generator_optimizer, discriminator_optimizer = self.optimizers()
+        fake = self(digits)
+
+        # minimize reaches only its optimizer's parameters, so no network has to be frozen.
+        # It also applies the Fitter's accumulation and precision, steps and clears the gradients.
+        real_logits = self.realness(real, digits)
+        fake_logits = self.realness(fake.detach(), digits)
+        d_loss = softplus(-real_logits).mean() + softplus(fake_logits).mean()
+        self.minimize(d_loss, discriminator_optimizer)
+
+        g_loss = softplus(-self.realness(fake, digits)).mean()
+        self.minimize(g_loss, generator_optimizer)
+        self.log_dict({"g_loss": g_loss, "d_loss": d_loss}, prog_bar=True)
+
+    def configure_optimizers(self) -> list[torch.optim.Optimizer]:
+        networks = (self.generator, self.discriminator)
+        return [torch.optim.Adam(each.parameters(), 2e-3, betas=(0.5, 0.99)) for each in networks]
+
+
+def main() -> None:
+    parser = flag_parser(__doc__, epochs=50, precision="bf16-mixed")
+    parser.add_argument("--accumulate", type=int, default=2, help="batches per update (default: 2)")
+    flags = parser.parse_args()
+    seed_everything(flags.seed)
+    train, _ = load_digits(flags.data)
+
+    gan = GAN()
+    fitter = Fitter(
+        strategy=flags.strategy,
+        devices=flags.devices,
+        precision=flags.precision,
+        accumulate_grad_batches=flags.accumulate,
+        max_epochs=flags.epochs,
+        default_root_dir=flags.out,
+    )
+    loader = DataLoader(train, batch_size=64, shuffle=True)
+    fitter.fit(gan, loader, ckpt_path="last" if flags.resume else None)
+    rows = fitter.predict(gan, DataLoader(torch.arange(10).repeat(10), batch_size=10))
+
+    if fitter.is_global_zero:
+        grid = torch.cat([torch.hstack(list(row[:, 0])) for row in rows])
+        path = Path(fitter.log_dir) / "samples.png"
+        Image.fromarray((255 * grid.float()).byte().numpy()).save(path)
+        print(f"Samples: {path}")
+
+
+if __name__ == "__main__":
+    main()

@@ -210,6 +210,39 @@ class FitModule(ModuleHooks, DataHooks, HasHyperparameters):
         finally:
             self.untoggle_optimizer(optimizer)
 
+    # Other ranks
+
+    def all_gather(self, data: Any, *, sync_grads: bool = False) -> Any:
+        """Stack every rank's value of each tensor or number in `data`. Every rank must call it.
+
+        Tensors whose shapes differ come as a list by rank. One process gets its own back.
+        """
+        run = self._attached()
+        if run.metrics.batch is not None and run.strategy.group.size > 1 and not run.lockstep:
+            run.progress.gathering_steps.append(run.step_name)
+        device = run.strategy.root_device
+
+        def gather(value: Any) -> Any:
+            if isinstance(value, (int, float)):
+                value = torch.tensor(value)
+            if isinstance(value, Tensor):
+                return run.strategy.group.gather_tensor(value.to(device), sync_grads)
+            if isinstance(value, Mapping):
+                return {key: gather(item) for key, item in value.items()}
+            if isinstance(value, (list, tuple)):
+                return [gather(item) for item in value]
+            raise TypeError(f"all_gather takes tensors, numbers, lists and dicts, not {value!r}.")
+
+        return gather(data)
+
+    def broadcast(self, obj: Any, src: int = 0) -> Any:
+        """Return rank `src`'s object. Every rank must call it."""
+        return self._attached().strategy.broadcast(obj, src)
+
+    def barrier(self, name: str | None = None) -> None:
+        """Wait for all ranks."""
+        self._attached().strategy.barrier(name)
+
     # Weights
 
     @classmethod

@@ -36,5 +36,7 @@ class Progress:
     updated_in_epoch: int = 0
     #: Batches by evaluation stage: the step for values that are logged per batch there.
     evaluated: dict[str, int] = field(default_factory=dict)
+    #: The step methods that have called `all_gather`, which every rank must therefore run.
+    gathering_steps: list[str] = field(default_factory=list)
     #: Time spent in `fit`, across restarts.
     seconds: float = 0.0

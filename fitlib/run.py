@@ -98,6 +98,17 @@ class Run:
         """Whether a monitor that is missing now may still come from validation."""
         return bool(self.feeds.get("val")) and self.progress.validated_at is None
 
+    @property
+    def step_name(self) -> str:
+        """The module's step method for the running stage."""
+        names = {"train": "training_step", "test": "test_step", "predict": "predict_step"}
+        return names.get(self.state.stage or "", "validation_step")
+
+    @property
+    def lockstep(self) -> bool:
+        """Whether ranks must run this stage's step equally often, on fillers if need be."""
+        return self.strategy.lockstep or self.step_name in self.progress.gathering_steps
+
     def write_log(self, meters: dict[str, Meter], step: int) -> None:
         """Hand values that were read to the loggers. One named "step" replaces the step."""
         values = {name: meter.result() for name, meter in meters.items() if meter.logger}

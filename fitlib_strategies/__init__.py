@@ -4,6 +4,8 @@ from fitlib_strategies.archive import CheckpointError, DamagedCheckpointError
 from fitlib_strategies.background import AsyncCheckpointIO
 from fitlib_strategies.base import Strategy
 from fitlib_strategies.checkpoint_io import CheckpointIO, TorchCheckpointIO
+from fitlib_strategies.ddp import DDPStrategy
+from fitlib_strategies.distributed.world import RankError
 from fitlib_strategies.group import Group
 from fitlib_strategies.hardware import Hardware
 from fitlib_strategies.precision import DoublePrecision, HalfPrecision, MixedPrecision, Precision
@@ -14,6 +16,7 @@ __all__ = [
     "AsyncCheckpointIO",
     "CheckpointError",
     "CheckpointIO",
+    "DDPStrategy",
     "DamagedCheckpointError",
     "DoublePrecision",
     "Group",
@@ -21,6 +24,7 @@ __all__ = [
     "Hardware",
     "MixedPrecision",
     "Precision",
+    "RankError",
     "SingleDeviceStrategy",
     "Strategy",
     "TorchCheckpointIO",

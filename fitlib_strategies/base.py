@@ -30,6 +30,8 @@ class Strategy:
     #: Whether every rank must call the step methods equally often. If so, a rank that has run out
     #: of data runs them on a borrowed batch of weight zero.
     lockstep = False
+    #: Whether batch norm is to use the statistics of all ranks. Set before `configure`.
+    sync_batchnorm = False
 
     def __init__(self) -> None:
         self.root_device = torch.device("cpu")

@@ -34,6 +34,12 @@ class Group:
         """Return the source rank's object."""
         return obj
 
-    def gather_tensor(self, tensor: Tensor, sync_grads: bool = False) -> Tensor:
-        """Stack every rank's tensor on the device. One process gets its tensor back as it is."""
+    def gather_tensor(self, tensor: Tensor, sync_grads: bool = False) -> Tensor | list[Tensor]:
+        """Stack every rank's tensor on the device, or list them if their shapes differ.
+
+        One process gets its tensor back as it is.
+        """
         return tensor if sync_grads else tensor.detach()
+
+    def abandon(self, error: BaseException) -> None:
+        """Let the other ranks know that this one has failed, and will make no more calls."""

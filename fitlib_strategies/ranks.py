@@ -1,19 +1,39 @@
 """Which rank this process is, for code that has no strategy at hand."""
 
+import contextlib
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import ParamSpec, TypeVar
 
-__all__ = ["process_rank", "rank_zero_only"]
+from fitlib_strategies.cluster import launched_placement
+
+__all__ = ["acting_as", "process_rank", "rank_zero_only"]
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
+_acting: list[int] = []
+
 
 def process_rank() -> int:
-    """Return this process's global rank, which is known before any process group exists."""
-    return int(os.environ.get("RANK", 0))
+    """Return this process's rank. Outside a Fitter's call, its launcher's variables tell."""
+    if _acting:
+        return _acting[-1]
+    if (placement := launched_placement()) is not None:
+        return placement.rank
+    # The first process of a later machine: its rank is not known yet, but it is not 0.
+    return int("MASTER_ADDR" in os.environ and os.environ.get("NODE_RANK", "0") != "0")
+
+
+@contextlib.contextmanager
+def acting_as(rank: int) -> Iterator[None]:
+    """Go by a strategy's rank. A single-device run is rank 0 of its own, in whichever process."""
+    _acting.append(rank)
+    try:
+        yield
+    finally:
+        _acting.pop()
 
 
 def rank_zero_only(function: Callable[P, T]) -> Callable[P, T | None]:

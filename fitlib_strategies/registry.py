@@ -6,6 +6,9 @@ from importlib import metadata
 
 from fitlib_strategies.advice import unknown_choice
 from fitlib_strategies.base import Strategy
+from fitlib_strategies.ddp import DDPStrategy
+from fitlib_strategies.distributed.children import is_interactive
+from fitlib_strategies.distributed.launch import script_placement
 from fitlib_strategies.hardware import Hardware
 from fitlib_strategies.single_device import SingleDeviceStrategy
 
@@ -34,7 +37,7 @@ def available_strategies() -> list[str]:
 def strategy_for(name: str, hardware: Hardware) -> Strategy:
     """Build the strategy of that name, not yet configured."""
     if name == "auto":
-        name = "single_device"
+        name = _automatic_choice(hardware)
     factory = _factories.get(name)
     if factory is None:
         for entry in metadata.entry_points(group=_ENTRY_POINTS, name=name):
@@ -47,6 +50,20 @@ def strategy_for(name: str, hardware: Hardware) -> Strategy:
     return strategy
 
 
+def _automatic_choice(hardware: Hardware) -> str:
+    """Use all the devices that were asked for, or that a launcher or the machine offers."""
+    place, count = script_placement(), len(hardware.select())
+    if place is not None and place.size > 1 and (hardware.takes_all or count == place.local_size):
+        return "ddp"
+    if count * hardware.num_nodes == 1 or (is_interactive() and hardware.takes_all):
+        return "single_device"
+    return "ddp_notebook" if is_interactive() else "ddp"
+
+
 register_strategy("single_device", SingleDeviceStrategy)
 for _kind in ("cpu", "cuda", "mps"):
     register_strategy(_kind, functools.partial(SingleDeviceStrategy, _kind))
+for _name in ("ddp", "ddp_find_unused_parameters_true", "ddp_find_unused_parameters_false"):
+    register_strategy(_name, DDPStrategy)
+for _name, _method in (("ddp_notebook", "fork"), ("ddp_fork", "fork"), ("ddp_spawn", "spawn")):
+    register_strategy(_name, functools.partial(DDPStrategy, start_method=_method))

@@ -3,12 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import torch
-
 from fitlib.console import warn
 from fitlib.data.feed import Batch, Feed
 from fitlib.data.streamed import StreamedFeed
-from fitlib_strategies.nested import move_to_device
+from fitlib_strategies.nested import map_tensors
 
 __all__ = ["Window", "next_window"]
 
@@ -57,7 +55,8 @@ def _lend(feed: Feed, batches: list[Batch], position: int) -> None:
     has_one = position < len(batches) and not batches[position].filler
     lender = group.gather(has_one, purpose).index(True)
     offer = batches[position].data if group.rank == lender else None
-    data = group.broadcast(move_to_device(offer, torch.device("cpu")), purpose, lender)
+    # A copy, or a slice would be sent with all the tensor that it is a part of.
+    data = group.broadcast(map_tensors(offer, lambda t: t.to("cpu", copy=True)), purpose, lender)
     if not has_one:
         batches.append(Batch(data, weight=0.0, filler=True))
 

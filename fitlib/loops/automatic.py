@@ -50,9 +50,11 @@ class AutomaticOptimization(Optimization):
             return outputs
         loss = check_loss(outputs["loss"], "training_step returned")
         outputs["loss"] = loss.detach()
-        if batch.weight or run.strategy.lockstep:
+        if batch.weight or run.lockstep:
             final = batch is self.window.batches[-1]
-            self._backward(loss, self._share(batch, self.window.weight), run.module.backward, final)
+            share = self._share(batch, self.window.weight)
+            # The step's own collectives must keep their order, so no sync may start among them.
+            self._backward(loss, share, run.module.backward, final and not run.lockstep)
             if batch.weight:
                 self._losses.append((outputs["loss"], batch.weight))
             if final:

@@ -71,7 +71,7 @@ def _run_loader(run: Run, stage: str, feed: Feed, loader_idx: int, collect: bool
 
     feed.begin(run.progress.epoch)
     for batch_idx in itertools.count():
-        window = next_window(feed, 1, Batch.samples, run.strategy.lockstep)
+        window = next_window(feed, 1, Batch.samples, run.lockstep)
         if batch_idx == 0:
             if not window.round_weights:
                 raise empty_loader(feed.reading.name)

@@ -70,7 +70,7 @@ class ManualOptimization(Optimization):
 
         pending = self._pending.setdefault(optimizer, _Pending())
         with self._outside_autocast():
-            if batch.weight or self.run.strategy.lockstep:
+            if batch.weight or self.run.lockstep:
                 with self._scaled(parameters):
                     self._backward(loss, self._share(batch, self.window.weight), propagate)
                 self._after_backward()

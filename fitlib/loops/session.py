@@ -17,6 +17,7 @@ from fitlib.hooks import overrides
 from fitlib.loops import loaders
 from fitlib.module import FitModule
 from fitlib.run import Run
+from fitlib_strategies.ranks import acting_as
 from fitlib_strategies.storage import Location
 
 __all__ = ["log_hyperparameters", "prepare", "session", "set_up", "split_streams"]
@@ -27,6 +28,8 @@ def session(run: Run) -> Iterator[None]:
     """However the call ends, finish the checkpoints, close the loggers and stop the workers."""
     run.state.status, run.metrics.group = "running", run.strategy.group
     outcome = "failed"
+    cleanup = contextlib.ExitStack()  # each of its parts runs, even if another one fails
+    cleanup.enter_context(acting_as(run.strategy.group.rank))
     try:
         with _torch_flags(run):
             yield
@@ -41,7 +44,7 @@ def session(run: Run) -> Iterator[None]:
             outcome = "interrupted"
         raise
     finally:
-        with contextlib.ExitStack() as cleanup:  # each part runs, even if another one fails
+        with cleanup:
             cleanup.callback(run.strategy.teardown, run.module)
             for logger in run.writing_loggers if run.state.fn != "predict" else ():
                 cleanup.callback(logger.finalize, outcome)
@@ -53,6 +56,10 @@ def session(run: Run) -> Iterator[None]:
 def prepare(run: Run, ckpt_path: Location | None, weights_only: bool) -> dict[str, Any] | None:
     """Prepare the data, the seed and the loggers, and return the checkpoint to start from."""
     strategy, group, module = run.strategy, run.strategy.group, run.module
+    # Here, on each rank, since pickling the run for a spawned one drops these links.
+    module._run = run
+    if run.datamodule is not None:
+        run.datamodule.fitter = run.fitter
     for owner in (run.datamodule, module):
         if owner is not None and overrides(owner, "prepare_data"):
             if (group.local_rank if owner.prepare_data_per_node else group.rank) == 0:
@@ -140,6 +147,7 @@ def _on_exception(run: Run, error: BaseException) -> None:
         run.strategy.checkpoint_io.teardown()
         run.strategy.barrier("the last checkpoint")
         return
+    run.strategy.group.abandon(error)
     for key, hook in run.hooks.receivers["on_exception"].items():
         try:
             hook(error)

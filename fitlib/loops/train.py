@@ -54,7 +54,7 @@ def fetch_window(run: Run, optimization: Optimization) -> Window:
     progress, (feed,) = run.progress, run.feeds["train"]
     if feed.epoch != progress.epoch:
         feed.begin(progress.epoch)
-    fill = optimization.needs_fillers or run.strategy.lockstep
+    fill = optimization.needs_fillers or run.lockstep
     window = next_window(feed, run.fitter.accumulate_grad_batches, optimization.weigh, fill)
     if not window.round_weights and progress.batches == 0:
         raise empty_loader(f"In epoch {progress.epoch}, {feed.reading.name}")
@@ -106,7 +106,7 @@ def drop_rest(run: Run, optimization: Optimization, position: int) -> None:
     """End the epoch before this batch, as `on_train_batch_start` has asked."""
     run.wants_epoch_end = True
     batches = optimization.window.batches
-    if run.strategy.group.size > 1 and (optimization.needs_fillers or run.strategy.lockstep):
+    if run.strategy.group.size > 1 and (optimization.needs_fillers or run.lockstep):
         for batch in batches[position:]:
             batch.weight, batch.filler = 0.0, True
     else:

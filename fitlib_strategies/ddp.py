@@ -1,0 +1,165 @@
+"""Data parallelism: every rank has the whole module, and gradients are averaged."""
+
+from collections.abc import Callable, Iterable, Sequence
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+
+from fitlib_strategies.distributed.reducer import Reducer, in_buckets
+from fitlib_strategies.hardware import Hardware
+from fitlib_strategies.parallel import ParallelStrategy
+
+__all__ = ["DDPStrategy"]
+
+_KEPT_REDUCERS = 4  # each holds a copy of its gradients
+
+
+class DDPStrategy(ParallelStrategy):
+    """`"ddp"` and `"ddp_notebook"`. docs/ddp.md explains the arguments.
+
+    Unused parameters are always found, so either value of `find_unused_parameters` is served.
+    """
+
+    def __init__(
+        self,
+        *,
+        timeout: timedelta = timedelta(minutes=30),
+        process_group_backend: str | None = None,
+        start_method: str = "popen",
+        bucket_cap_mb: float = 25,
+        broadcast_buffers: bool = True,
+        find_unused_parameters: bool = True,
+        lockstep: bool = False,
+    ) -> None:
+        super().__init__(
+            timeout=timeout, process_group_backend=process_group_backend, start_method=start_method
+        )
+        self.bucket_bytes = int(bucket_cap_mb * 2**20)
+        self.broadcast_buffers = broadcast_buffers
+        self.lockstep = lockstep
+        self._forget_module()
+
+    def configure(self, hardware: Hardware) -> None:
+        super().configure(hardware)
+        if self.sync_batchnorm and self.root_device.type == "cpu":
+            raise ValueError("sync_batchnorm=True needs GPUs: torch has no CPU kernel for it.")
+
+    def setup_module(self, module: nn.Module) -> None:
+        if any(map(is_lazy, module.parameters())):
+            raise ValueError(
+                "Lazy layers would get other weights on each rank. Run one batch through the "
+                "module first."
+            )
+        super().setup_module(module)
+        if self.sync_batchnorm:
+            self._plain_norms = [
+                (parent, name, child)
+                for parent in module.modules()
+                for name, child in parent.named_children()
+                if isinstance(child, (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d))
+            ]
+            for parent, name, norm in self._plain_norms:
+                setattr(parent, name, nn.SyncBatchNorm.convert_sync_batchnorm(norm))
+        self.lockstep |= any(isinstance(each, nn.SyncBatchNorm) for each in module.modules())
+
+        saved = module.state_dict().keys()
+        buffers = [name.rpartition(".") for name, _ in module.named_buffers() if name in saved]
+        self._buffers = [(module.get_submodule(path), name) for path, _, name in buffers]
+        tables = (m for m in module.modules() if isinstance(m, (nn.Embedding, nn.EmbeddingBag)))
+        self._sparse = {table.weight for table in tables if table.sparse}
+        self._replicated = set(module.parameters())
+        self._replicate([*module.parameters(), *self._current_buffers()])
+
+    def setup_optimizers(self, optimizers: Sequence[Optimizer], manual: bool) -> None:
+        self._replicate([p for p in _parameters(optimizers) if p not in self._replicated])
+        self._overlapped = [] if manual else list(optimizers)
+
+    def teardown(self, module: nn.Module) -> None:
+        for reducer in self._reducers.values():
+            reducer.close()
+        for parent, name, norm in self._plain_norms:  # they share their weights and statistics
+            setattr(parent, name, norm.train(getattr(parent, name).training))
+        self._forget_module()
+        super().teardown(module)
+
+    def backward(self, loss: Tensor, propagate: Callable[[Tensor], None], final: bool) -> None:
+        if final and self._overlapped:
+            with self._reducer(_parameters(self._overlapped)).overlapping():
+                propagate(loss)
+        else:
+            propagate(loss)
+
+    def sync_gradients(self, parameters: Sequence[Tensor], weight: float) -> float:
+        if not self._overlapped:  # nothing has left yet, so send only what any rank has
+            mine = sum(1 << i for i, p in enumerate(parameters) if p.grad is not None)
+            used = 0
+            for theirs in self.group.gather(mine, "the gradients of an optimizer"):
+                used |= theirs
+            parameters = [p for i, p in enumerate(parameters) if used >> i & 1]
+        total = self._reducer(parameters).finish(weight)
+        for parameter in filter(self._sparse.__contains__, parameters if self._sparse else ()):
+            self._sync_sparse(parameter)
+        return total
+
+    def end_window(self, module: nn.Module) -> None:
+        # Now, so that validation and checkpoints see one module, and a save changes nothing.
+        if self.broadcast_buffers and self._buffers:
+            self._broadcast(self._current_buffers(), "the buffers")
+
+    def _forget_module(self) -> None:
+        self._reducers: dict[tuple[int, ...], Reducer] = {}
+        self._overlapped: list[Optimizer] = []
+        self._buffers: list[tuple[nn.Module, str]] = []
+        self._sparse: set[Tensor] = set()
+        self._replicated: set[Tensor] = set()
+        self._plain_norms: list[tuple[nn.Module, str, nn.Module]] = []
+
+    def _current_buffers(self) -> list[Tensor]:
+        return [getattr(owner, name) for owner, name in self._buffers]
+
+    def _reducer(self, parameters: Iterable[Tensor]) -> Reducer:
+        """Find the reducer of the trainable parameters, which change when layers are unfrozen."""
+        trainable = [p for p in parameters if p.requires_grad and p not in self._sparse]
+        key = tuple(map(id, trainable))
+        if key not in self._reducers:
+            if len(self._reducers) >= (1 if self._overlapped else _KEPT_REDUCERS):
+                self._reducers.pop(next(iter(self._reducers))).close()
+            self._reducers[key] = Reducer(trainable, self.group, self.bucket_bytes)
+        return self._reducers[key]
+
+    def _sync_sparse(self, parameter: Tensor) -> None:
+        """Average on the host, since NCCL has no sparse collectives."""
+        mine = None if parameter.grad is None else parameter.grad.cpu()
+        grads = [grad for grad in self.group.gather(mine, "a sparse gradient") if grad is not None]
+        if grads:
+            total = sum(grads[1:], grads[0]) / self.group.size
+            parameter.grad = total.to(parameter.device)
+
+    def _replicate(self, tensors: list[Tensor]) -> None:
+        layouts = self.group.gather([(t.shape, t.dtype) for t in tensors], "the module's layout")
+        for rank, layout in enumerate(layouts):
+            if layout != layouts[0]:
+                raise ValueError(
+                    f"The module has other parameters or buffers on rank {rank} than on rank 0. "
+                    "All ranks must build the same module."
+                )
+        self._broadcast(tensors, "the initial weights")
+
+    def _broadcast(self, tensors: list[Tensor], purpose: str) -> None:
+        assert self.group.world is not None
+        with torch.no_grad(), self.group.world.waiting(purpose):
+            for bucket in in_buckets([t for t in tensors if not t.is_sparse], self.bucket_bytes):
+                flat = torch.cat([tensor.reshape(-1) for tensor in bucket])
+                dist.broadcast(flat.view(torch.uint8), 0)
+                pieces = flat.split([tensor.numel() for tensor in bucket])
+                for tensor, piece in zip(bucket, pieces, strict=True):
+                    if self.group.rank > 0:
+                        tensor.copy_(piece.view(tensor.shape))
+
+
+def _parameters(optimizers: Sequence[Optimizer]) -> list[Tensor]:
+    return [p for each in optimizers for group in each.param_groups for p in group["params"]]

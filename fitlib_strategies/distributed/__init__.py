@@ -1,0 +1,1 @@
+"""What strategies with several processes share: starting ranks, joining them, and faults."""

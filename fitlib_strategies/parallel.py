@@ -1,0 +1,146 @@
+"""The base of strategies that run a process for each device."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from fitlib_strategies.advice import unknown_choice
+from fitlib_strategies.base import Strategy
+from fitlib_strategies.cluster import Placement, launched_placement, node_placement
+from fitlib_strategies.distributed import launch
+from fitlib_strategies.distributed.children import Children
+from fitlib_strategies.distributed.process_group import ProcessGroup
+from fitlib_strategies.distributed.world import World
+from fitlib_strategies.hardware import Hardware
+
+__all__ = ["ParallelStrategy"]
+
+T = TypeVar("T")
+
+
+class ParallelStrategy(Strategy):
+    """Starts or finds the ranks and connects them. A subclass says how they share the work.
+
+    `start_method` is how the first process starts the others: `"popen"` runs the script again,
+    `"fork"` copies the process for one call, and `"spawn"` sends a pickled copy of the call.
+    """
+
+    group: ProcessGroup
+
+    def __init__(
+        self,
+        *,
+        timeout: timedelta = timedelta(minutes=30),
+        process_group_backend: str | None = None,
+        start_method: str = "popen",
+    ) -> None:
+        super().__init__()
+        if not isinstance(timeout, timedelta) or timeout <= timedelta(0):
+            raise ValueError(f"timeout={timeout!r} must be a timedelta above zero.")
+        if start_method not in ("popen", "fork", "spawn"):
+            raise unknown_choice("start_method", start_method, ["popen", "fork", "spawn"])
+        self.timeout = timeout
+        self.process_group_backend = process_group_backend
+        self.start_method = start_method
+
+    def configure(self, hardware: Hardware) -> None:
+        if hardware.device_type() == "mps":
+            raise ValueError(
+                'MPS cannot run several ranks. Use strategy="mps", or accelerator="cpu".'
+            )
+        self._devices, place = hardware.select(), _given_placement()
+        count = len(self._devices)
+        if place is not None:
+            _check_fit(place, hardware, count)
+        elif self.start_method != "popen" and hardware.num_nodes > 1:
+            raise ValueError('Forked or spawned ranks share one machine. Use strategy="ddp".')
+        self._starts_others = place is None
+        self._place = place or node_placement(count, hardware.num_nodes)
+        self.group = ProcessGroup(self._place)
+        self._move_to(self._place)
+
+    def launch(self, job: Callable[[], T]) -> T:
+        if self.start_method == "popen" or not self._starts_others:
+            world = launch.script_world(self._place, self._starts_others)
+            _check_same_size(world.place, self._place)
+            with self._connected(world, may_exit=True):
+                return job()
+        work = functools.partial(self._run_as_child, job)
+        with launch.temporary_world(self._place, work, self._can_fork()) as world:
+            try:
+                with self._connected(world, may_exit=False):
+                    return job()
+            finally:
+                self.group.world = None
+
+    def _run_as_child(self, job: Callable[[], Any]) -> None:
+        place = launched_placement()
+        assert place is not None
+        self._move_to(place)
+        with self._connected(World(place, Children()), may_exit=True):
+            job()
+
+    def _move_to(self, place: Placement) -> None:
+        self.group.move_to(place)
+        # A launcher may show each rank its own device only, and a CPU serves any number.
+        self.root_device = self._devices[place.local_rank if len(self._devices) > 1 else 0]
+
+    def _can_fork(self) -> bool:
+        module = torch.get_device_module(self.root_device)
+        started = self.root_device.type != "cpu" and module.is_initialized()
+        return self.start_method == "fork" and hasattr(os, "fork") and not started
+
+    @contextlib.contextmanager
+    def _connected(self, world: World, may_exit: bool) -> Iterator[None]:
+        threads = torch.get_num_threads()
+        if self.start_method == "fork":  # OpenMP's threads do not survive a fork
+            torch.set_num_threads(1)
+        elif "OMP_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(max(threads // world.place.local_size, 1))
+        try:
+            if self.root_device.type != "cpu":
+                torch.accelerator.set_device_index(self.root_device)
+            world.join(self.root_device, self.process_group_backend, self.timeout)
+            self.group.world = world
+            with world.watched(may_exit):
+                yield
+        finally:
+            torch.set_num_threads(threads)
+
+
+def _given_placement() -> Placement | None:
+    place = launch.script_placement()
+    if place is None and dist.is_initialized():  # by the user, whose ranks share this machine
+        rank, size = dist.get_rank(), dist.get_world_size()
+        return Placement(rank, size, rank, size, 0, "", 0)
+    return place
+
+
+def _check_fit(place: Placement, hardware: Hardware, count: int) -> None:
+    nodes = place.size // place.local_size
+    if hardware.takes_all:
+        fits = count == 1 or count >= place.local_size
+    else:  # the launcher may not have said how its ranks are spread
+        fits = count == place.local_size or count * hardware.num_nodes == place.size
+    if not fits or (
+        hardware.num_nodes not in (1, nodes) and count * hardware.num_nodes != place.size
+    ):
+        raise ValueError(
+            f"This job has {place.size} rank(s), {place.local_size} on each of {nodes} machine(s), "
+            f"but the Fitter got devices={hardware.devices!r} ({count} here) and "
+            f"num_nodes={hardware.num_nodes}. Make them agree, or leave out both."
+        )
+
+
+def _check_same_size(running: Placement, wanted: Placement) -> None:
+    if running.size != wanted.size:
+        raise ValueError(
+            f"This script already runs on {running.size} rank(s), and cannot go on with "
+            f"{wanted.size}. Give all its Fitters the same devices."
+        )

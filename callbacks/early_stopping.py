@@ -42,6 +42,8 @@ class EarlyStopping(Callback):
         divergence_threshold: float | None = None,
         check_on_train_epoch_end: bool | None = None,
     ) -> None:
+        if not isinstance(monitor, str):
+            raise TypeError(f'monitor={monitor!r} must be a logged name, such as "val_loss".')
         monitoring.check_mode(mode)
         check_count("patience", patience, 0)
         self.monitor = monitor

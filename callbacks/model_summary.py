@@ -49,9 +49,10 @@ class ModelSummary(Callback):
         total = _count(module.parameters())
         trainable = _count(p for p in module.parameters() if p.requires_grad)
         size = sum(p.numel() * p.element_size() for p in module.parameters() if not is_lazy(p))
+        ranks = f" and {fitter.world_size - 1} more rank(s)" if fitter.world_size > 1 else ""
         totals = (
             f"{total:,} parameters ({trainable:,} trainable, {size / 1e6:.1f} MB) on "
-            f"{fitter.strategy.root_device}, {fitter.world_size} process(es), {fitter.precision}"
+            f"{fitter.strategy.root_device}{ranks}, {fitter.precision}"
         )
         say(f"{table(rows, right=[2])}\n{totals}" if layers else totals)
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+import shutil
 import sys
 import time
+import warnings
 from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
@@ -20,12 +22,15 @@ __all__ = ["ProgressBar", "TQDMProgressBar"]
 
 _SCREEN_SECONDS = 0.1
 _FILE_SECONDS = 30.0
+_LEAST_BAR = 8
+_NOTEBOOK_COLUMNS = 110
 
 
 class ProgressBar(Callback):
     """The base of progress bars. A Fitter that is given one adds no other."""
 
     is_enabled = True
+    monitors = True  # to show what the module logs as the epoch ends
 
     def enable(self) -> None:
         self.is_enabled = True
@@ -46,17 +51,31 @@ class _Count:
         self.initial = self.done = done
         self.started = time.monotonic()
 
-    def line(self, values: dict[str, Any], columns: int | None, bar: bool) -> str:
-        shown = (f"{k}={v:.4g}" if isinstance(v, float) else f"{k}={v}" for k, v in values.items())
+    def line(self, values: dict[str, Any], columns: int | None) -> str:
+        """Fit the line into `columns`: the bar gives way first, and then the times."""
+        shown = ", ".join(
+            f"{k}={v:.4g}" if isinstance(v, float) else f"{k}={v}" for k, v in values.items()
+        )
+        plain = self._meter(shown, 0)
+        if columns is None:
+            return plain
+        if len(plain) + _LEAST_BAR <= columns:
+            return self._meter(shown, columns)
+        if len(plain) > columns:
+            count = self.done if self.total is None else f"{self.done}/{self.total}"
+            plain = f"{self.title}: {count} {shown}"
+        return plain[:columns]
+
+    def _meter(self, shown: str, columns: int) -> str:
         known = self.total is not None and self.done <= self.total
         return tqdm.format_meter(
             self.done,
             self.total if known else None,
             time.monotonic() - self.started,
-            ncols=columns if bar else 0,
+            ncols=columns,
             prefix=self.title,
             ascii="utf" not in (getattr(sys.stdout, "encoding", None) or "").lower(),
-            postfix=", ".join(shown),
+            postfix=shown,
             initial=self.initial,
         )
 
@@ -140,7 +159,7 @@ class TQDMProgressBar(ProgressBar):
     on_test_end = on_predict_end = on_validation_end
 
     def on_exception(self, fitter: Fitter, module: FitModule, exception: BaseException) -> None:
-        self._close(keep=True)
+        self._close(keep=fitter.received_signal is None)  # a signal's notice has given the step
 
     def _begin(self, fitter: Fitter, module: FitModule, title: str, lengths: list[float]) -> None:
         self._evaluation = _Count(title, sum(lengths))
@@ -161,18 +180,30 @@ class TQDMProgressBar(ProgressBar):
         values = self.get_metrics(fitter, module) if count is self._epoch else {}
         if not _can_redraw():
             if final:
-                print(count.line(values, None, bar=False), flush=True)
+                print(count.line(values, None), flush=True)
             return
         if self._line is None:
-            self._line = _Line(file=sys.stdout, dynamic_ncols=True, position=0)
-        self._line.text = count.line(values, self._line.format_dict["ncols"], bar=True)
+            self._line = _Line(file=sys.stdout, position=0)
+            self._show_warning, warnings.showwarning = warnings.showwarning, self._warn_above
+        self._line.text = count.line(values, _columns())
         self._line.refresh()
 
     def _close(self, keep: bool) -> None:
         if self._line is not None:
             self._line.leave = keep
             self._line.close()
+            if warnings.showwarning == self._warn_above:
+                warnings.showwarning = self._show_warning
         self._line = None
+
+    def _warn_above(self, *warning: Any, **options: Any) -> None:
+        with tqdm.external_write_mode(file=sys.stderr):
+            self._show_warning(*warning, **options)
+
+
+def _columns() -> int:
+    """Leave the last column free, as a line that wraps cannot be redrawn."""
+    return shutil.get_terminal_size().columns - 1 if sys.stdout.isatty() else _NOTEBOOK_COLUMNS
 
 
 def _can_redraw() -> bool:

@@ -8,6 +8,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
+from tqdm import tqdm
+
 from fitlib import wiring
 from fitlib.callback import Callback
 from fitlib.checkpoint import contents
@@ -25,6 +27,16 @@ from fitlib_strategies.advice import did_you_mean
 from fitlib_strategies.storage import Location
 
 __all__ = ["Fitter"]
+
+#: What to do about arguments of Lightning's Trainer, old and new, that a Fitter lacks.
+_INSTEAD = {
+    "barebones": "Set logger and the three enable_* arguments to False.",
+    "enable_autolog_hparams": "Use save_hyperparameters(logger=False).",
+    "gpus": 'Use accelerator="gpu" and devices.',
+    "profiler": "Run fit inside torch.profiler.profile().",
+    "resume_from_checkpoint": "Use fit(ckpt_path=...).",
+    "sync_batchnorm": "Use torch.nn.SyncBatchNorm.convert_sync_batchnorm(module).",
+}
 
 
 class Fitter(Settings, RunView):
@@ -75,7 +87,8 @@ class Fitter(Settings, RunView):
         given = locals()
         for name in unknown:
             known = inspect.signature(Fitter.__init__).parameters.keys() - {"self", "unknown"}
-            raise TypeError(f'Fitter has no argument "{name}".{did_you_mean(name, known)}')
+            hint = f" {_INSTEAD[name]}" if name in _INSTEAD else did_you_mean(name, known)
+            raise TypeError(f'Fitter has no argument "{name}".{hint}')
         super().__init__(
             **{field.name: given[field.name] for field in dataclasses.fields(Settings)}
         )
@@ -83,15 +96,15 @@ class Fitter(Settings, RunView):
         #: Set it on any rank to stop all of them after this window.
         self.should_stop = False
         self.default_root_dir = storage.absolute(default_root_dir or os.getcwd())
+        self.num_nodes = num_nodes
         hardware = Hardware(accelerator, devices, num_nodes)
-        loggers = wiring.build_loggers(logger, self.default_root_dir)
         self._run = Run(
             self,
             wiring.build_strategy(strategy, hardware, precision, plugins),
             wiring.build_callbacks(
                 callbacks, enable_checkpointing, enable_progress_bar, enable_model_summary
             ),
-            [] if fast_dev_run else loggers,
+            wiring.build_loggers(logger, self.default_root_dir, discard=bool(fast_dev_run)),
         )
         self._configured_by: FitModule | None = None
 
@@ -102,7 +115,7 @@ class Fitter(Settings, RunView):
         val_dataloaders: Any = None,
         datamodule: FitDataModule | None = None,
         ckpt_path: Location | None = None,
-        weights_only: bool = True,
+        weights_only: bool | None = True,
     ) -> None:
         """Train, or with `ckpt_path` (a path, `"last"` or `"best"`) go on from a checkpoint.
 
@@ -114,7 +127,8 @@ class Fitter(Settings, RunView):
             warn(f"No limit is set, so max_epochs={self.max_epochs}. For none, use max_epochs=-1.")
         if self.fast_dev_run:
             say(f"fast_dev_run: {int(self.fast_dev_run)} batch(es), with no logs or checkpoints.")
-        self.strategy.launch(functools.partial(calls.run_fit, self._run, ckpt_path, weights_only))
+        safe = weights_only is not False
+        self.strategy.launch(functools.partial(calls.run_fit, self._run, ckpt_path, safe))
 
     def validate(
         self,
@@ -123,7 +137,7 @@ class Fitter(Settings, RunView):
         ckpt_path: Location | None = None,
         verbose: bool = True,
         datamodule: FitDataModule | None = None,
-        weights_only: bool = True,
+        weights_only: bool | None = True,
     ) -> list[dict[str, float]]:
         """Run `validation_step` on all batches, and return each loader's metrics.
 
@@ -142,7 +156,7 @@ class Fitter(Settings, RunView):
         ckpt_path: Location | None = None,
         verbose: bool = True,
         datamodule: FitDataModule | None = None,
-        weights_only: bool = True,
+        weights_only: bool | None = True,
     ) -> list[dict[str, float]]:
         """As `validate`, with `test_step`."""
         job = self._evaluation("test", model, dataloaders, datamodule, ckpt_path, weights_only)
@@ -158,7 +172,7 @@ class Fitter(Settings, RunView):
         datamodule: FitDataModule | None = None,
         return_predictions: bool | None = None,
         ckpt_path: Location | None = None,
-        weights_only: bool = True,
+        weights_only: bool | None = True,
     ) -> list[Any] | None:
         """Return what `predict_step` gives for each batch, in order and on the CPU.
 
@@ -185,6 +199,12 @@ class Fitter(Settings, RunView):
         paths = [filepath] if isinstance(filepath, (str, os.PathLike)) else filepath
         contents.save(self._run, list(map(storage.absolute, paths)), weights_only, storage_options)
 
+    def print(self, *values: object, **options: Any) -> None:
+        """Print on rank 0 only, above the progress bar."""
+        if self.is_global_zero:
+            with tqdm.external_write_mode():
+                print(*values, **options)
+
     def _evaluation(
         self,
         fn: str,
@@ -192,7 +212,7 @@ class Fitter(Settings, RunView):
         dataloaders: Any,
         datamodule: FitDataModule | None,
         ckpt_path: Location | None,
-        weights_only: bool,
+        weights_only: bool | None,
     ) -> functools.partial[list[Any]]:
         if model is None:
             if self.model is None:
@@ -203,13 +223,16 @@ class Fitter(Settings, RunView):
             if ckpt_path is None and any(c.best_model_path for c in self.checkpoint_callbacks):
                 ckpt_path = "best"
         self._attach(fn, model, datamodule, **{calls.DATA[fn]: dataloaders})
-        return functools.partial(calls.run_evaluation, self._run, ckpt_path, weights_only)
+        safe = weights_only is not False
+        return functools.partial(calls.run_evaluation, self._run, ckpt_path, safe)
 
     def _attach(self, fn: str, module: Any, datamodule: Any, **loaders: Any) -> None:
         """Check a call's arguments, and hand them to the run."""
         run, first = self._run, next(iter(loaders))
         if run.state.status == "running":
             raise RuntimeError(f"{fn} cannot start during {run.state.fn}. Use a second Fitter.")
+        if isinstance(module, type):
+            raise TypeError(f"{fn} got a class. Pass an instance: {module.__name__}().")
         if not isinstance(module, FitModule):
             compiled = isinstance(getattr(module, "_orig_mod", None), FitModule)
             advice = "Compile the network inside it." if compiled else "Subclass fitlib.FitModule."
@@ -234,7 +257,9 @@ class Fitter(Settings, RunView):
         if run.datamodule is not None:
             run.datamodule.fitter = self
         for callback in run.callbacks:
-            callback.__dict__.update(log=module.log, log_dict=module.log_dict)
+            for name in ("log", "log_dict"):
+                if not hasattr(type(callback), name):  # it may have its own
+                    setattr(callback, name, getattr(module, name))
         run.hooks = Hooks(self, module, run.datamodule, run.callbacks)
         calls.check_methods(run, fn)
         run.state, run.feeds, run.received_signal = State(fn), {}, None

@@ -88,6 +88,7 @@ class Hooks:
             check_spelling(datamodule, FitDataModule, _DATA_HOOKS + _STATE)
         for callback in callbacks:
             check_spelling(callback, Callback, [*CALLBACK_HOOKS, *_STATE])
+        _refuse_iterator_steps(module)
 
         self.receivers: dict[str, dict[str, Callable[..., Any]]] = {MONITORS_EPOCH_END: {}}
         owners = {"datamodule": datamodule, **callback_keys(callbacks), "module": module}
@@ -125,6 +126,17 @@ class Hooks:
             if name == "on_train_epoch_end" and owner.monitors:
                 name = MONITORS_EPOCH_END
         self.receivers[name][key] = function
+
+
+def _refuse_iterator_steps(module: FitModule) -> None:
+    """Lightning passes an iterator to a step whose argument has this name. fitlib would not."""
+    for name in ("training_step", "validation_step", "test_step", "predict_step"):
+        code = getattr(inspect.unwrap(getattr(module, name)), "__code__", None)
+        if code is not None and "dataloader_iter" in code.co_varnames[: code.co_argcount]:
+            raise TypeError(
+                f"{type(module).__name__}.{name} takes dataloader_iter, but the Fitter fetches "
+                f"the batches. Define it as {name}(self, batch, batch_idx)."
+            )
 
 
 def _without_last(function: Callable[..., Any], *args: Any) -> Any:

@@ -57,6 +57,11 @@ class HasHyperparameters:
         here = inspect.currentframe()
         arguments = _init_arguments(self, frame or (here.f_back if here else None))
         if all(isinstance(name, str) for name in args):
+            if arguments is None:
+                raise RuntimeError(
+                    "save_hyperparameters reads the arguments of __init__, so call it there. "
+                    "Elsewhere, give it a dict."
+                )
             for name in args:
                 if name not in arguments:
                     raise ValueError(
@@ -66,7 +71,8 @@ class HasHyperparameters:
             values = {name: arguments[name] for name in args or arguments}
         elif len(args) == 1:
             values = _contents(args[0])
-            self._hparams_name = next((k for k, v in arguments.items() if v is args[0]), None)
+            holders = (name for name, value in (arguments or {}).items() if value is args[0])
+            self._hparams_name = next(holders, None)
         else:
             raise TypeError("save_hyperparameters takes names, or one dict or namespace.")
         self.hparams.update(values)
@@ -89,13 +95,14 @@ def _contents(config: Any) -> dict[str, Any]:
     )
 
 
-def _init_arguments(owner: object, frame: FrameType | None) -> dict[str, Any]:
-    """Collect the arguments of the `__init__` calls that build `owner`. The outermost wins."""
-    found: dict[str, Any] = {}
+def _init_arguments(owner: object, frame: FrameType | None) -> dict[str, Any] | None:
+    """Collect the arguments of any `__init__` calls that build `owner`. The outermost wins."""
+    found: dict[str, Any] | None = None
     while frame is not None:
         if frame.f_code.co_name == "__init__":
             names, _, keywords, values = inspect.getargvalues(frame)
             if names and values.get(names[0]) is owner:
+                found = found or {}
                 found.update({name: values[name] for name in names[1:] if name in values})
                 found.update(values.get(keywords, {}) if keywords else {})
         frame = frame.f_back

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
 
-__all__ = ["Logger"]
+__all__ = ["DummyLogger", "Logger"]
 
 
 class Logger(ABC):
@@ -61,3 +61,31 @@ class Logger(ABC):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:  # noqa: B027
         """Continue that run: from a checkpoint before `start`, or on other ranks after it."""
+
+
+class DummyLogger(Logger):
+    """Records nothing. Under `fast_dev_run` it stands in, so that `self.logger` can be used."""
+
+    @property
+    def experiment(self) -> Any:
+        """Takes any call that a tracker's client would."""
+        return _Anything()
+
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        pass
+
+    def log_hyperparams(self, params: Mapping[str, Any]) -> None:
+        pass
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("log_"):  # such as another logger's `log_image`
+            return _Anything()
+        raise AttributeError(name)
+
+
+class _Anything:
+    def __getattr__(self, name: str) -> "_Anything":
+        return self
+
+    def __call__(self, *args: object, **kwargs: object) -> "_Anything":
+        return self

@@ -4,11 +4,14 @@ import inspect
 import re
 from collections.abc import Iterable, Iterator
 from types import CodeType, FunctionType
+from typing import Any, cast
 
 from fitlib.console import warn
 from fitlib_strategies.advice import did_you_mean
 
 __all__ = ["check_spelling"]
+
+_ADVICE = "If a method is not meant as a hook, start its name with an underscore."
 
 _SAME_WORD = {
     "training": "train",
@@ -18,8 +21,6 @@ _SAME_WORD = {
     "testing": "test",
     "prediction": "predict",
     "begin": "start",
-    "dataloader": "loader",
-    "data": "",
     "optimiser": "optimizer",
     "config": "configure",
 }
@@ -37,17 +38,22 @@ _REMOVED = {
     "on_batch_end": "on_train_batch_end",
 }
 
+#: Names that lie close to a hook's, and that modules often give to methods of their own.
+_ORDINARY = ("save_checkpoint", "load_checkpoint", "loss_weights", "exception")
+
 
 def check_spelling(thing: object, base: type, hooks: Iterable[str]) -> None:
     """Raise for near misses of a hook's name, and warn of less certain ones."""
     own = [kind for kind in type(thing).__mro__ if kind not in base.__mro__]
-    methods = dict.fromkeys(name for kind in own for name, _ in _functions(kind))
+    methods = dict.fromkeys(
+        name for kind in own for name, value in vars(kind).items() if inspect.isfunction(value)
+    )
     # A method that another one mentions is a helper, whatever its name.
-    mentioned = {name for kind in own for _, f in _functions(kind) for name in _names(f.__code__)}
+    mentioned = {name for kind in own for f in _functions(kind) for name in _names(f.__code__)}
     unused = [hook for hook in hooks if hook not in methods]
     title, mistakes = type(thing).__name__, []
     for name in methods:
-        if name.startswith("_") or name in mentioned or hasattr(base, name):
+        if name.startswith("_") or name in mentioned or name in _ORDINARY or hasattr(base, name):
             continue
         distances = {hook: _distance(name, hook) for hook in unused}
         closest = min(unused, key=distances.__getitem__, default="")
@@ -57,10 +63,10 @@ def check_spelling(thing: object, base: type, hooks: Iterable[str]) -> None:
         elif distance <= _certain_within(name):
             mistakes.append(f'{title}.{name} is no hook. Did you mean "{closest}"?')
         elif name.startswith("on_") or (distance <= 2 and len(name) > 10):
-            warn(f"{title}.{name} is no hook, so it is never called.{did_you_mean(name, unused)}")
+            hint = did_you_mean(name, [closest] if distance <= 2 else unused)
+            warn(f"{title}.{name} is no hook, so it is never called.{hint} {_ADVICE}")
     if mistakes:
-        advice = "If a method is not meant as a hook, start its name with an underscore."
-        raise TypeError("\n".join([*mistakes, advice]))
+        raise TypeError("\n".join([*mistakes, _ADVICE]))
 
 
 def _certain_within(name: str) -> int:
@@ -69,12 +75,13 @@ def _certain_within(name: str) -> int:
     return 1 if len(name) > 7 else 0
 
 
-def _functions(kind: type) -> Iterator[tuple[str, FunctionType]]:
-    for name, value in vars(kind).items():
-        if isinstance(value, FunctionType) and isinstance(
-            inner := inspect.unwrap(value), FunctionType
-        ):
-            yield name, inner
+def _functions(kind: type) -> Iterator[FunctionType]:
+    for value in vars(kind).values():
+        value = value.fget if isinstance(value, property) else value
+        if isinstance(value, (FunctionType, staticmethod, classmethod)):
+            inner = inspect.unwrap(cast("Any", value))
+            if isinstance(inner, FunctionType):
+                yield inner
 
 
 def _names(code: CodeType) -> Iterator[str]:
@@ -84,20 +91,22 @@ def _names(code: CodeType) -> Iterator[str]:
             yield from _names(constant)
 
 
-def _words(name: str) -> str:
+def _words(name: str) -> list[str]:
     words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower().removeprefix("on_").split("_")
     singular = (word.removesuffix("s") for word in words)
-    return "".join(sorted(_SAME_WORD.get(word, word) for word in singular))
+    return [_SAME_WORD.get(word, word) for word in singular]
 
 
 def _distance(name: str, hook: str) -> int:
-    """Count the typing errors between two names. Synonyms, plurals and word order count none."""
-    if "_" in hook and _words(name) == _words(hook):
-        # Without its "on_", a name such as "start_training" may well be a method of its own.
-        return 0 if name.startswith("on") or not hook.startswith("on_") else 2
-    if name.replace("_", "").lower() == hook.replace("_", ""):
-        return 0
-    if abs(len(name) - len(hook)) > 2:
+    """Count the typing errors between two names. Synonyms and plurals count none."""
+    given, wanted = _words(name), _words(hook)
+    if name.startswith("on"):  # elsewhere order has meaning: "model_config", "step_optimizer"
+        given, wanted = sorted(given), sorted(wanted)
+    if "".join(given) == "".join(wanted):
+        return 0 if name.startswith("on") == hook.startswith("on_") else 2
+    if "".join(given) == "".join(wanted).replace("dataloader", "loader"):
+        return 2
+    if abs(len(name) - len(hook)) > 2 or name[0] != hook[0]:  # "get_dataloader", "best_step"
         return 3
     rows = [list(range(len(hook) + 1))]
     for i, letter in enumerate(name, 1):

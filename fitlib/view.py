@@ -26,6 +26,7 @@ class RunView:
 
     _run: Run
     default_root_dir: str
+    num_nodes: int
 
     # Progress
 
@@ -74,6 +75,10 @@ class RunView:
     @property
     def validating(self) -> bool:
         return self.state.stage == "validate"
+
+    @property
+    def evaluating(self) -> bool:
+        return self.validating or self.testing
 
     @property
     def testing(self) -> bool:
@@ -173,6 +178,11 @@ class RunView:
         return getattr(self._run, "module", None)
 
     @property
+    def lightning_module(self) -> FitModule | None:
+        """Another name for `model`."""
+        return self.model
+
+    @property
     def optimizers(self) -> list[Optimizer]:
         return self._run.optimizers
 
@@ -245,6 +255,11 @@ class RunView:
     @property
     def world_size(self) -> int:
         return self.strategy.group.size
+
+    @property
+    def num_devices(self) -> int:
+        """The number of ranks on each machine."""
+        return self.world_size // self.num_nodes
 
     @property
     def is_global_zero(self) -> bool:

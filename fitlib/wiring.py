@@ -5,7 +5,7 @@ from typing import Any
 
 from fitlib.callback import Callback, Checkpoint, FunctionCallback
 from fitlib.callbacks import ModelCheckpoint, ModelSummary, ProgressBar, TQDMProgressBar
-from fitlib.logger import Logger
+from fitlib.logger import DummyLogger, Logger
 from fitlib.loggers import CSVLogger
 from fitlib.settings import check_flag
 from fitlib_strategies import CheckpointIO, Hardware, Precision, Strategy
@@ -38,14 +38,14 @@ def build_strategy(given: Any, hardware: Hardware, precision: Any, plugins: Any)
     return strategy
 
 
-def build_loggers(given: Any, root: str) -> list[Logger]:
+def build_loggers(given: Any, root: str, discard: bool) -> list[Logger]:
     if given is None or given is True:
-        return [CSVLogger(root)]
+        given = CSVLogger(root)
     loggers = [] if given is False else _listed(given)
     for logger in loggers:
         if not isinstance(logger, Logger):
             raise _wrong("logger", logger, "a Logger, a list of them, True or False")
-    return loggers
+    return [DummyLogger()] if loggers and discard else loggers
 
 
 def build_callbacks(
@@ -75,13 +75,12 @@ def build_callbacks(
 def with_module_callbacks(callbacks: list[Callback], returned: Any) -> list[Callback]:
     """Add the result of `configure_callbacks`, in the place of callbacks of the same class."""
     added = _as_callbacks(returned, "The result of configure_callbacks")
-    kept = [
-        old
-        for old in callbacks
-        if type(old) in (Callback, FunctionCallback)
-        or not any(isinstance(new, type(old)) for new in added)
-    ]
-    return _savers_last(kept + added)
+
+    def is_replaced(old: Callback) -> bool:
+        kind = ProgressBar if isinstance(old, ProgressBar) else type(old)
+        return kind not in (Callback, FunctionCallback) and any(isinstance(n, kind) for n in added)
+
+    return _savers_last([old for old in callbacks if not is_replaced(old)] + added)
 
 
 def _as_callbacks(given: Any, argument: str) -> list[Callback]:

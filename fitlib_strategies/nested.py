@@ -4,7 +4,9 @@ import copy
 import dataclasses
 import functools
 import inspect
+from collections import UserList, deque
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -14,13 +16,13 @@ __all__ = ["map_tensors", "move_to_device", "tensors_in"]
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
-    """Yield every tensor in nested mappings, lists, tuples and dataclasses."""
+    """Yield every tensor in nested mappings, sequences, dataclasses and namespaces."""
     if isinstance(value, Tensor):
         yield value
     elif isinstance(value, Mapping):
         for item in value.values():
             yield from tensors_in(item)
-    elif isinstance(value, (list, tuple)):
+    elif isinstance(value, (list, tuple, UserList, deque)):
         for item in value:
             yield from tensors_in(item)
     elif _is_record(value):
@@ -62,10 +64,14 @@ def _takes_non_blocking(method: Callable[..., Any]) -> bool:
 
 
 def _is_record(value: Any) -> bool:
+    if isinstance(value, SimpleNamespace):
+        return True
     return dataclasses.is_dataclass(value) and not isinstance(value, type)
 
 
 def _fields(record: Any) -> dict[str, Any]:
+    if isinstance(record, SimpleNamespace):
+        return vars(record)
     names = (field.name for field in dataclasses.fields(record))
     return {name: getattr(record, name) for name in names if hasattr(record, name)}
 
@@ -80,9 +86,10 @@ def _map_children(value: Any, change: Callable[[Any], Any]) -> Any:
         items = [change(item) for item in value]
         return kind(*items) if hasattr(value, "_fields") else kind(items)
     # Copying keeps what a constructor call would lose: a default factory, extra attributes.
-    if isinstance(value, list):
+    if isinstance(value, (list, UserList, deque)):
         result: Any = copy.copy(value)
-        result[:] = [change(item) for item in value]
+        result.clear()
+        result.extend([change(item) for item in value])
         return result
     if isinstance(value, MutableMapping):
         result = copy.copy(value)

@@ -1,6 +1,6 @@
 """The loggers that come with fitlib."""
 
-from fitlib.logger import Logger
+from fitlib.logger import DummyLogger, Logger
 from fitlib.loggers.csv_logger import CSVLogger
 
-__all__ = ["CSVLogger", "Logger"]
+__all__ = ["CSVLogger", "DummyLogger", "Logger"]

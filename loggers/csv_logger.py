@@ -82,7 +82,7 @@ class CSVLogger(Logger):
             return
         try:
             self._claim_folder()
-            if (run_id := self._id_of(self.log_dir)) is None:
+            if not (run_id := self._id_of(self.log_dir)):
                 run_id = uuid.uuid4().hex
                 with storage.writing(storage.join(self.log_dir, _ID_FILE)) as file:
                     file.write(run_id.encode())
@@ -122,10 +122,8 @@ class CSVLogger(Logger):
             self._version, self._settled = version, True
             return
         # The id tells the run's own folder from a stranger's of the same number.
-        if (
-            self._id_of(self._folder(self.version if self._settled else version))
-            != state_dict["run_id"]
-        ):
+        run_id = self._id_of(self._folder(self.version if self._settled else version))
+        if not run_id or run_id != state_dict["run_id"]:
             return
         if not self._settled:
             self._version, self._settled = version, True
@@ -150,16 +148,21 @@ class CSVLogger(Logger):
 
     def _claim_folder(self) -> None:
         """Take the next free number. On a local disk, runs that start together cannot share it."""
-        while not self._settled and storage.is_local(self.root_dir):
-            os.makedirs(self.root_dir, exist_ok=True)
-            try:
-                os.mkdir(self.log_dir)
-                break
-            except FileExistsError:
+        while not self._settled:
+            # The folder alone is no sign of another run: the user may have put files there.
+            marks = (storage.join(self.log_dir, name) for name in (_ID_FILE, "metrics.csv"))
+            self._settled = not any(map(storage.exists, marks)) and self._reserve()
+            if not self._settled:
                 self._version = None
-        if not self._settled and self._id_of(self.log_dir) is not None:
-            self._version = None
-        self._settled = True
+
+    def _reserve(self) -> bool:
+        if storage.is_local(self.log_dir):
+            os.makedirs(self.log_dir, exist_ok=True)
+            try:
+                open(storage.join(self.log_dir, _ID_FILE), "x").close()
+            except FileExistsError:
+                return False
+        return True
 
     def _id_of(self, folder: str) -> str | None:
         path = storage.join(folder, _ID_FILE)

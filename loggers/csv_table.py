@@ -3,6 +3,7 @@
 import csv
 import io
 import itertools
+import os
 from collections.abc import Iterable, Mapping
 
 from fitlib_strategies import storage
@@ -46,7 +47,8 @@ class CSVTable:
         if not self.waiting:
             return
         names = {name for row in self.waiting for name in row}
-        if names.issubset(self._columns) and storage.is_local(self.path):
+        can_append = storage.is_local(self.path) and os.path.exists(self.path)
+        if can_append and names.issubset(self._columns):
             with open(self.path, "ab") as file:
                 file.write(self._lines(self.waiting))
         else:

@@ -10,6 +10,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+from torch import Tensor
+
 __all__ = ["to_yaml"]
 
 _WORDS = re.compile(r"(?i)y|n|yes|no|on|off|true|false|null")
@@ -32,6 +35,8 @@ def _quoted(text: str) -> str:
 
 
 def _value(value: Any) -> str:
+    if isinstance(value, (np.generic, np.ndarray, Tensor)) and math.prod(value.shape) <= 100:
+        value = value.tolist()
     if value is None or isinstance(value, bool):
         return json.dumps(value)
     if isinstance(value, numbers.Integral):

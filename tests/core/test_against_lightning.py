@@ -1,0 +1,197 @@
+"""One module, written once, under fitlib and under Lightning itself."""
+
+import types
+
+import lightning
+import pandas
+import pytest
+import torch
+import torchmetrics
+from torch.nn import functional as F
+from torch.optim import lr_scheduler
+
+import fitlib
+from fitlib.callback import CALLBACK_HOOKS
+from fitlib.module_hooks import ModuleHooks
+from tests.toys import assert_same_weights, loader, network
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
+
+OURS = types.SimpleNamespace(
+    Module=fitlib.FitModule,
+    DataModule=fitlib.FitDataModule,
+    Trainer=fitlib.Fitter,
+    callbacks=fitlib.callbacks,
+    loggers=fitlib.loggers,
+)
+THEIRS = types.SimpleNamespace(
+    Module=lightning.LightningModule,
+    DataModule=lightning.LightningDataModule,
+    Trainer=lightning.Trainer,
+    callbacks=lightning.pytorch.callbacks,
+    loggers=lightning.pytorch.loggers,
+)
+
+
+def trainer(kit, **options):
+    off = ("logger", "enable_progress_bar", "enable_model_summary", "enable_checkpointing")
+    return kit.Trainer(**dict.fromkeys(off, False) | {"accelerator": "cpu"} | options)
+
+
+def module_class(kit):
+    class Module(kit.Module):
+        def __init__(self, interval="epoch"):
+            super().__init__()
+            self.net, self.interval = network(), interval
+            self.error = torchmetrics.MeanAbsoluteError()
+
+        def training_step(self, batch, batch_idx):
+            loss = F.mse_loss(self.net(batch[0]), batch[1])
+            self.log("loss", loss)
+            self.log("both", loss, on_step=True, on_epoch=True)
+            self.log("seen", float(len(batch[0])), on_step=False, on_epoch=True, reduce_fx="sum")
+            return loss
+
+        def validation_step(self, batch, batch_idx, dataloader_idx=0):
+            outputs = self.net(batch[0])
+            self.log("val_loss", F.mse_loss(outputs, batch[1]))
+            self.log("worst", outputs.max(), reduce_fx="max")
+            if dataloader_idx == 0:
+                self.error.update(outputs, batch[1])
+                self.log("error", self.error)
+
+        def test_step(self, batch, batch_idx, dataloader_idx=0):
+            self.log("test_loss", F.mse_loss(self.net(batch[0]), batch[1]))
+
+        def predict_step(self, batch, batch_idx, dataloader_idx=0):
+            return self.net(batch[0])
+
+        def configure_optimizers(self):
+            optimizer = torch.optim.SGD(self.parameters(), 0.1, momentum=0.5)
+            config = {"scheduler": lr_scheduler.StepLR(optimizer, 1, 0.8)}
+            if self.interval == "plateau":
+                plateau = lr_scheduler.ReduceLROnPlateau(optimizer, "max", 0.5, patience=0)
+                config = {"scheduler": plateau, "monitor": "val_loss"}
+            else:
+                config["interval"] = self.interval
+            return {"optimizer": optimizer, "lr_scheduler": config}
+
+    return Module
+
+
+def recording(base, names, calls, who):
+    def hook(name):
+        def method(self, *args, **kwargs):
+            calls.append(f"{who}.{name}")
+            return getattr(base, name)(self, *args, **kwargs)
+
+        return method
+
+    return type(who, (base,), {name: hook(name) for name in names})
+
+
+def hook_calls(kit, fn, **options):
+    # `on_before_zero_grad` moves to where gradients are cleared, and `on_window_end` is new.
+    apart = {"on_before_zero_grad", "on_window_end"}
+    shared = ["prepare_data", "setup", "teardown"]
+    transfer = ["on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer"]
+    names = {name for name in vars(ModuleHooks) if name[0] != "_"} | {*shared, "backward"}
+    names |= {"training_step", "validation_step", "test_step", "predict_step"}
+    names |= {"configure_optimizers", "configure_gradient_clipping"}
+
+    class Data(kit.DataModule):
+        def train_dataloader(self):
+            return loader(16)
+
+        def val_dataloader(self):
+            return list(loader(12))
+
+        test_dataloader = predict_dataloader = val_dataloader
+
+    calls = []
+    module = recording(module_class(kit), names - apart, calls, "module")()
+    callback = recording(kit.callbacks.Callback, set(CALLBACK_HOOKS) - apart, calls, "callback")()
+    data = recording(Data, shared + transfer, calls, "data")()
+    getattr(trainer(kit, callbacks=[callback], **options), fn)(module, datamodule=data)
+    return calls
+
+
+@pytest.mark.parametrize(
+    ("fn", "options"),
+    [
+        ("fit", {"max_epochs": 2}),
+        ("fit", {"max_epochs": 1, "accumulate_grad_batches": 2, "val_check_interval": 2}),
+        ("fit", {"max_epochs": 2, "check_val_every_n_epoch": 2, "num_sanity_val_steps": 0}),
+        ("fit", {"max_steps": 6}),
+        ("fit", {"fast_dev_run": 2}),
+        ("validate", {}),
+        ("test", {}),
+        ("predict", {}),
+    ],
+)
+def test_hooks_fire_in_the_same_order(fn, options):
+    ours, theirs = (hook_calls(kit, fn, **options) for kit in (OURS, THEIRS))
+    assert ours == theirs
+
+
+@pytest.mark.parametrize(
+    ("interval", "loaders", "options"),
+    [
+        ("epoch", 1, {"max_epochs": 3}),
+        ("step", 2, {"max_epochs": 2, "log_every_n_steps": 3}),
+        ("plateau", 1, {"max_epochs": 4}),
+        ("step", 1, {"max_epochs": 2, "accumulate_grad_batches": 2, "gradient_clip_val": 0.3}),
+        ("step", 1, {"max_steps": 11, "val_check_interval": 0.5}),
+        ("epoch", 1, {"max_epochs": 3, "val_check_interval": 5, "check_val_every_n_epoch": None}),
+        ("epoch", 1, {"max_epochs": 2, "limit_train_batches": 0.5, "limit_val_batches": 2}),
+        ("epoch", 1, {"max_epochs": 2, "overfit_batches": 2}),
+    ],
+)
+def test_weights_and_logs_are_the_same(interval, loaders, options):
+    def run(kit, folder):
+        module, logger = module_class(kit)(interval), kit.loggers.CSVLogger(folder)
+        fitter = trainer(kit, logger=logger, **{"log_every_n_steps": 1} | options)
+        fitter.fit(module, loader(32), [loader(10), loader(7)][:loaders])
+        table = pandas.read_csv(f"{logger.log_dir}/metrics.csv")
+        return module, table, (fitter.global_step, fitter.current_epoch), fitter.callback_metrics
+
+    ours, theirs = run(OURS, "ours"), run(THEIRS, "theirs")
+    assert_same_weights(ours[0], theirs[0], within=1e-6)
+    pandas.testing.assert_frame_equal(ours[1], theirs[1], rtol=1e-5, check_like=True)
+    assert ours[2] == theirs[2]
+    torch.testing.assert_close(dict(ours[3]), dict(theirs[3]))
+
+
+@pytest.mark.parametrize("loaders", [1, 2])
+@pytest.mark.parametrize("fn", ["validate", "test", "predict"])
+def test_evaluation_returns_the_same(fn, loaders):
+    ours, theirs = (
+        getattr(trainer(kit), fn)(module_class(kit)(), [loader(10), loader(7)][:loaders])
+        for kit in (OURS, THEIRS)
+    )
+    torch.testing.assert_close(ours, theirs, rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"val_check_interval": 2}, {"check_val_every_n_epoch": 2}, {"min_epochs": 9}]
+)
+def test_early_stopping_stops_at_the_same_step(options):
+    def last_step(kit):
+        stopper = kit.callbacks.EarlyStopping("val_loss", min_delta=0.02, patience=2)
+        fitter = trainer(kit, callbacks=[stopper], max_epochs=30, **options)
+        fitter.fit(module_class(kit)(), loader(), loader())
+        return fitter.global_step
+
+    assert last_step(OURS) == last_step(THEIRS) < 120
+
+
+def test_learning_rates_are_logged_under_the_same_names_and_steps():
+    def rates(kit, folder):
+        logger = kit.loggers.CSVLogger(folder)
+        monitor = kit.callbacks.LearningRateMonitor(log_momentum=True, log_weight_decay=True)
+        fitter = trainer(kit, logger=logger, callbacks=[monitor], max_epochs=2, log_every_n_steps=2)
+        fitter.fit(module_class(kit)("step"), loader(), loader())
+        table = pandas.read_csv(f"{logger.log_dir}/metrics.csv").set_index("step")
+        return table.filter(like="lr-").dropna()
+
+    pandas.testing.assert_frame_equal(rates(OURS, "a"), rates(THEIRS, "b"), check_dtype=False)

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from fitlib_strategies.advice import did_you_mean
 
-__all__ = ["check_template", "fill_template"]
+__all__ = ["check_template", "fill_template", "folder_depth"]
 
 _UNSAFE = re.compile(r'[\\/:*?"<>|\x00-\x1f]')
 _COUNTERS = ("epoch", "step")
@@ -25,6 +25,11 @@ def check_template(template: str) -> None:
             f'filename="{template}" is no valid template: {error}. '
             'An example: "{epoch}-{val_loss:.2f}".'
         ) from None
+
+
+def folder_depth(template: str) -> int:
+    """Count the folders that a template puts its files in."""
+    return sum(text.count("/") for text, *_ in string.Formatter().parse(template))
 
 
 def fill_template(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
@@ -14,11 +14,13 @@ from torch import Tensor
 
 from fitlib.callback import Checkpoint
 from fitlib.callbacks import monitoring
-from fitlib.callbacks.file_names import check_template, fill_template
+from fitlib.callbacks.file_names import check_template, fill_template, folder_depth
+from fitlib.checkpoint.finding import written_at
 from fitlib.console import say, shorten, warn
 from fitlib.module import FitModule
 from fitlib.settings import check_count, check_flag, duration
 from fitlib_strategies import Group, storage
+from fitlib_strategies.nested import tensors_in
 from fitlib_strategies.storage import Location
 
 if TYPE_CHECKING:
@@ -81,14 +83,27 @@ class ModelCheckpoint(Checkpoint):
         self.save_on_train_epoch_end = save_on_train_epoch_end
         self.enable_version_counter = enable_version_counter
 
-        self.last_model_path = ""
-        #: The files that are kept and their scores, oldest first.
-        self._kept: dict[str, float | None] = {}
-        self._ranked_at_step = 0
-        self._last_is_current = False
+        self._forget_files()
+        self._last_is_current = self._io_is_prepared = self._lacked_monitor = False
         self._saved_at = 0.0
         self._resumed_from: str | None = None
         self._group = Group()
+
+    def _forget_files(self) -> None:
+        self.last_model_path = ""
+        #: The files that are kept and their scores, oldest first.
+        self._kept: dict[str, float | None] = {}
+        #: Whether this run has had a `last.ckpt`, which must then not fall behind its other files.
+        self._keeps_last = False
+        #: The steps at which a score was last ranked, and last asked for by step or by time.
+        self._ranked_at_step = self._due_at_step = 0
+        #: The step of the last validation, if the monitor comes from validation.
+        self._scored_at_step: int | None = None
+
+    @property
+    def folder_depth(self) -> int:
+        """The levels of folders that `filename` makes below `dirpath`."""
+        return folder_depth(self.filename or "")
 
     @property
     def best_k_models(self) -> dict[str, Tensor]:
@@ -120,20 +135,20 @@ class ModelCheckpoint(Checkpoint):
             "last_model_path": self.last_model_path,
             "kept": dict(self._kept),
             "ranked_at_step": self._ranked_at_step,
+            "due_at_step": self._due_at_step,
+            "scored_at_step": self._scored_at_step,
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take over the files in this folder, even if it has moved. Others are never touched."""
-        self._ranked_at_step, then, now = (
-            state_dict["ranked_at_step"],
-            state_dict["dirpath"],
-            self.dirpath,
-        )
+        self._ranked_at_step = state_dict["ranked_at_step"]
+        self._due_at_step = state_dict["due_at_step"]
+        self._scored_at_step = state_dict["scored_at_step"]
+        then, now = state_dict["dirpath"], self.dirpath
         if then and now and (then == now or self._continues_folder()):
             kept = {now + path.removeprefix(then): v for path, v in state_dict["kept"].items()}
             self._kept = {path: score for path, score in kept.items() if self._exists(path)}
-            if state_dict["last_model_path"]:
-                self.last_model_path = self._last_path()
+            self._keeps_last |= bool(state_dict["last_model_path"])
 
     def resume_folders(self, fitter: Fitter) -> list[str]:
         if self.dirpath is not None:
@@ -156,14 +171,19 @@ class ModelCheckpoint(Checkpoint):
         if stage != "fit" or fitter.fast_dev_run:
             return
         self.dirpath = self.dirpath or storage.absolute(storage.join(fitter.log_dir, "checkpoints"))
-        self._resumed_from, self._last_is_current = fitter.ckpt_path, False
-        self._saved_at, self._group = time.monotonic(), fitter.strategy.group
+        if fitter.global_step == 0:  # a new run, or a resumed one whose state comes next
+            self._forget_files()
+        self._resumed_from, self._group = fitter.ckpt_path, fitter.strategy.group
+        self._last_is_current = self._io_is_prepared = False
+        self._saved_at = time.monotonic()
         if fitter.is_global_zero:
             storage.check_writable(self.dirpath, "checkpoints")
             if self._continues_folder():
-                storage.remove_partial_files(self.dirpath)
+                storage.remove_partial_files(self.dirpath, self.folder_depth)
         if self._continues_folder() and self._exists(self._last_path()):
-            self.last_model_path = self._last_path()  # it must not fall behind the other files
+            self._keeps_last = True
+            if self._on_rank_zero(self._supersedes_last):
+                self.last_model_path = self._last_path()
 
     def on_sanity_check_end(self, fitter: Fitter, module: FitModule) -> None:
         monitoring.warn_of_near_miss(fitter, self, self.monitor)
@@ -171,16 +191,30 @@ class ModelCheckpoint(Checkpoint):
     def on_window_end(self, fitter: Fitter, module: FitModule) -> None:
         self._last_is_current = False
         step, every = fitter.global_step, self.every_n_train_steps
-        due = bool(every) and step % every == 0 and step != self._ranked_at_step
+        due = bool(every) and step % every == 0 and step != self._due_at_step
         if self.train_time_interval is not None:
             late = time.monotonic() - self._saved_at >= self.train_time_interval.total_seconds()
             due = fitter.strategy.broadcast(late) or due
         if due:
+            self._due_at_step = step
             self._save(fitter, rank=True)
+        elif not self._io_is_prepared and fitter.is_global_zero and not fitter.fast_dev_run:
+            fitter.strategy.checkpoint_io.prepare(self._large_tensors(fitter, module))
+        self._io_is_prepared = True
+
+    def on_validation_start(self, fitter: Fitter, module: FitModule) -> None:
+        if self.monitor and self._scored_at_step is None and _validates_in_training(fitter):
+            self._lacked_monitor = self.monitor not in fitter.reduced_metrics()
 
     def on_validation_end(self, fitter: Fitter, module: FitModule) -> None:
-        during_fit = fitter.state.fn == "fit" and not fitter.sanity_checking
-        if during_fit and self._epoch_is_due(fitter) and not self._saves_at_epoch_end(fitter):
+        if not _validates_in_training(fitter):
+            return
+        lacked, self._lacked_monitor = self._lacked_monitor, False
+        known = self._scored_at_step is not None
+        if known or (lacked and self.monitor in fitter.reduced_metrics()):
+            self._scored_at_step = fitter.global_step
+        awaited = self.monitor and self.save_top_k and self._due_at_step > self._ranked_at_step
+        if awaited or (self._epoch_is_due(fitter) and not self._saves_at_epoch_end(fitter)):
             self._save(fitter, rank=True)
 
     def on_train_epoch_end(self, fitter: Fitter, module: FitModule) -> None:
@@ -199,6 +233,7 @@ class ModelCheckpoint(Checkpoint):
     def on_exception(self, fitter: Fitter, module: FitModule, exception: BaseException) -> None:
         if fitter.received_signal is not None and not fitter.fast_dev_run:
             self._save(fitter, rank=False, force_last=True)
+            fitter.strategy.checkpoint_io.teardown()  # a write in the background may yet fail
             say(f"Saved {shorten(self.last_model_path)}.")
 
     def _epoch_is_due(self, fitter: Fitter) -> bool:
@@ -208,6 +243,12 @@ class ModelCheckpoint(Checkpoint):
         return monitoring.decides_at_epoch_end(fitter, self.save_on_train_epoch_end)
 
     # What to save
+
+    def _large_tensors(self, fitter: Fitter, module: FitModule) -> Iterator[Tensor]:
+        if self.save_last or self.save_top_k:
+            yield from itertools.chain(module.parameters(), module.buffers())
+        if self.save_last or (self.save_top_k and not self.save_weights_only):
+            yield from tensors_in([optimizer.state for optimizer in fitter.optimizers])
 
     def _save(self, fitter: Fitter, rank: bool, force_last: bool = False) -> None:
         """Write the new files, and only then remove those that they displace."""
@@ -223,10 +264,13 @@ class ModelCheckpoint(Checkpoint):
             paths = [] if path is None else [path]
             if paths and self.save_weights_only:
                 fitter.save_checkpoint(paths.pop(), weights_only=True)
-            if self.save_last or self.last_model_path or force_last:
+            # Of callbacks that share a folder, each brings the others' `last.ckpt` up to date.
+            owners = self._neighbours(fitter) if paths else [self]
+            if force_last or any(each.save_last or each._keeps_last for each in owners):
                 paths.append(self._claim_last(fitter))
             if paths:
                 fitter.save_checkpoint(list(dict.fromkeys(paths)))
+            self._keeps_last |= force_last
         except BaseException:
             self._kept, self._ranked_at_step, self.last_model_path = before
             raise
@@ -234,7 +278,7 @@ class ModelCheckpoint(Checkpoint):
         if path is not None and self.verbose:
             say(f"Saved {shorten(path)}.")
         displaced = (
-            before[0].keys() - self._kept.keys() - {self._resumed_from, self.last_model_path}
+            before[0].keys() - self._in_use(fitter) - {self._resumed_from, self._last_path()}
         )
         for old in sorted(displaced) if fitter.is_global_zero else ():
             fitter.strategy.checkpoint_io.remove_checkpoint(old)
@@ -243,6 +287,11 @@ class ModelCheckpoint(Checkpoint):
         """Give the present state its place among the kept files, and return its path, if any."""
         if self.save_top_k == 0 or fitter.global_step == self._ranked_at_step:
             return None
+        if (
+            self._scored_at_step not in (None, fitter.global_step)
+            and not self.save_on_train_epoch_end
+        ):
+            return None  # the score is that of earlier weights
         values = fitter.reduced_metrics()
         score = None
         if self.monitor is not None:
@@ -260,7 +309,8 @@ class ModelCheckpoint(Checkpoint):
         if "" not in staying:
             return None
         names = (self.format_checkpoint_name(values, ver=n or None) for n in itertools.count())
-        path = next(name for name in names if self._is_free(name, staying))
+        taken = (self._in_use(fitter) - self._kept.keys()).union(staying)
+        path = next(name for name in names if self._is_free(name, taken))
         self._kept = {old: v for old, v in self._kept.items() if old in staying} | {path: score}
         return path
 
@@ -269,13 +319,22 @@ class ModelCheckpoint(Checkpoint):
             return list(reversed(scores))
         return sorted(scores, key=lambda path: monitoring.badness(scores[path] or 0.0, self.mode))
 
-    def _is_free(self, path: str, staying: list[str]) -> bool:
+    def _is_free(self, path: str, taken: set[str]) -> bool:
+        """The folder alone cannot tell, as a file may still be on its way in the background."""
         if not self.enable_version_counter:
             return True
-        return path not in staying if path in self._kept else not self._exists(path)
+        return path not in taken and (path in self._kept or not self._exists(path))
+
+    def _neighbours(self, fitter: Fitter) -> list[ModelCheckpoint]:
+        """List the callbacks that write to this folder, this one included."""
+        savers = (each for each in fitter.checkpoint_callbacks if isinstance(each, ModelCheckpoint))
+        return [each for each in savers if each.dirpath == self.dirpath]
+
+    def _in_use(self, fitter: Fitter) -> set[str]:
+        return {path for each in self._neighbours(fitter) for path in each._kept}
 
     def _claim_last(self, fitter: Fitter) -> str:
-        """Return the path of `last.ckpt`, after moving aside one that another run has left."""
+        """Return the path of `last.ckpt`, after moving aside one that this run did not follow."""
         path = self._last_path()
         ours = (getattr(each, "last_model_path", "") for each in fitter.checkpoint_callbacks)
         if path not in ours and self.enable_version_counter and fitter.is_global_zero:
@@ -290,10 +349,24 @@ class ModelCheckpoint(Checkpoint):
         return storage.join(self.dirpath or "", self.CHECKPOINT_NAME_LAST + self.FILE_EXTENSION)
 
     def _continues_folder(self) -> bool:
-        source = self._resumed_from
-        return bool(source and self.dirpath and storage.is_inside(source, self.dirpath))
+        source, folder = self._resumed_from, self.dirpath
+        return bool(source and folder and storage.is_inside(source, folder, self.folder_depth))
+
+    def _supersedes_last(self) -> bool:
+        """Whether `last.ckpt` holds no work beyond the checkpoint that this run started from."""
+        if self._resumed_from == self._last_path():
+            return True
+        last, source = written_at(self._last_path()), written_at(str(self._resumed_from))
+        return last is not None and source is not None and last <= source
 
     def _exists(self, path: str) -> bool:
+        return self._on_rank_zero(lambda: storage.exists(path))
+
+    def _on_rank_zero(self, question: Callable[[], bool]) -> bool:
         """Ask rank 0, as other machines may not see its disk."""
-        found = self._group.rank == 0 and storage.exists(path)
-        return self._group.broadcast(found, "a look into the checkpoint folder")
+        answer = self._group.rank == 0 and question()
+        return self._group.broadcast(answer, "a look into the checkpoint folder")
+
+
+def _validates_in_training(fitter: Fitter) -> bool:
+    return fitter.state.fn == "fit" and not fitter.sanity_checking

@@ -6,7 +6,7 @@ import signal
 import threading
 from collections.abc import Iterator
 
-__all__ = ["STOP_SIGNALS", "StopSignal", "exception_for"]
+__all__ = ["STOP_SIGNALS", "StopSignal", "exception_for", "is_listening"]
 
 STOP_SIGNALS = tuple(
     getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)
@@ -18,6 +18,7 @@ class StopSignal:
 
     def __init__(self) -> None:
         self.number = 0
+        self._process = os.getpid()
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
@@ -44,6 +45,11 @@ class StopSignal:
         if number == signal.SIGINT:  # not `print`, which the signal may have interrupted
             with contextlib.suppress(OSError):
                 os.write(2, b"\nStopping after this window. Press Ctrl-C again to stop at once.\n")
+
+
+def is_listening() -> bool:
+    """Whether SIGTERM would let this process go on until it has saved."""
+    return isinstance(getattr(signal.getsignal(signal.SIGTERM), "__self__", None), StopSignal)
 
 
 def exception_for(number: int) -> BaseException:

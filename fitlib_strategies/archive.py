@@ -123,6 +123,6 @@ def _find_damage(file: IO[bytes]) -> str | None:
                 return "it is truncated (its checksum is cut off)"
             # torch.save can be told to leave these checksums at zero.
             record = archive.testzip() if any(i.CRC for i in archive.infolist()) else None
-    except (zipfile.BadZipFile, NotImplementedError, ValueError, OSError, EOFError):
+    except (zipfile.BadZipFile, zlib.error, RuntimeError, ValueError, OSError, EOFError):
         return f"it is truncated or damaged (it ends after {size} bytes without a valid index)"
     return record and f"it is damaged (the checksum of {record} is wrong)"

@@ -2,19 +2,21 @@
 
 import collections
 import functools
-from collections.abc import Callable, Sequence
+import mmap
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fitlib_strategies.checkpoint_io import CheckpointIO, TorchCheckpointIO
+from fitlib_strategies.checkpoint_io import CheckpointIO, TorchCheckpointIO, identity
 from fitlib_strategies.nested import map_tensors
 
 __all__ = ["AsyncCheckpointIO"]
 
-_Layout = tuple[torch.Size, torch.dtype]
+_Layout = tuple[torch.Size, tuple[int, ...], torch.dtype]
+_LARGE = 1 << 20
 
 
 class AsyncCheckpointIO(CheckpointIO):
@@ -29,7 +31,7 @@ class AsyncCheckpointIO(CheckpointIO):
         self.checkpoint_io = checkpoint_io or TorchCheckpointIO()
         self._thread: ThreadPoolExecutor | None = None
         self._latest: Future[None] | None = None
-        self._buffers: dict[_Layout, list[Tensor]] = {}
+        self._buffers: dict[_Layout, list[Tensor]] = collections.defaultdict(list)
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: str, storage_options: Any = None
@@ -51,6 +53,17 @@ class AsyncCheckpointIO(CheckpointIO):
     def remove_checkpoint(self, path: str) -> None:
         self._queue(functools.partial(self.checkpoint_io.remove_checkpoint, path))
 
+    def prepare(self, tensors: Iterable[Tensor]) -> None:
+        """Get the snapshot's memory now: touching fresh pages costs several times the copy."""
+        wanted = collections.Counter(_layout(each) for each in tensors if _is_dense(each))
+
+        def reserve() -> None:
+            for layout, count in wanted.items():
+                while len(self._buffers[layout]) < count:
+                    self._buffers[layout].append(_allocate(layout, touch=True))
+
+        self._queue(reserve)
+
     def poll(self) -> None:
         if self._latest is not None and self._latest.done():
             self._wait()
@@ -61,7 +74,7 @@ class AsyncCheckpointIO(CheckpointIO):
         finally:
             if self._thread is not None:
                 self._thread.shutdown(wait=False)
-            self._thread, self._buffers = None, {}
+            self._thread, self._buffers = None, collections.defaultdict(list)
         self.checkpoint_io.teardown()
 
     def _queue(self, work: Callable[[], None]) -> None:
@@ -83,21 +96,47 @@ class AsyncCheckpointIO(CheckpointIO):
                 raise error
 
     def _snapshot(self, checkpoint: dict[str, Any]) -> Any:
-        # Fresh memory costs more than the copy itself, since each page must be faulted in.
         spare, self._buffers = self._buffers, collections.defaultdict(list)
         copies: dict[tuple[Any, ...], Tensor] = {}
+        grew = False
 
         def copy(tensor: Tensor) -> Tensor:
-            if tensor.layout is not torch.strided or tensor.is_quantized:
-                return tensor.detach().to("cpu", copy=True)
-            layout = (tensor.shape, tensor.dtype)
-            view = (tensor.device, tensor.data_ptr() or id(tensor), tensor.stride(), layout)
-            if view not in copies:  # tied weights are stored once
-                reused = spare.get(layout)
-                buffer = reused.pop() if reused else torch.empty_like(tensor, device="cpu")
+            nonlocal grew
+            if not _is_dense(tensor):
+                return tensor if tensor.is_meta else tensor.detach().to("cpu", copy=True)
+            if (key := identity(tensor)) not in copies:  # tied weights are stored once
+                layout = _layout(tensor)
+                grew |= not spare[layout]
+                buffer = spare[layout].pop() if spare[layout] else _allocate(layout)
                 self._buffers[layout].append(buffer)
-                copies[view] = buffer.copy_(tensor.detach())
-            return copies[view]
+                copies[key] = buffer.copy_(tensor.detach())
+            return copies[key]
 
         with torch.inference_mode(False):
-            return map_tensors(checkpoint, copy)
+            snapshot = map_tensors(checkpoint, copy)
+        if not grew:  # weights alone were saved, and a full checkpoint will need the rest again
+            for layout, buffers in spare.items():
+                self._buffers[layout] += buffers
+        return snapshot
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_meta)
+
+
+def _layout(tensor: Tensor) -> _Layout:
+    """Strides count, as optimizer state must come back in its parameter's memory format."""
+    return tensor.shape, tensor.stride(), tensor.dtype
+
+
+def _allocate(layout: _Layout, touch: bool = False) -> Tensor:
+    shape, stride, dtype = layout
+    like = torch.empty_strided(shape, stride, dtype=dtype, device="meta")
+    buffer = torch.empty_like(like, device="cpu")
+    if buffer.nbytes < _LARGE:
+        return buffer
+    # Private pages would have to be faulted in again after each fork of loader workers.
+    memory = torch.frombuffer(mmap.mmap(-1, buffer.nbytes), dtype=torch.uint8)
+    if touch:  # through numpy, which starts no team of threads to compete with training
+        memory.numpy()[:: mmap.PAGESIZE] = 0
+    return memory.view(dtype).as_strided(shape, buffer.stride())

@@ -1,11 +1,15 @@
 """How checkpoints reach storage and come back."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from fitlib_strategies import archive, storage
-from fitlib_strategies.archive import DamagedCheckpointError
+from fitlib_strategies.archive import CheckpointError, DamagedCheckpointError
+from fitlib_strategies.nested import map_tensors
 
 __all__ = ["CheckpointIO", "TorchCheckpointIO"]
 
@@ -15,7 +19,7 @@ class CheckpointIO(ABC):
 
     Rank 0 saves and removes, and every rank loads. A save must be all or nothing, and must raise
     if it fails. A checkpoint is nested dicts, lists and tuples of tensors and plain values. Its
-    tensors may be the live weights, which change once the call has returned.
+    tensors may be the live weights on their device, which change once the call has returned.
     """
 
     @abstractmethod
@@ -39,6 +43,9 @@ class CheckpointIO(ABC):
         for path in paths:
             self.save_checkpoint(checkpoint, path, storage_options)
 
+    def prepare(self, tensors: Iterable[Tensor]) -> None:  # noqa: B027
+        """Hear after the first window that tensors like these will be saved."""
+
     def poll(self) -> None:  # noqa: B027
         """Raise the error of work that failed in the background. Called after each window."""
 
@@ -52,12 +59,16 @@ class TorchCheckpointIO(CheckpointIO):
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: str, storage_options: Any = None
     ) -> None:
-        try:
-            with storage.writing(path, storage_options) as file:
-                archive.write(checkpoint, file)
-        except OSError as error:
-            message = f"Cannot write the checkpoint {path}: {error.strerror or error}"
-            raise (OSError(error.errno, message) if error.errno else OSError(message)) from error
+        with (
+            storage.explained(f"Cannot write the checkpoint {path}"),
+            storage.writing(path, storage_options) as file,
+        ):
+            archive.write(_on_host(checkpoint), file)
+
+    def save_copies(
+        self, checkpoint: dict[str, Any], paths: Sequence[str], storage_options: Any = None
+    ) -> None:
+        super().save_copies(_on_host(checkpoint), paths, storage_options)
 
     def load_checkpoint(self, path: str, weights_only: bool = True) -> dict[str, Any]:
         try:
@@ -67,6 +78,11 @@ class TorchCheckpointIO(CheckpointIO):
             raise FileNotFoundError(f"There is no checkpoint at {path}.") from error
         except IsADirectoryError:
             raise IsADirectoryError(f"{path} is a folder. Name a checkpoint file in it.") from None
+        except CheckpointError:
+            raise
+        except Exception:
+            with storage.explained(f"Cannot read the checkpoint {path}"):
+                raise
         if not isinstance(contents, dict):
             raise DamagedCheckpointError(
                 f"Cannot load {path}: it is not a checkpoint, but a {type(contents).__name__}."
@@ -74,4 +90,27 @@ class TorchCheckpointIO(CheckpointIO):
         return contents
 
     def remove_checkpoint(self, path: str) -> None:
-        storage.remove(path)
+        with storage.explained(f"Cannot remove the old checkpoint {path}"):
+            storage.remove(path)
+
+
+def identity(tensor: Tensor) -> tuple[Any, ...]:
+    """Return a key that tensors share if they show the same memory alike, as tied weights do."""
+    if tensor.layout is not torch.strided or tensor.device.type == "xla":  # these have no address
+        return (id(tensor),)
+    place = tensor.data_ptr() or id(tensor)
+    return tensor.device, place, tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj()
+
+
+def _on_host(checkpoint: dict[str, Any]) -> Any:
+    """A file of CPU tensors opens on any machine. Tied weights stay one tensor."""
+    moved: dict[tuple[Any, ...], Tensor] = {}
+
+    def move(tensor: Tensor) -> Tensor:
+        if tensor.is_cpu or tensor.is_meta:
+            return tensor
+        if (key := identity(tensor)) not in moved:
+            moved[key] = tensor.cpu()
+        return moved[key]
+
+    return map_tensors(checkpoint, move)

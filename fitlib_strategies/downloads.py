@@ -2,9 +2,12 @@
 
 import contextlib
 import hashlib
+import http.client
 import os
 import shutil
+import string
 import urllib.error
+import urllib.parse
 import urllib.request
 import uuid
 import warnings
@@ -33,14 +36,15 @@ def cached(url: str) -> Iterator[IO[bytes]]:
 
 def _current_copy(url: str, folder: Path) -> Path:
     copies = list(folder.glob("*.cached"))
+    quoted = urllib.parse.quote(url, safe=string.punctuation)  # only spaces and accents change
     try:
-        if copies and (version := _version(url)) and folder / version in copies:
+        if copies and (version := _version(quoted)) and folder / version in copies:
             return folder / version
-        copy = _download(url, folder)
+        copy = _download(quoted, folder)
     except urllib.error.HTTPError as error:
         kind = FileNotFoundError if error.code == 404 else OSError
         raise kind(f"Cannot read {url}: the server answers {error.code} {error.reason}.") from None
-    except OSError as error:
+    except (OSError, http.client.HTTPException) as error:
         if not copies:
             raise OSError(f"Cannot download {url}: {error}") from error
         warnings.warn(f"Cannot reach {url} ({error}). Using the cached copy.", stacklevel=2)

@@ -20,6 +20,7 @@ __all__ = ["Location", "absolute", "check_writable", "exists", "join", "reading"
 Location = str | os.PathLike[str]
 
 _PARTIAL = ".fitlib-partial"
+_HTTP = ("http://", "https://")
 
 
 def is_local(path: Location) -> bool:
@@ -44,8 +45,12 @@ def parent(path: Location) -> str:
     return os.path.dirname(absolute(path))
 
 
-def is_inside(path: Location, folder: Location) -> bool:
-    return absolute(path).startswith(join(absolute(folder), "x").removesuffix("x"))
+def is_inside(path: Location, folder: Location, depth: int | None = None) -> bool:
+    """Whether a path lies below a folder, and if `depth` is given, in that many levels at most."""
+    start = join(absolute(folder), "x").removesuffix("x")
+    if not absolute(path).startswith(start):
+        return False
+    return depth is None or absolute(path)[len(start) :].replace(os.sep, "/").count("/") <= depth
 
 
 def filesystem(path: Location, options: dict[str, Any] | None = None) -> tuple[Any, str]:
@@ -97,42 +102,62 @@ def children(folder: Location) -> list[str]:
     return sorted(os.path.basename(entry.rstrip("/")) for entry in entries if entry != name)
 
 
-def files_below(folder: Location) -> dict[str, float]:
-    """Map every file in a folder and its subfolders to the time of its last change."""
+def files_below(folder: Location, depth: int = 0) -> dict[str, float]:
+    """Map the files in a folder, and in `depth` levels below, to the time of their last change."""
     found, name = filesystem(folder)
+    try:  # not `find`, which takes a listing that failed for an empty folder
+        entries = found.ls(name, detail=True)
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
     files = {}
-    for entry, info in found.find(name, detail=True).items():
-        if entry != name:
+    for info in entries:
+        if (entry := info["name"].rstrip("/")) == name:
+            continue
+        path = join(absolute(folder), os.path.basename(entry))
+        if info["type"] != "directory":
             changed = info.get("mtime") or info.get("LastModified") or info.get("created") or 0
             seconds = changed.timestamp() if isinstance(changed, datetime.datetime) else changed
-            files[join(absolute(folder), entry[len(name) :].lstrip("/"))] = float(seconds)
+            files[path] = float(seconds)
+        elif depth > 0:
+            files |= files_below(path, depth - 1)
     return files
 
 
-def remove_partial_files(folder: Location) -> None:
+def remove_partial_files(folder: Location, depth: int = 0) -> None:
     """Delete what killed processes left half written. No live run may be writing there."""
-    for path in files_below(folder):
+    for path in files_below(folder, depth):
         if path.endswith(_PARTIAL):
             remove(path)
+
+
+@contextlib.contextmanager
+def explained(failure: str, advice: str = "") -> Iterator[None]:
+    """Turn whatever a file system raises into an `OSError` that says what was being done."""
+    try:
+        yield
+    except (ImportError, MemoryError):
+        raise
+    except Exception as error:  # the clients of object stores have error classes of their own
+        cause = str(getattr(error, "strerror", None) or error) or type(error).__name__
+        message = f"{failure}: {cause.rstrip('.')}.{advice}"
+        number = error.errno if isinstance(error, OSError) else None
+        raise (OSError(number, message) if number else OSError(message)) from error
 
 
 def check_writable(folder: Location, purpose: str) -> None:
     """Create the folder, and raise unless a file can be written into it."""
     probe = join(folder, f".{uuid.uuid4().hex}{_PARTIAL}")
-    try:
+    with explained(f"Cannot write {purpose} to {folder}", " Choose a folder that is writable."):
         with writing(probe) as file:
             file.write(b"probe")
         remove(probe)
-    except OSError as error:
-        raise OSError(
-            f"Cannot write {purpose} to {folder}: {error.strerror or error}. "
-            "Choose a folder that is writable."
-        ) from error
 
 
 @contextlib.contextmanager
 def writing(path: Location, options: dict[str, Any] | None = None) -> Iterator[IO[bytes]]:
     """Give a file that takes the place of `path` when the block ends without an error."""
+    if os.fspath(path).startswith(_HTTP):
+        raise OSError("HTTP URLs can only be read")
     if not is_local(path):
         found, name = filesystem(path, options)
         with tempfile.TemporaryDirectory(prefix="fitlib-") as folder:
@@ -188,7 +213,7 @@ def reading(path: Location) -> Iterator[IO[bytes]]:
     if is_local(path):
         with open(absolute(path), "rb") as file:
             yield file
-    elif os.fspath(path).startswith(("http://", "https://")):
+    elif os.fspath(path).startswith(_HTTP):
         with downloads.cached(os.fspath(path)) as download:
             yield download
     else:

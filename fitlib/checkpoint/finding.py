@@ -11,7 +11,7 @@ from fitlib.run import Run
 from fitlib_strategies import CheckpointError, DamagedCheckpointError, archive, storage
 from fitlib_strategies.storage import Location
 
-__all__ = ["checkpoints_in", "load_requested"]
+__all__ = ["load_requested", "written_at"]
 
 
 def load_requested(
@@ -51,23 +51,26 @@ def load_requested(
     return checkpoint
 
 
-def checkpoints_in(folder: str) -> dict[str, float]:
-    """Map the checkpoints in a folder and below it to the time when they were written."""
-    files = storage.files_below(folder)
-    return {path: _written(path, time) for path, time in files.items() if path.endswith(".ckpt")}
-
-
-def _written(path: str, modified: float) -> float:
-    """Prefer the time in the file's seal, which survives copying and is finer than a second."""
+def written_at(path: str) -> float | None:
+    """Return the time in a file's seal, which survives copying and is finer than a second."""
     found, name = storage.filesystem(path)
     try:
         start = max(found.size(name) - archive.SEAL_SIZE, 0)
-        sealed = archive.sealed_at(found.cat_file(name, start=start))
+        return archive.sealed_at(found.cat_file(name, start=start))
     except OSError:
-        sealed = None
-    if sealed is None and os.path.basename(path) == "last.ckpt":
-        return modified + 1  # it is written right after its twin, and damage to it must be told
-    return modified if sealed is None else sealed
+        return None
+
+
+def _checkpoints_of(saver: Checkpoint, run: Run) -> dict[str, float]:
+    """Map the checkpoints in the first of a saver's folders that has any to their times."""
+    # Subfolders that the saver's template does not make belong to other runs.
+    depth, extension = getattr(saver, "folder_depth", 0), getattr(saver, "FILE_EXTENSION", ".ckpt")
+    for folder in saver.resume_folders(run.fitter):
+        with storage.explained(f"Cannot look for checkpoints in {folder}"):
+            files = storage.files_below(folder, depth)
+        if found := [path for path in files if path.endswith(extension)]:
+            return {path: written_at(path) or files[path] for path in found}
+    return {}
 
 
 def _resumable(checkpoint: dict[str, Any]) -> bool:
@@ -85,27 +88,30 @@ def _last(run: Run, weights_only: bool, resumable: bool) -> tuple[str | None, An
             'ckpt_path="last" asks the checkpoint callback where to look, but checkpointing is '
             "off. Turn it on, or give a path."
         )
-    written: dict[str, float] = {}
-    for saver in _savers(run):
-        folders = map(checkpoints_in, saver.resume_folders(run.fitter))
-        written |= next(filter(None, folders), {})
-    problems = []
-    for path in sorted(written, key=written.__getitem__, reverse=True):
+    written = {p: t for saver in _savers(run) for p, t in _checkpoints_of(saver, run).items()}
+    paths = sorted(written, key=written.__getitem__, reverse=True)
+    problems: dict[str, str] = {}
+
+    def attempt(path: str) -> dict[str, Any] | None:
         try:
-            checkpoint = open_checkpoint(run.strategy.checkpoint_io, path, weights_only)
+            return open_checkpoint(run.strategy.checkpoint_io, path, weights_only)
         except DamagedCheckpointError as error:
-            problems.append(str(error))
-            continue
-        if resumable and not _resumable(checkpoint):
-            continue
-        if problems:
-            warn(f"{' '.join(problems)} Falling back to {path}.")
-        return path, checkpoint
-    if written:  # starting fresh would hide that work was lost
-        cause = " ".join(problems) or f"{', '.join(sorted(written))} hold(s) weights only."
+            problems[path] = str(error)
+            return None
+
+    for path in paths[1:]:
+        if os.path.basename(path) == "last.ckpt":  # damage to its time may be why it seems old
+            attempt(path)
+    for path in paths:
+        if (checkpoint := attempt(path)) and (_resumable(checkpoint) or not resumable):
+            if problems:
+                warn(f"{' '.join(problems.values())} Falling back to {path}.")
+            return path, checkpoint
+    if paths:  # starting fresh would hide that work was lost
+        cause = " ".join(problems.values()) or f"{', '.join(paths)} hold(s) weights only."
         raise CheckpointError(
-            f'ckpt_path="last" found no checkpoint to use. {cause} '
-            "To start fresh, leave out ckpt_path."
+            f"There is no checkpoint with a whole run in it. {cause} "
+            "Give a path, or to start fresh, leave out ckpt_path."
         )
     return None, None
 
@@ -116,15 +122,24 @@ def _best(run: Run, weights_only: bool) -> str:
     saver = next((s for s in savers if getattr(s, "monitor", None)), next(iter(savers), None))
     if saver is not None and saver.best_model_path:
         return saver.best_model_path
-    if saver is not None:
-        path, last = _last(run, weights_only, resumable=False)
-        state = (last or {}).get("callbacks", {}).get(saver.state_key, {})
-        if path is not None and state.get("best_model_path"):
-            relative = state["best_model_path"].removeprefix(state["dirpath"]).lstrip("/" + os.sep)
-            for folder in saver.resume_folders(run.fitter):  # it may have been moved since
-                if storage.is_inside(path, folder):
-                    return storage.join(folder, relative)
+    path, last = _last(run, weights_only, resumable=True) if savers else (None, None)
+    if saver is not None and path is not None and (state := _state_for(saver, last["callbacks"])):
+        relative = state["best_model_path"].removeprefix(state["dirpath"]).lstrip("/" + os.sep)
+        folders = saver.resume_folders(run.fitter)  # they may have been moved since
+        near = [each for each in folders if len(folders) == 1 or storage.is_inside(path, each)]
+        places = [storage.join(folder, relative) for folder in near]
+        return str(next(filter(storage.exists, places), state["best_model_path"]))
     raise ValueError(
         'ckpt_path="best" found no best checkpoint. Train with '
         'callbacks=[ModelCheckpoint(monitor="val_loss")] first, or give a path.'
     )
+
+
+def _state_for(saver: Checkpoint, saved: dict[str, Any]) -> dict[str, Any] | None:
+    """Pick the saved state that names a best file. A saver without a monitor takes any run's."""
+    monitor = getattr(saver, "monitor", None)
+    states = [saved.get(saver.state_key), *saved.values()]
+    named = [each for each in states if isinstance(each, dict) and each.get("best_model_path")]
+    if monitor is not None:
+        return next((each for each in named if each.get("monitor") == monitor), None)
+    return next((each for each in named if each.get("monitor")), next(iter(named), None))

@@ -40,7 +40,7 @@ def require_loaded(value: Any, name: str, path: str, advice: str = "") -> None:
         if missing.pickled:
             cause = "loading it could run any code. If you trust the file, pass weights_only=False."
         else:
-            cause = "it could not be pickled, or its class is gone."
+            cause = "it could not be pickled, or its class cannot be found."
         raise CheckpointError(
             f"Cannot load {path}: {where} is a {missing.description} object, and {cause}{advice}"
         )

@@ -4,9 +4,11 @@ import argparse
 import collections
 import copy
 import datetime
+import enum
 import io
 import pathlib
-import pickle
+import sys
+import types
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -47,6 +49,16 @@ def _array(dtype: str, shape: tuple[int, ...], data: Tensor) -> Any:
     return np.frombuffer(_to_bytes(data), np.dtype(dtype)).reshape(shape).copy()
 
 
+def _member(module: str, qualname: str, name: str) -> Any:
+    """Find an enum's member among what is imported already. An import could run any code."""
+    found: Any = sys.modules.get(module)
+    for part in qualname.split("."):
+        found = getattr(found, "__dict__", {}).get(part)
+    if isinstance(found, enum.EnumMeta) and name in found.__members__:
+        return found.__members__[name]
+    return Unloaded(qualname, pickled=False, function=False)
+
+
 _REBUILD: dict[str, Callable[..., Any]] = {
     "array": _array,
     "numpy": lambda *parts: _array(*parts)[()],
@@ -59,6 +71,8 @@ _REBUILD: dict[str, Callable[..., Any]] = {
     "timedelta": datetime.timedelta,
     "datetime": datetime.datetime.fromisoformat,
     "namespace": lambda items: argparse.Namespace(**items),
+    "simple_namespace": lambda items: types.SimpleNamespace(**items),
+    "enum": _member,
     "attributes": AttributeDict,
     "defaultdict": lambda factory, items: collections.defaultdict(_FACTORIES[factory], items),
     "dict": dict,
@@ -87,6 +101,10 @@ def _describe(value: Any) -> tuple[Any, ...] | None:
         return "datetime", value.isoformat()
     if kind is argparse.Namespace:
         return "namespace", vars(value)
+    if kind is types.SimpleNamespace:
+        return "simple_namespace", vars(value)
+    if isinstance(value, enum.Enum) and value.name in type(value).__members__:
+        return "enum", kind.__module__, kind.__qualname__, value.name
     if kind is AttributeDict:
         return "attributes", dict(value)
     if kind is collections.defaultdict and value.default_factory in _FACTORIES.values():
@@ -112,24 +130,17 @@ def _map_values(mapping: dict[Any, Any], change: Callable[[Any], Any]) -> dict[A
 
 
 def pack(value: Any, on_object: Callable[[Any], None] | None = None) -> Any:
-    """Return new containers of plain values and CPU tensors. Those on the CPU are not copied.
+    """Return new containers of plain values and tensors. The tensors' memory is not copied.
 
     `on_object` hears of each object that only `weights_only=False` will bring back, if anything.
     """
-    on_host: dict[tuple[Any, ...], Tensor] = {}
 
     def visit(item: Any) -> Any:
         kind = type(item)
         if kind in _AS_THEY_ARE:
             return item
-        if isinstance(item, Tensor):
-            tensor = item.detach() if kind in (Tensor, torch.nn.Parameter) else item
-            if tensor.is_cpu or tensor.is_meta or tensor.layout is not torch.strided:
-                return tensor if tensor.is_meta else tensor.cpu()
-            view = (tensor.data_ptr() or id(item), tensor.shape, tensor.stride(), tensor.dtype)
-            if view not in on_host:  # tied weights stay one tensor
-                on_host[view] = tensor.cpu()
-            return on_host[view]
+        if kind in (Tensor, torch.nn.Parameter):  # a subclass needs its code, like any object
+            return item.detach()
         if kind in (list, tuple):
             return kind(map(visit, item))
         if kind in _DICTS and all(map(_plain_key, item)):
@@ -170,7 +181,7 @@ def unpack(value: Any, weights_only: bool) -> Any:
             try:  # even safe loading takes the classes given to `add_safe_globals`
                 file = io.BytesIO(_to_bytes(data))
                 return torch.load(file, map_location="cpu", weights_only=weights_only)
-            except (pickle.UnpicklingError, AttributeError, ImportError):
+            except Exception:  # unpickling raises whatever the object's own code raises
                 pass
         return Unloaded(description, data is not None and weights_only, function)
 
@@ -196,7 +207,7 @@ def unloaded_in(value: Any, path: str) -> Iterator[tuple[str, Unloaded]]:
     """Yield every `Unloaded` in a value, with the way to it."""
     if isinstance(value, Unloaded):
         yield path, value
-    elif isinstance(value, (dict, argparse.Namespace)):
+    elif isinstance(value, (dict, argparse.Namespace, types.SimpleNamespace)):
         for key, item in (value if isinstance(value, dict) else vars(value)).items():
             yield from unloaded_in(key, path)
             yield from unloaded_in(item, f"{path}[{key!r}]")

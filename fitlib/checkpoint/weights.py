@@ -1,11 +1,14 @@
 """Load weights outside a run: build a module from a checkpoint, or give one a warm start."""
 
+import argparse
+import collections
 import inspect
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 from torch.nn.parameter import UninitializedTensorMixin
 
@@ -70,7 +73,8 @@ def load_weights(
     if not report.loaded or (strict and not report.complete):
         advice = "\nPass strict=False to load just those that match." if report.loaded else ""
         raise CheckpointError(f"{name} does not fit {type(module).__name__}. {report}{advice}")
-    matching = {key: state[key] for key in report.loaded if key in state}
+    matching: Any = collections.OrderedDict((k, state[k]) for k in report.loaded if k in state)
+    matching._metadata = getattr(state, "_metadata", None)  # the versions of the layers
     require_loaded(matching, "state_dict", name)
     module.load_state_dict(matching, strict=False)
     if not report.complete:
@@ -113,7 +117,7 @@ def build_module(
     """Do the work of `FitModule.load_from_checkpoint`."""
     path = storage.absolute(path)
     checkpoint = open_checkpoint(TorchCheckpointIO(), path, weights_only)
-    arguments = _arguments(kind, checkpoint, given)
+    arguments = _arguments(kind, checkpoint, path, given)
     for name, value in arguments.items():
         require_loaded(value, name, path, f" Or pass {name}=... to load_from_checkpoint.")
     try:
@@ -127,6 +131,9 @@ def build_module(
     module: Any = kind(**arguments)
     module.configure_model()
     module.on_load_checkpoint(checkpoint)
+    saved = [value for value in checkpoint["state_dict"].values() if isinstance(value, Tensor)]
+    if {tensor.dtype for tensor in saved if tensor.is_floating_point()} == {torch.float64}:
+        module.double()  # a "64-true" run: loading into float32 would round its weights
     try:
         strict = module.strict_loading if strict is None else strict
         result = module.load_state_dict(checkpoint["state_dict"], strict=strict)
@@ -139,17 +146,33 @@ def build_module(
     return built
 
 
-def _arguments(kind: type, checkpoint: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+def _arguments(
+    kind: type, checkpoint: dict[str, Any], path: str, given: dict[str, Any]
+) -> dict[str, Any]:
     _, *parameters = inspect.signature(kind.__init__).parameters.values()  # type: ignore[misc]
     names = [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     saved = dict(checkpoint.get("hyper_parameters", {}))
     if (holder := checkpoint.get("hparams_name")) in names:  # they came as one dict or namespace
         inner = {name: value for name, value in given.items() if name not in names}
         outer = {name: value for name, value in given.items() if name in names}
-        return {holder: AttributeDict(saved | inner)} | outer
+        annotation = next(p.annotation for p in parameters if p.name == holder)
+        if holder in given:
+            return given
+        require_loaded(saved | inner, holder, path, " Or pass its value to load_from_checkpoint.")
+        return {holder: _config(annotation, saved | inner)} | outer
     if len(names) < len(parameters) and parameters[-1].kind is parameters[-1].VAR_KEYWORD:
         return saved | given
     for name in given:
         if name not in names:
             raise TypeError(f'{kind.__name__} has no argument "{name}".{did_you_mean(name, names)}')
     return {name: value for name, value in saved.items() if name in names} | given
+
+
+def _config(annotation: Any, values: dict[str, Any]) -> Any:
+    """Rebuild the one object that held all hyperparameters, as the class it is annotated with."""
+    if annotation is argparse.Namespace:
+        return argparse.Namespace(**values)
+    if isinstance(annotation, type) and is_dataclass(annotation):
+        derived = {each.name for each in fields(annotation) if not each.init}
+        return annotation(**{name: v for name, v in values.items() if name not in derived})
+    return AttributeDict(values)

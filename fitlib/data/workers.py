@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
-from fitlib.signals import STOP_SIGNALS
+from fitlib.signals import STOP_SIGNALS, is_listening
 
 __all__ = ["WorkerStart", "rebuild"]
 
@@ -18,14 +18,15 @@ class WorkerStart:
     """A `worker_init_fn` that runs the user's, in a worker that outlasts signals.
 
     Schedulers and terminals signal the whole process group. A worker that died of that would
-    end the window that the run is about to finish and save.
+    end the window or the validation that the run is about to finish and save.
     """
 
     def __init__(self, loader: "DataLoader[Any]", shielded: bool) -> None:
         self._users: Callable[[int], None] | None = loader.worker_init_fn
         self._dataset = loader.dataset
         # Shared with the workers: at exit, Python ends those still alive with SIGTERM.
-        self._shield = torch.tensor(shielded).share_memory_()
+        self._shield = torch.tensor(shielded or is_listening(), device="cpu").share_memory_()
+        self._signalled = False
 
     def __call__(self, worker_id: int) -> None:
         for number in STOP_SIGNALS:
@@ -39,7 +40,12 @@ class WorkerStart:
             self._users(worker_id)
 
     def _on_signal(self, number: int, frame: object) -> None:
-        if not self._shield and number == signal.SIGTERM:
+        if self._shield:
+            # After a second Ctrl-C, the loader would wait five seconds for each busy worker.
+            leave, self._signalled = self._signalled and number == signal.SIGINT, True
+        else:
+            leave = number == signal.SIGTERM
+        if leave:
             os._exit(0)
 
     @contextlib.contextmanager

@@ -7,6 +7,8 @@ from mnist import flag_parser, load_digits  # the example beside this one
 from PIL import Image
 from torch import Tensor, nn
 from torch.nn.functional import one_hot, softplus
+from torch.optim import Adam
+from torch.optim.lr_scheduler import LambdaLR
 from torch.utils.data import DataLoader
 
 from fitlib import FitModule, Fitter, seed_everything
@@ -18,21 +20,19 @@ class GAN(FitModule):
     def __init__(self) -> None:
         super().__init__()
         self.automatic_optimization = False
-        # Both work at half the resolution, which is quick on a CPU and gives smooth strokes.
         self.generator = nn.Sequential(
-            *(nn.Linear(NOISE + 10, 128), nn.LayerNorm(128), nn.ReLU()),
-            *(nn.Linear(128, 256), nn.LayerNorm(256), nn.ReLU()),
-            *(nn.Linear(256, 14 * 14), nn.Unflatten(1, (1, 14, 14))),
-            *(nn.Upsample(scale_factor=2, mode="bilinear"), nn.Sigmoid()),
+            *(nn.Linear(NOISE + 10, 128), nn.BatchNorm1d(128), nn.ReLU()),
+            *(nn.Linear(128, 256), nn.BatchNorm1d(256), nn.ReLU(), nn.Linear(256, 28 * 28)),
         )
         self.discriminator = nn.Sequential(
-            *(nn.AvgPool2d(2), nn.Flatten(), nn.Linear(14 * 14, 256), nn.LeakyReLU(0.2)),
+            *(nn.Flatten(), nn.Linear(28 * 28, 256), nn.LeakyReLU(0.2), nn.Dropout(0.3)),
             *(nn.Linear(256, 128), nn.LeakyReLU(0.2), nn.Linear(128, 10)),
         )
 
     def forward(self, digits: Tensor) -> Tensor:
         noise = torch.randn(len(digits), NOISE, device=self.device, dtype=self.dtype)
-        return self.generator(torch.cat([noise, 4 * one_hot(digits, 10)], dim=1))
+        logits = self.generator(torch.cat([noise, 4 * one_hot(digits, 10)], dim=1))
+        return (logits - 2).sigmoid().view(-1, 1, 28, 28)  # it starts dark, as most pixels are
 
     def realness(self, images: Tensor, digits: Tensor) -> Tensor:
         """Return the logit of "this is a real image of that digit"."""
@@ -54,13 +54,21 @@ class GAN(FitModule):
         self.minimize(g_loss, generator_optimizer)
         self.log_dict({"g_loss": g_loss, "d_loss": d_loss}, prog_bar=True)
 
-    def configure_optimizers(self) -> list[torch.optim.Optimizer]:
-        networks = (self.generator, self.discriminator)
-        return [torch.optim.Adam(each.parameters(), 2e-3, betas=(0.5, 0.99)) for each in networks]
+    def on_train_epoch_end(self) -> None:
+        for scheduler in self.lr_schedulers():  # in manual optimization, the module steps them
+            scheduler.step()
+
+    def configure_optimizers(self) -> tuple[list[Adam], list[LambdaLR]]:
+        optimizers = [
+            Adam(self.generator.parameters(), lr=1.5e-3, betas=(0.5, 0.99)),
+            Adam(self.discriminator.parameters(), lr=3e-3, betas=(0.5, 0.99)),
+        ]
+        epochs = self.fitter.max_epochs
+        return optimizers, [LambdaLR(each, lambda epoch: 1 - epoch / epochs) for each in optimizers]
 
 
 def main() -> None:
-    parser = flag_parser(__doc__, epochs=50, precision="bf16-mixed")
+    parser = flag_parser(__doc__, epochs=40, precision="bf16-mixed")
     parser.add_argument("--accumulate", type=int, default=2, help="batches per update (default: 2)")
     flags = parser.parse_args()
     seed_everything(flags.seed)
@@ -75,7 +83,7 @@ def main() -> None:
         max_epochs=flags.epochs,
         default_root_dir=flags.out,
     )
-    loader = DataLoader(train, batch_size=64, shuffle=True)
+    loader = DataLoader(train, batch_size=50, shuffle=True, drop_last=True)
     fitter.fit(gan, loader, ckpt_path="last" if flags.resume else None)
     rows = fitter.predict(gan, DataLoader(torch.arange(10).repeat(10), batch_size=10))
 

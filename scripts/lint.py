@@ -19,7 +19,7 @@ def main() -> None:
             (ROOT, ["ruff", "check", "."]),
             (ROOT, ["ruff", "format", "--check", "."]),
             (elsewhere, ["mypy", "--config-file", CONFIG, *cache, *packages]),
-            (elsewhere, ["lint-imports", "--config", CONFIG, "--no-cache"]),
+            (elsewhere, ["lint-imports", "--no-cache", "--no-logo", CONFIG]),
         ]
         failed = []
         for folder, command in checks:

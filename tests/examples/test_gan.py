@@ -1,0 +1,40 @@
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from sklearn.neighbors import KNeighborsClassifier
+
+from tests.examples.digits import printed, real_digits
+
+
+def share_recognized(path):
+    """Column d of the grid should show the digit d. The nearest real images judge that."""
+    grid = np.asarray(Image.open(path))
+    assert grid.shape == (280, 280)
+    samples = grid.reshape(10, 28, 10, 28).swapaxes(1, 2).reshape(100, -1)
+    images, labels = real_digits()
+    judge = KNeighborsClassifier().fit(images.reshape(len(images), -1).astype(float), labels)
+    return (judge.predict(samples.astype(float)) == np.arange(100) % 10).mean()
+
+
+def updates_of_each_optimizer(samples):
+    checkpoint = torch.load(Path(samples).parent / "checkpoints" / "last.ckpt")
+    return [int(optimizer["state"][0]["step"]) for optimizer in checkpoint["optimizer_states"]]
+
+
+def test_a_short_run_accumulates_in_bf16_and_begins_to_draw_the_right_digits(run_example):
+    output = run_example("gan.py", "--epochs", 4)
+
+    samples = printed("Samples", output)
+    assert "bf16-mixed" in output
+    assert updates_of_each_optimizer(samples) == [4 * 80 // 2] * 2  # 80 batches in an epoch
+    assert share_recognized(samples) > 0.4  # chance is 0.1
+
+
+def test_two_processes_share_the_work_and_write_one_grid(run_example):
+    flags = ["--strategy", "ddp", "--devices", 2, "--accumulate", 1, "--epochs", 4]
+    samples = printed("Samples", run_example("gan.py", *flags))
+
+    assert updates_of_each_optimizer(samples) == [4 * 80 // 2] * 2
+    assert share_recognized(samples) > 0.4

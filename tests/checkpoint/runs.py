@@ -31,9 +31,9 @@ def fit(savers, scores=(), name="score", ckpt_path=None, **options):
     return fitter
 
 
-def plain_weights(steps):
-    """What `Regression` has after some steps on `loader()`, by a plain loop."""
-    net, batches = network(), list(loader())
+def plain_weights(steps, count=16):
+    """What `Regression` has after some steps on `loader(count)`, by a plain loop."""
+    net, batches = network(), list(loader(count))
     optimizer = torch.optim.SGD(net.parameters(), 0.1, momentum=0.5)
     for step in range(steps):
         inputs, targets = batches[step % len(batches)]

@@ -1,0 +1,15 @@
+"""Short forms of the benchmarks that check more than time."""
+
+from tests.checkpoint.runs import ROOT, run_python
+
+
+def test_a_run_that_is_killed_again_and_again_ends_like_the_unbroken_one():
+    result = run_python(ROOT / "benchmarks/soak.py", "--kills", 4)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert result.stdout.count("weights identical, metrics.csv identical") == 2
+
+
+def test_a_late_resume_loads_no_skipped_sample():
+    result = run_python(ROOT / "benchmarks/resume_skip.py", "--samples", 4000)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert result.stdout.count("200 loads, 0 of skipped samples") == 2

@@ -24,7 +24,8 @@ class EarlyStopping(Callback):
 
     It also stops on a value that is not finite, one better than `stopping_threshold`, or one
     worse than `divergence_threshold`. A run that it has stopped stays stopped when it is resumed,
-    unless these settings have changed.
+    unless these settings have changed. All ranks decide alike, so only rank 0 speaks, which is
+    what `log_rank_zero_only=True` asks for.
     """
 
     monitors = True
@@ -41,6 +42,7 @@ class EarlyStopping(Callback):
         stopping_threshold: float | None = None,
         divergence_threshold: float | None = None,
         check_on_train_epoch_end: bool | None = None,
+        log_rank_zero_only: bool = False,
     ) -> None:
         if not isinstance(monitor, str):
             raise TypeError(f'monitor={monitor!r} must be a logged name, such as "val_loss".')

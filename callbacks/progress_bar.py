@@ -70,7 +70,7 @@ class _Count:
         known = self.total is not None and self.done <= self.total
         return tqdm.format_meter(
             self.done,
-            self.total if known else None,
+            self.total if known else None,  # type: ignore[arg-type]
             time.monotonic() - self.started,
             ncols=columns,
             prefix=self.title,

@@ -15,7 +15,7 @@ from fitlib.callback import Callback
 from fitlib.checkpoint import contents
 from fitlib.console import say, say_results, warn
 from fitlib.datamodule import FitDataModule
-from fitlib.hooks import Hooks
+from fitlib.hooks import Hooks, overrides
 from fitlib.logger import Logger
 from fitlib.loops import calls
 from fitlib.module import FitModule
@@ -231,12 +231,7 @@ class Fitter(Settings, RunView):
         run, first = self._run, next(iter(loaders))
         if run.state.status == "running":
             raise RuntimeError(f"{fn} cannot start during {run.state.fn}. Use a second Fitter.")
-        if isinstance(module, type):
-            raise TypeError(f"{fn} got a class. Pass an instance: {module.__name__}().")
-        if not isinstance(module, FitModule):
-            compiled = isinstance(getattr(module, "_orig_mod", None), FitModule)
-            advice = "Compile the network inside it." if compiled else "Subclass fitlib.FitModule."
-            raise TypeError(f"{fn} takes a FitModule, but got {type(module).__name__}. {advice}")
+        wiring.check_module(fn, module)
         if isinstance(loaders[first], FitDataModule) and datamodule is None:
             datamodule, loaders[first] = loaders[first], None
         given = {kind: loader for kind, loader in loaders.items() if loader is not None}
@@ -245,8 +240,10 @@ class Fitter(Settings, RunView):
         if datamodule is not None and given:
             raise ValueError(f"{fn} got loaders and a datamodule. Pass one of the two.")
 
-        if datamodule is not None or given or module is not self.model:
-            kept = run.given if datamodule is None and fn != "fit" and module is self.model else {}
+        # An earlier call's data stands in only where this call has none, not even the module's.
+        same = module is self.model and datamodule is None
+        if not same or given or overrides(module, f"{first}_dataloader"):
+            kept = run.given if same and given and fn != "fit" else {}
             run.datamodule, run.given = datamodule, kept | given
         if module is not self._configured_by:
             run.callbacks = wiring.with_module_callbacks(

@@ -1,6 +1,7 @@
 """The Fitter's plain arguments, and their checks."""
 
 import math
+import numbers
 import re
 from dataclasses import dataclass
 from datetime import timedelta
@@ -91,6 +92,8 @@ class Settings:
         limits = [f"limit_{stage}_batches" for stage in ("train", "val", "test", "predict")]
         for name in (*limits, "val_check_interval", "overfit_batches"):
             value = getattr(self, name)
+            if _is_number(value):  # numpy's too
+                value = int(value) if isinstance(value, numbers.Integral) else float(value)
             if value is None:
                 value = 0 if name == "overfit_batches" else 1.0
             elif isinstance(value, float) and value > 1 and value.is_integer():
@@ -129,7 +132,7 @@ class Settings:
 
 
 def _is_number(value: object) -> bool:
-    return isinstance(value, (int, float)) and not isinstance(value, bool)
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
 
 
 def check_count(name: str, value: object, least: int) -> None:

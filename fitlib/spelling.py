@@ -36,6 +36,11 @@ _REMOVED = {
     "on_epoch_end": "on_train_epoch_end",
     "on_batch_start": "on_train_batch_start",
     "on_batch_end": "on_train_batch_end",
+    "configure_sharded_model": "configure_model",
+    **{
+        f"init_{stage}_tqdm": "get_metrics to change the line, or subclass ProgressBar"
+        for stage in ("sanity", "train", "validation", "test", "predict")
+    },
 }
 
 #: Names that lie close to a hook's, and that modules often give to methods of their own.

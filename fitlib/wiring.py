@@ -7,12 +7,21 @@ from fitlib.callback import Callback, Checkpoint, FunctionCallback
 from fitlib.callbacks import ModelCheckpoint, ModelSummary, ProgressBar, TQDMProgressBar
 from fitlib.logger import DummyLogger, Logger
 from fitlib.loggers import CSVLogger
+from fitlib.module import FitModule
 from fitlib.settings import check_flag
 from fitlib_strategies import CheckpointIO, Hardware, Precision, Strategy
 from fitlib_strategies.precision import precision_for
 from fitlib_strategies.registry import strategy_for
 
-__all__ = ["build_callbacks", "build_loggers", "build_strategy", "with_module_callbacks"]
+__all__ = [
+    "build_callbacks",
+    "build_loggers",
+    "build_strategy",
+    "check_module",
+    "with_module_callbacks",
+]
+
+_LIGHTNING = ("lightning.", "pytorch_lightning.")
 
 
 def build_strategy(given: Any, hardware: Hardware, precision: Any, plugins: Any) -> Strategy:
@@ -72,6 +81,18 @@ def build_callbacks(
     return _savers_last(callbacks)
 
 
+def check_module(fn: str, module: Any) -> None:
+    title = type(module).__name__
+    if isinstance(module, type):
+        raise _wrong(fn, module, "a FitModule")
+    if not isinstance(module, FitModule):
+        compiled = isinstance(getattr(module, "_orig_mod", None), FitModule)
+        advice = "Compile the network inside it." if compiled else "Subclass fitlib.FitModule."
+        raise TypeError(f"{fn} takes a FitModule, but got {title}. {advice}")
+    if "training" not in vars(module):
+        raise TypeError(f"{title}.__init__ must begin with super().__init__().")
+
+
 def with_module_callbacks(callbacks: list[Callback], returned: Any) -> list[Callback]:
     """Add the result of `configure_callbacks`, in the place of callbacks of the same class."""
     added = _as_callbacks(returned, "The result of configure_callbacks")
@@ -103,4 +124,6 @@ def _listed(given: Any) -> list[Any]:
 
 def _wrong(argument: str, given: Any, expected: str) -> TypeError:
     hint = f" Pass an instance: {given.__name__}()." if isinstance(given, type) else ""
+    if any(kind.__module__.startswith(_LIGHTNING) for kind in type(given).__mro__):
+        hint = " That is Lightning's class: import fitlib's in its place."
     return TypeError(f"{argument} got {given!r}, but takes {expected}.{hint}")

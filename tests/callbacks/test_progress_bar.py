@@ -5,13 +5,14 @@ import itertools
 import pathlib
 import re
 import sys
+import types
 import warnings
 
 import nbclient
 import nbformat
 import pytest
 
-from fitlib.callbacks import TQDMProgressBar
+from fitlib.callbacks import TQDMProgressBar, progress_bar
 from tests.toys import Regression, loader, quiet_fitter
 
 
@@ -103,6 +104,19 @@ def test_a_warning_gets_a_line_of_its_own(on_terminal):
         warnings.showwarning = show
         assert shown(on_terminal(lambda: fit(Wary())))[:-1] == ["look"]
         assert warnings.showwarning is show
+
+
+def test_a_long_epoch_reports_to_a_log_file_every_half_minute(capsys, monkeypatch):
+    module = Regression()
+    clock = types.SimpleNamespace(monotonic=lambda: 10.0 * module.global_step)
+    monkeypatch.setattr(progress_bar, "time", clock)
+    fit(module, loader(28), max_epochs=1)
+    lines = [line.split(maxsplit=3)[3] for line in shown(capsys.readouterr().out)]
+    assert lines == [
+        "3/7 [00:30<00:40, 10.00s/it]",
+        "6/7 [01:00<00:10, 10.00s/it]",
+        "7/7 [01:10<00:00, 10.00s/it]",
+    ]
 
 
 def test_max_steps_gives_an_endless_loader_a_total(capsys):

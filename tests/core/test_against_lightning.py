@@ -9,11 +9,12 @@ import torch
 import torchmetrics
 from torch.nn import functional as F
 from torch.optim import lr_scheduler
+from torch.utils.data import DataLoader
 
 import fitlib
 from fitlib.callback import CALLBACK_HOOKS
 from fitlib.module_hooks import ModuleHooks
-from tests.toys import assert_same_weights, loader, network
+from tests.toys import assert_same_weights, loader, network, samples
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 
@@ -104,7 +105,7 @@ def hook_calls(kit, fn, **options):
             return loader(16)
 
         def val_dataloader(self):
-            return list(loader(12))
+            return DataLoader(samples(12), batch_size=4)
 
         test_dataloader = predict_dataloader = val_dataloader
 
@@ -183,6 +184,12 @@ def test_early_stopping_stops_at_the_same_step(options):
         return fitter.global_step
 
     assert last_step(OURS) == last_step(THEIRS) < 120
+
+
+def test_lightnings_own_callbacks_and_loggers_are_refused():
+    for options in ({"callbacks": lightning.Callback()}, {"logger": THEIRS.loggers.CSVLogger(".")}):
+        with pytest.raises(TypeError, match="import fitlib's in its place"):
+            fitlib.Fitter(**options)
 
 
 def test_learning_rates_are_logged_under_the_same_names_and_steps():

@@ -133,6 +133,14 @@ def test_calls_refuse_the_wrong_objects():
         fitter.fit(Regression(), loader(), datamodule=FitDataModule())
 
 
+def test_a_forgotten_super_init_is_named():
+    class Forgetful(Regression):
+        def __init__(self): ...
+
+    with pytest.raises(TypeError, match=r"must begin with super\(\).__init__"):
+        quiet_fitter(max_epochs=1).fit(Forgetful(), loader())
+
+
 def test_a_call_inside_a_call_is_refused():
     fitter = quiet_fitter(max_epochs=1, callbacks={"on_train_epoch_end": lambda f: f.test()})
     with pytest.raises(RuntimeError, match="Use a second Fitter"):

@@ -36,14 +36,14 @@ def test_a_data_module_serves_every_call_and_is_remembered():
     assert pickle.loads(pickle.dumps(data)).fitter is None
 
 
-def test_arguments_come_before_a_data_module_and_that_before_the_module():
+def test_the_modules_loader_gives_way_to_data_of_this_call_only():
     class Own(Regression):
         def predict_dataloader(self):
             return loader(4)
 
-    assert len(quiet_fitter().predict(Own())) == 1
-    assert len(quiet_fitter().predict(Own(), Data())) == 3
-    assert len(quiet_fitter().predict(Own(), loader(8))) == 2
+    module, fitter = Own(), quiet_fitter()
+    lengths = [len(fitter.predict(module, data)) for data in (None, Data(), None, loader(8), None)]
+    assert lengths == [1, 3, 1, 2, 1]
 
 
 def test_results_are_printed_unless_verbose_is_off(capsys):

@@ -193,6 +193,12 @@ def test_an_error_reaches_callbacks_and_loggers_through_few_frames():
     assert (seen, logger.statuses) == ([True], ["failed"])
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_module_without_a_fitter_can_be_traced():
+    module, inputs = Regression(), torch.ones(1, 4)
+    assert torch.jit.trace(module, inputs)(inputs) == module(inputs)
+
+
 def through_torch(module):
     torch.save(module, file := io.BytesIO())
     return torch.load(io.BytesIO(file.getvalue()), weights_only=False)

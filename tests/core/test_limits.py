@@ -76,7 +76,9 @@ def test_limits_cut_training_where_a_plain_loop_would(
     assert_same_weights(module, plain, within=1e-4)
 
 
-@pytest.mark.parametrize(("limit", "batches"), [(0, 0), (1, 1), (1.0, 10), (0.35, 3), (99, 10)])
+@pytest.mark.parametrize(
+    ("limit", "batches"), [(0, 0), (np.int64(1), 1), (1.0, 10), (0.35, 3), (99, 10)]
+)
 def test_an_integer_limit_counts_batches_and_a_float_is_a_fraction(limit, batches):
     limits = {f"limit_{kind}_batches": limit for kind in ("train", "val", "test", "predict")}
     module, fitter = Counting(), quiet_fitter(max_epochs=1, num_sanity_val_steps=0, **limits)

@@ -33,6 +33,8 @@ def fit(module, **options):
         ("configure_callback", "configure_callbacks"),
         ("set_up", "setup"),
         ("training_epoch_end", "on_train_epoch_end"),
+        ("configure_sharded_model", "configure_model"),
+        ("init_validation_tqdm", "get_metrics"),
         ("on_epoch_end", "on_train_epoch_end"),
     ],
 )

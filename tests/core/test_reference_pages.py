@@ -1,0 +1,34 @@
+"""The pages on the Fitter, hooks, logging and callbacks keep up with the code."""
+
+import inspect
+import pathlib
+import re
+
+import pytest
+
+from fitlib import FitModule, Fitter
+from fitlib.callback import CALLBACK_HOOKS
+from fitlib.callbacks import EarlyStopping, LearningRateMonitor, ModelSummary, TQDMProgressBar
+from fitlib.loggers import CSVLogger
+
+DOCS = pathlib.Path(__file__).parents[2] / "docs"
+
+
+def arguments(*functions):
+    names = {name for each in functions for name in inspect.signature(each).parameters}
+    return names - {"self", "unknown"}
+
+
+PAGES = {
+    "fitter.md": arguments(Fitter) | {name for name in dir(Fitter) if name[0] != "_"},
+    "hooks.md": {name for name in CALLBACK_HOOKS if not re.match("on_(test|predict)", name)},
+    "logging.md": arguments(FitModule.log, CSVLogger),
+    "callbacks.md": arguments(EarlyStopping, LearningRateMonitor, ModelSummary, TQDMProgressBar),
+}
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_a_page_has_every_name_and_its_examples_run(page):
+    text = (DOCS / page).read_text(encoding="utf-8")
+    assert PAGES[page] <= set(re.findall(r"\w+", text))
+    exec("\n".join(re.findall(r"(?s)```python\n(.*?)```", text)), {"__name__": "example"})

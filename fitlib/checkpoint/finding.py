@@ -122,7 +122,7 @@ def _best(run: Run, weights_only: bool) -> str:
     saver = next((s for s in savers if getattr(s, "monitor", None)), next(iter(savers), None))
     if saver is not None and saver.best_model_path:
         return saver.best_model_path
-    path, last = _last(run, weights_only, resumable=True) if savers else (None, None)
+    path, last = _last(run, weights_only, resumable=True) if savers else (None, {})
     if saver is not None and path is not None and (state := _state_for(saver, last["callbacks"])):
         relative = state["best_model_path"].removeprefix(state["dirpath"]).lstrip("/" + os.sep)
         folders = saver.resume_folders(run.fitter)  # they may have been moved since

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parameter import UninitializedTensorMixin
+from torch.nn.parameter import is_lazy
 
 from fitlib.checkpoint.opening import open_checkpoint, open_file, require_loaded
 from fitlib.console import say
@@ -91,7 +91,7 @@ def _compare(state: Mapping[str, Any], own: Mapping[str, Any]) -> WeightsReport:
             report.missing.append(key)
             continue
         value = state[key] if key in state else offered[id(target)]
-        sized = isinstance(target, Tensor) and not isinstance(target, UninitializedTensorMixin)
+        sized = isinstance(target, Tensor) and not is_lazy(target)
         if sized and getattr(value, "shape", None) != target.shape:
             report.mismatched[key] = (tuple(getattr(value, "shape", ())), tuple(target.shape))
         else:

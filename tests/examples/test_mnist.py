@@ -29,13 +29,14 @@ def test_the_full_run_reaches_95_percent_and_leaves_its_best_checkpoint(run_exam
 def test_resume_goes_on_in_the_same_folder(run_example, tmp_path):
     flags = ["--data", write_files(tmp_path / "data", idx_files()), "--out", "runs", "--resume"]
     first = run_example("mnist.py", *flags, "--epochs", 1)
-    second = run_example("mnist.py", *flags, "--epochs", 3)
+    second = run_example("mnist.py", *flags, "--epochs", 10)
 
     assert "Resuming from" not in first
     assert "Resuming from" in second
     assert printed("Metrics", first) == printed("Metrics", second)
     assert Path(printed("Metrics", second)).is_relative_to(tmp_path / "runs")
-    assert list(pd.read_csv(printed("Metrics", second)).dropna(subset="val_acc").epoch) == [0, 1, 2]
+    validations = pd.read_csv(printed("Metrics", second)).dropna(subset="val_acc")
+    assert list(validations.epoch) == list(range(10))
     assert printed("Test accuracy", second).endswith("on 100 held-out images")
     assert printed_accuracy(second) > 0.6
 

@@ -35,7 +35,6 @@ _INSTEAD = {
     "gpus": 'Use accelerator="gpu" and devices.',
     "profiler": "Run fit inside torch.profiler.profile().",
     "resume_from_checkpoint": "Use fit(ckpt_path=...).",
-    "sync_batchnorm": "Use torch.nn.SyncBatchNorm.convert_sync_batchnorm(module).",
 }
 
 
@@ -49,6 +48,7 @@ class Fitter(Settings, RunView):
         accelerator: str = "auto",
         devices: Sequence[int] | str | int = "auto",
         num_nodes: int = 1,
+        sync_batchnorm: bool = False,
         precision: str | int | None = None,
         plugins: Precision | CheckpointIO | Sequence[Precision | CheckpointIO] | None = None,
         logger: Logger | Iterable[Logger] | bool | None = None,
@@ -100,7 +100,7 @@ class Fitter(Settings, RunView):
         hardware = Hardware(accelerator, devices, num_nodes)
         self._run = Run(
             self,
-            wiring.build_strategy(strategy, hardware, precision, plugins),
+            wiring.build_strategy(strategy, hardware, precision, plugins, sync_batchnorm),
             wiring.build_callbacks(
                 callbacks, enable_checkpointing, enable_progress_bar, enable_model_summary
             ),

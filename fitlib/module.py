@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from tqdm import tqdm
 
@@ -325,6 +325,11 @@ class FitModule(ModuleHooks, DataHooks, HasHyperparameters):
     @property
     def on_gpu(self) -> bool:
         return self.device.type == "cuda"
+
+    def __dir__(self) -> list[str]:
+        """`torch.jit.trace` reads every attribute, and must meet none that raises."""
+        hidden = () if self._run else ("fitter", "trainer")
+        return [name for name in nn.Module.__dir__(self) if name not in hidden]
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in self.__dict__.items() if name != "_run"}

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.random import mtrand
 
 from fitlib.console import say
 from fitlib_strategies import Strategy
@@ -49,10 +50,11 @@ def seed_host(seed: int) -> None:
 
 def capture(strategy: Strategy | None = None) -> dict[str, Any]:
     """Return the state of the host's generators, and that of the strategy's device."""
+    version, words, spare = random.getstate()
     state = {
         "torch": torch.get_rng_state(),
         "numpy": np.random.get_state(legacy=False),
-        "python": random.getstate(),
+        "python": (version, np.array(words, np.uint32), spare),  # quicker to save than 625 ints
     }
     if strategy is not None and (on_device := strategy.generator_state()) is not None:
         state[strategy.root_device.type] = on_device
@@ -62,7 +64,8 @@ def capture(strategy: Strategy | None = None) -> dict[str, Any]:
 def restore(state: dict[str, Any], strategy: Strategy | None = None) -> None:
     torch.set_rng_state(state["torch"])
     np.random.set_state(state["numpy"])
-    random.setstate(state["python"])
+    version, words, spare = state["python"]
+    random.setstate((version, tuple(words.tolist()), spare))
     if strategy is not None and strategy.root_device.type in state:
         strategy.load_generator_state(state[strategy.root_device.type])
 
@@ -87,6 +90,7 @@ class SideStream:
     def __init__(self, seed: int, torch_only: bool = False) -> None:
         self._torch = torch.Generator().manual_seed(seed).get_state()
         # Exchanging numpy's bit generator is a hundred times faster than copying its state.
+        # It discards the spare normal deviate that numpy keeps, alike in every run.
         self._numpy: np.random.BitGenerator = np.random.MT19937(seed)
         self._python = random.Random(seed).getstate()
         self._torch_only = torch_only
@@ -101,8 +105,8 @@ class SideStream:
         mine, self._torch = self._torch, torch.get_rng_state()
         torch.set_rng_state(mine)
         if not self._torch_only:
-            bits, self._numpy = self._numpy, np.random.get_bit_generator()
-            np.random.set_bit_generator(bits)
+            bits, self._numpy = self._numpy, mtrand.get_bit_generator()
+            mtrand.set_bit_generator(bits)
             state, self._python = self._python, random.getstate()
             random.setstate(state)
 

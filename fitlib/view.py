@@ -57,8 +57,7 @@ class RunView:
         run, optimization = self._run, self._run.optimization
         if optimization is None or run.busy_with not in ("window", "window end"):
             return run.progress.data_ended
-        last = optimization.position >= len(optimization.window.batches) - 1
-        return last and run.feeds["train"][0].exhausted(peek=True)
+        return optimization.is_last_batch()
 
     @property
     def state(self) -> State:

@@ -24,7 +24,9 @@ __all__ = [
 _LIGHTNING = ("lightning.", "pytorch_lightning.")
 
 
-def build_strategy(given: Any, hardware: Hardware, precision: Any, plugins: Any) -> Strategy:
+def build_strategy(
+    given: Any, hardware: Hardware, precision: Any, plugins: Any, sync_batchnorm: bool
+) -> Strategy:
     strategy = strategy_for(given, hardware) if isinstance(given, str) else given
     if not isinstance(strategy, Strategy):
         raise _wrong("strategy", given, "a name or a Strategy")
@@ -43,6 +45,8 @@ def build_strategy(given: Any, hardware: Hardware, precision: Any, plugins: Any)
             raise ValueError(f"Give precision={precision!r} or a precision plugin, not both.")
         else:
             strategy.precision_plugin = plugin
+    check_flag("sync_batchnorm", sync_batchnorm)
+    strategy.sync_batchnorm |= bool(sync_batchnorm)
     strategy.configure(hardware)
     return strategy
 

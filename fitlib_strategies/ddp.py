@@ -43,6 +43,14 @@ class DDPStrategy(ParallelStrategy):
         self.lockstep = lockstep
         self._forget_module()
 
+    def _forget_module(self) -> None:
+        self._reducers: dict[tuple[int, ...], Reducer] = {}
+        self._overlapped: list[Optimizer] = []
+        self._buffers: list[tuple[nn.Module, str]] = []
+        self._sparse: set[Tensor] = set()
+        self._replicated: set[Tensor] = set()
+        self._plain_norms: list[tuple[nn.Module, str, nn.Module]] = []
+
     def configure(self, hardware: Hardware) -> None:
         super().configure(hardware)
         if self.sync_batchnorm and self.root_device.type == "cpu":
@@ -109,14 +117,6 @@ class DDPStrategy(ParallelStrategy):
         # Now, so that validation and checkpoints see one module, and a save changes nothing.
         if self.broadcast_buffers and self._buffers:
             self._broadcast(self._current_buffers(), "the buffers")
-
-    def _forget_module(self) -> None:
-        self._reducers: dict[tuple[int, ...], Reducer] = {}
-        self._overlapped: list[Optimizer] = []
-        self._buffers: list[tuple[nn.Module, str]] = []
-        self._sparse: set[Tensor] = set()
-        self._replicated: set[Tensor] = set()
-        self._plain_norms: list[tuple[nn.Module, str, nn.Module]] = []
 
     def _current_buffers(self) -> list[Tensor]:
         return [getattr(owner, name) for owner, name in self._buffers]

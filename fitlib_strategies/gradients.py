@@ -1,6 +1,6 @@
 """Arithmetic on lists of gradients, a few kernels for the whole list.
 
-This is the one place that uses torch's `_foreach` operators (tried with torch 2.9 and 2.13).
+This is the one place that uses torch's `_foreach` operators (tried with torch 2.13).
 """
 
 from collections.abc import Iterable

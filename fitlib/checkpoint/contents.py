@@ -46,7 +46,7 @@ def write_waiting(run: Run) -> None:
 
 def freeze(run: Run) -> None:
     """Fix the loop's part of all later checkpoints, now that the loop stops."""
-    frozen = {"fitlib": _loop_state(run)}
+    frozen: dict[str, Any] = {"fitlib": _loop_state(run)}
     if run.progress.in_epoch:
         frozen |= _counters(run) | _small_state(run)
         frozen["param_groups"] = [param_group_settings(each) for each in run.optimizers]

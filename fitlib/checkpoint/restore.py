@@ -93,7 +93,11 @@ def training(
     run.random_at["epoch"] = mine.get("random_at_epoch") or random
     _repeat_opening_hooks(run, as_loaded)
     run.metrics.resume(run.module, [each["metrics"] for each in state["ranks"]])
-    run.feeds["train"][0].resume([each["data"][0] for each in state["ranks"]])
+    (feed,) = run.feeds["train"]
+    feed.resume([each["data"][0] for each in state["ranks"]])
+    doubts = run.strategy.group.gather(feed.reading.doubts, "the place in the data")
+    if (doubt := next((reason for rank in doubts for reason in rank), None)) is not None:
+        warn(f"The resumed run may differ from the unbroken one: {doubt}")
     seeds.restore(random, run.strategy)
 
 
@@ -141,6 +145,8 @@ def _optimizers(run: Run, checkpoint: Checkpoint) -> None:
             run.strategy.load_optimizer_state(optimizer, state)
         except ValueError as error:
             raise CheckpointError(f"{run.ckpt_path} does not fit the optimizer: {error}") from None
+        # Or a scheduler that is due next would warn that it steps before its optimizer.
+        vars(optimizer)["_opt_called"] = run.progress.global_step > 0
     precision = run.strategy.precision_plugin
     precision.load_state_dict(checkpoint.get(type(precision).__qualname__, {}))
     for name, parameter in run.module.named_parameters():

@@ -17,6 +17,7 @@ class CombinedFeed(Feed):
         super().__init__(reading)
         self._members = members
         self._assemble = assemble
+        self.shared = all(member.shared for member in members)
         self._ahead: tuple[Batch, dict[str, Any]] | None = None
         self._ended = False
 
@@ -64,7 +65,7 @@ class CombinedFeed(Feed):
 
     def resume(self, states: list[dict[str, Any]]) -> None:
         state = self._own_state(states)
-        if state is None or state["epoch"] is None:
+        if state is None:
             return
         if len(state["members"]) != len(self._members):
             self._inexact(f"{self.reading.name} has another number of loaders, and starts anew.")
@@ -73,8 +74,8 @@ class CombinedFeed(Feed):
         for position, member in enumerate(self._members):
             member.limit = self.length()
             member.resume([each["members"][position] for each in states])
-            if member.epoch is None:
-                member.begin(state["epoch"])
+            if member.epoch is None and self.epoch is not None:
+                member.begin(self.epoch)
 
     def close(self) -> None:
         for member in self._members:

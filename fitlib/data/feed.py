@@ -1,10 +1,9 @@
 """What the loops know about data."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from fitlib.console import warn
 from fitlib_strategies import Group
 from fitlib_strategies.nested import tensors_in
 
@@ -51,6 +50,8 @@ class Reading:
     overfit: bool = False
     #: Whether the loader starts over when it ends.
     cycle: bool = False
+    #: Why a resume may not be exact, as feeds find out.
+    doubts: list[str] = field(default_factory=list)
 
 
 class Feed(ABC):
@@ -62,7 +63,8 @@ class Feed(ABC):
         self.limit: int | None = None
         #: The epoch that was last begun.
         self.epoch: int | None = None
-        self._warned = False
+        #: Whether all ranks deal from one order, as opposed to each having data of its own.
+        self.shared = False
 
     @abstractmethod
     def full_length(self) -> int | None:
@@ -98,9 +100,7 @@ class Feed(ABC):
         return min(known, default=None)
 
     def _inexact(self, reason: str) -> None:
-        if not self._warned:
-            self._warned = True
-            warn(f"The resumed run may differ from the unbroken one: {reason}")
+        self.reading.doubts.append(reason)
 
     def _own_state(self, states: list[dict[str, Any]]) -> dict[str, Any] | None:
         """Pick this rank's state, if the data is of the same kind as it was."""

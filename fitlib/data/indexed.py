@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from fitlib.data.feed import Batch, Feed, Reading, has_state, layers
 from fitlib.data.order import Order, Place, is_sharded
-from fitlib.data.workers import WorkerStart, Wrapper, has_workers, rebuild
+from fitlib.data.workers import WorkerStart, Wrapper, has_workers, rebuild, stop_workers
 from fitlib.seeds import PrivateGenerators, SideStream, derive, seed_host
 
 __all__ = ["IndexedFeed"]
@@ -90,8 +90,8 @@ class IndexedFeed(Feed):
         self._loader = loader
         self._order = Order(loader, reading)
         group = reading.group
-        self._shared = reading.shard and not is_sharded(loader)
-        self._rank, self._ranks = (group.rank, group.size) if self._shared else (0, 1)
+        self.shared = reading.shard and not is_sharded(loader)
+        self._rank, self._ranks = (group.rank, group.size) if self.shared else (0, 1)
         if self._ranks > 1:
             self._order.agree()
         self._place = Place()
@@ -102,8 +102,8 @@ class IndexedFeed(Feed):
         self._fetch = _Fetch(loader) if is_loader else None
         self._datasets = layers(loader.dataset) if is_loader else []
         self._workers = WorkerStart(loader, reading.training) if has_workers(loader) else None
-        draws_here = self._fetch is not None and self._fetch.random and self._workers is None
-        self._stream = SideStream(0) if draws_here else contextlib.nullcontext()
+        draws = self._fetch is not None and self._fetch.random
+        self._stream = SideStream(0) if draws else contextlib.nullcontext()
         self._tickets = _Tickets()
         self._rebuilt: DataLoader[Any] | None = None
         self._loaded: Iterator[Any] | None = None
@@ -136,7 +136,7 @@ class IndexedFeed(Feed):
         return {
             "kind": type(self).__name__,
             "epoch": self.epoch,
-            "shared": self._shared,
+            "shared": self.shared,
             **self._place._asdict(),
             "order": self._order.state_dict(),
             "datasets": [copy.deepcopy(dataset.state_dict()) for dataset in stateful],
@@ -144,7 +144,7 @@ class IndexedFeed(Feed):
 
     def resume(self, states: list[dict[str, Any]]) -> None:
         state, name = self._own_state(states), self.reading.name
-        if state is None or state["epoch"] is None:
+        if state is None:
             return
         for dataset, saved in zip(self._stateful_datasets(), state["datasets"], strict=False):
             dataset.load_state_dict(saved)
@@ -163,7 +163,8 @@ class IndexedFeed(Feed):
             self._inexact(f"{name} does its own sharding, and the number of ranks has changed.")
             place = Place(sum(each["samples"] for each in states) // self.reading.group.size)
         self._order.resume(state["order"], state["epoch"], self._total_limit())
-        self._open(state["epoch"], place)
+        if state["epoch"] is not None:
+            self._open(state["epoch"], place)
         if self._place != place:
             self._inexact(
                 f"{name} gives another order of samples than it did before, so some may be "
@@ -174,7 +175,9 @@ class IndexedFeed(Feed):
     def close(self) -> None:
         if self._workers is not None:
             self._workers.lift_shield()
-        self._loaded = self._rebuilt = self._next = None  # dropping them stops the workers
+        if self._rebuilt is not None:
+            stop_workers(self._rebuilt, self._loaded)
+        self._loaded = self._rebuilt = self._next = None
         self._rounds = self._tickets.rounds = iter(())
 
     def _stateful_datasets(self) -> list[Any]:
@@ -193,7 +196,7 @@ class IndexedFeed(Feed):
             self._place = self._place.after(indices[:missing])
             if len(indices) > missing:  # the batch size has changed
                 order = itertools.chain([(indices[missing:], lap)], order)
-        shard = 0 if self._shared else self.reading.group.rank
+        shard = 0 if self.shared else self.reading.group.rank
         seed = derive(self.reading.seed, "batch", epoch, shard)
         self._rounds = _deal(order, self._place, seed, self._rank, self._ranks)
         if self._workers is not None or getattr(self._loader, "pin_memory", False):

@@ -118,12 +118,16 @@ class Order:
         return zip(self._draw(epoch, 0, limit), itertools.repeat(0))
 
     def state_dict(self) -> dict[str, Any]:
-        return {"first": self._first, "sampler": self._sampler_state}
+        first = self._first or {"epoch": None, "generators": self._generators.capture()}
+        return {"first": first, "sampler": self._sampler_state}
 
-    def resume(self, state: dict[str, Any], epoch: int, limit: int | None) -> None:
+    def resume(self, state: dict[str, Any], epoch: int | None, limit: int | None) -> None:
         """Bring the samplers to where they were when `epoch` began."""
-        self._first = first = state["first"]
+        first = state["first"]
         self._generators.restore(first["generators"])
+        if epoch is None:  # none has begun
+            return
+        self._first = first
         if self._stateful is not None and state["sampler"] is not None:
             self._stateful.load_state_dict(state["sampler"])
             return

@@ -1,5 +1,6 @@
 """Data that can only be read from the front: iterables, iterators and foreign loaders."""
 
+import contextlib
 import copy
 import math
 import sys
@@ -8,30 +9,20 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, get_worker_info
+from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
 from tqdm import tqdm
 
 from fitlib import seeds
 from fitlib.data.feed import Batch, Feed, Reading, has_state, layers, size_of
 from fitlib.data.order import is_sharded, samplers_of, set_epoch
-from fitlib.data.workers import WorkerStart, Wrapper, has_workers, rebuild
+from fitlib.data.stand_ins import RandomStateInWorkers, Watched
+from fitlib.data.workers import WorkerStart, has_workers, rebuild, stop_workers
 from fitlib.seeds import PrivateGenerators, SideStream, derive
 from fitlib_strategies.nested import tensors_in
 
 __all__ = ["StreamedFeed"]
 
-
-class _Reseeded(Wrapper, IterableDataset[Any]):
-    """Seeds a persistent worker anew for each epoch, as a fresh worker would be."""
-
-    def __init__(self, dataset: Any) -> None:
-        self.dataset = dataset
-        self.seed = torch.tensor(0).share_memory_()
-
-    def __iter__(self) -> Iterator[Any]:
-        info = get_worker_info()
-        seeds.seed_host(derive(int(self.seed), info.id if info else 0))
-        return iter(self.dataset)
+_BATCHING = ("batch_size", "drop_last", "collate_fn")
 
 
 class StreamedFeed(Feed):
@@ -44,22 +35,21 @@ class StreamedFeed(Feed):
 
     def __init__(self, loader: Any, reading: Reading) -> None:
         super().__init__(reading)
-        self._loader = self._source = loader
+        self._loader: Any = loader
+        self._source: Any = loader
         is_loader = isinstance(loader, DataLoader)
         dataset = loader.dataset if is_loader else loader
-        self._workers = WorkerStart(loader, reading.training) if has_workers(loader) else None
-        if (
-            type(loader) is DataLoader
-            and loader.persistent_workers
-            and not isinstance(dataset, IterDataPipe)
-        ):
-            self._source = rebuild(
-                loader,
-                _Reseeded(dataset),
-                batch_size=loader.batch_size,
-                drop_last=loader.drop_last,
-                collate_fn=loader.collate_fn,
-            )
+        self._workers = None
+        if has_workers(loader):
+            hooked = copy.copy(loader)
+            if has_state(loader) and reading.training:
+                hooked.worker_init_fn = RandomStateInWorkers(loader.worker_init_fn)
+            self._workers = WorkerStart(hooked, reading.training)
+        self._watched = None
+        if type(loader) is DataLoader and _is_plain_iterable(dataset):
+            self._watched = Watched(dataset)
+            batching = {name: getattr(loader, name) for name in _BATCHING}
+            self._source = rebuild(loader, self._watched, **batching)
 
         map_style = is_loader and not isinstance(dataset, IterableDataset)
         self.shared = map_style and reading.shard and not is_sharded(loader)
@@ -119,7 +109,7 @@ class StreamedFeed(Feed):
     def state_dict(self) -> dict[str, Any]:
         if self._ahead is not None:
             return self._ahead[1]
-        state = {
+        state: dict[str, Any] = {
             "kind": type(self).__name__,
             "epoch": self.epoch,
             "lap": self._lap,
@@ -127,6 +117,7 @@ class StreamedFeed(Feed):
             "taken": self._taken,
             "samples": self._samples,
             "ended": self._ended,
+            "drained": self._watched is not None and self._watched.drained,
             "shared": self.shared,
             "first_batch": self.first_batch,
             "generators_at_start": self._generators_at_start,
@@ -140,7 +131,10 @@ class StreamedFeed(Feed):
 
     def resume(self, states: list[dict[str, Any]]) -> None:
         state, name = self._own_state(states), self.reading.name
-        if state is None or state["epoch"] is None:
+        if state is None:
+            return
+        if state["epoch"] is None:
+            self._generators.restore(state["generators"])
             return
         resized = not state["shared"] and len(states) != self.reading.group.size
         if resized:
@@ -155,35 +149,45 @@ class StreamedFeed(Feed):
             )
         self._generators.restore(state["generators_at_start"])
         self.begin(state["epoch"])
+        over = (state["ended"] or state["taken"] == self.limit) and not self.one_shot
         if "own" in state and self._stateful is not None and not resized:
-            self._load_own_state(state)
+            self._load_own_state(state, over)
         else:
-            self._replay(state)
+            self._replay(state, over)
         self._taken, self._samples = state["taken"], state["samples"]
         self._ended, self.first_batch = state["ended"], state["first_batch"]
 
     def close(self) -> None:
         if self._workers is not None:
             self._workers.lift_shield()
+            stop_workers(self._source, self._iterator)
         self._iterator = self._ahead = None
-        self._source = self._loader
 
-    def _load_own_state(self, state: dict[str, Any]) -> None:
+    def _load_own_state(self, state: dict[str, Any], over: bool) -> None:
         assert self._stateful is not None
         self._lap = state["lap"]
         self._rewind()
         self._read = state["read"]
         self._generators.restore(state["generators"])
         self._stateful.load_state_dict(state["own"])
-        if state["ended"] and not isinstance(self._stateful, DataLoader):
-            self._iterator = iter(())  # its `__iter__` belongs to the next epoch
-        else:
+        if not (over or state.get("drained")):
             self._start()
+        else:  # its next `__iter__` belongs to the next pass
+            self._iterator = iter(())
+            if self._watched is not None:
+                self._watched.drained = True
+            if isinstance(self._stateful, DataLoader):
+                # torchdata applies a state on first use, which must not be that next pass.
+                if state["ended"]:
+                    with self._starting():
+                        self._loader.state_dict()
+                else:
+                    self._start()
+                self._generators.restore(state["generators"])
         with self._stream:
             seeds.restore(state["stream"])
 
-    def _replay(self, state: dict[str, Any]) -> None:
-        over = (state["ended"] or state["taken"] == self.limit) and not self.one_shot
+    def _replay(self, state: dict[str, Any], over: bool) -> None:
         # Of a finished epoch only the first batch is read again, to check it.
         goal = (0, min(state["read"], 1)) if over else (state["lap"], state["read"])
         with tqdm(
@@ -191,6 +195,7 @@ class StreamedFeed(Feed):
             total=None if goal[0] else goal[1] // self._ranks,
             file=sys.stdout,
             disable=over or self.reading.group.rank > 0,
+            ncols=None if sys.stdout.isatty() else 0,
             mininterval=0.1 if sys.stdout.isatty() else 30,
         ) as bar:
             while (self._lap, self._read) < goal and self._advance() is not None:
@@ -215,15 +220,20 @@ class StreamedFeed(Feed):
 
     def _start(self) -> Iterator[Any]:
         source = self._source
-        if isinstance(getattr(source, "dataset", None), _Reseeded):
-            source.dataset.seed.fill_(self._seed)
-        with self._stream:
-            if self._workers is not None:
-                with self._workers.starting(source):
-                    self._iterator = iter(source)
-            else:
-                self._iterator = iter(source if isinstance(source, Iterable) else source())
+        if self._watched is not None:
+            self._watched.seed.fill_(self._seed)
+            source.generator.manual_seed(self._seed)  # this gives `get_worker_info().seed`
+        with self._starting():
+            self._iterator = iter(source if isinstance(source, Iterable) else source())
         return self._iterator
+
+    @contextlib.contextmanager
+    def _starting(self) -> Iterator[None]:
+        workers = (
+            self._workers.starting(self._source) if self._workers else contextlib.nullcontext()
+        )
+        with self._stream, workers:
+            yield
 
     def _advance(self) -> Batch | None:
         """Read one batch for every rank that shares the loader, and return this rank's."""
@@ -267,6 +277,10 @@ class StreamedFeed(Feed):
         if not self._ended and not self.one_shot:
             self._next()  # as a `for` loop would: an iterable may reset itself at its end
         self._ended = True
+
+
+def _is_plain_iterable(dataset: object) -> bool:
+    return isinstance(dataset, IterableDataset) and not isinstance(dataset, IterDataPipe)
 
 
 def _checksum(data: Any) -> int:

@@ -34,7 +34,7 @@ class WorkerStart:
         _mask_signals(signal.SIG_UNBLOCK)
         info = get_worker_info()
         if info is not None and isinstance(info.dataset, Wrapper):
-            # Users reach their data set through this frozen record (tried with torch 2.9, 2.13).
+            # Users reach their data set through this frozen record (tried with torch 2.13).
             object.__setattr__(info, "dataset", self._dataset)
         if self._users is not None:
             self._users(worker_id)
@@ -74,6 +74,19 @@ class Wrapper:
 
 def has_workers(loader: object) -> bool:
     return isinstance(loader, DataLoader) and loader.num_workers > 0
+
+
+def stop_workers(loader: Any, iterator: Any) -> None:
+    """Stop an iterator's workers, and any that its loader keeps.
+
+    Left to the garbage collector, each may be waited for five seconds, at any later time.
+    Tried with torch 2.13 and torchdata 0.11.
+    """
+    for each in (iterator, loader._iterator):
+        if hasattr(each, "_shutdown_workers"):
+            each._shutdown_workers()
+    if loader.persistent_workers:
+        loader._iterator = None
 
 
 def rebuild(loader: "DataLoader[Any]", dataset: Any, **batching: Any) -> "DataLoader[Any]":

@@ -72,7 +72,7 @@ def plan_early_end(run: Run) -> None:
     progress, asked = run.progress, run.stopping is not None or run.fitter.fast_dev_run
     if asked and _validates_this_epoch(run) and progress.validated_at != progress.total_batches:
         plan(run, "validate")
-    plan(run, *_CLOSING, "next_epoch")
+    plan(run, *_CLOSING, "next_epoch", "agree")
 
 
 def _validates_this_epoch(run: Run) -> bool:

@@ -8,7 +8,7 @@ from torch.optim import LBFGS
 
 from fitlib import seeds
 from fitlib.checkpoint import restore
-from fitlib.console import warn
+from fitlib.console import say, warn
 from fitlib.hooks import overrides
 from fitlib.loops import agenda, loaders
 from fitlib.loops.automatic import AutomaticOptimization
@@ -66,11 +66,12 @@ def run_fit(run: Run, ckpt_path: Location | None, weights_only: bool) -> None:
                     _sanity_check(run)
             _start_training(run, checkpoint, as_loaded)
             del checkpoint, as_loaded  # as large as the model and its optimizer together
-            train(run, optimization)
+            reason = train(run, optimization)
             if run.module.automatic_optimization:
                 run.module.zero_grad()
             with run.metrics.closed():
                 run.hooks.call("on_train_end")
+            say(f"Training stopped: {reason}.")
         run.state.stage = run.metrics.tally = None
         run.hooks.call("on_fit_end")
     if run.signal.number:  # it came when all was done and saved, and is owed its status

@@ -36,14 +36,14 @@ class ManualOptimization(Optimization):
         self._pending: dict[Optimizer, _Pending] = {}
         #: The losses of `manual_backward` since the last step.
         self._losses: list[Tensor] = []
-        self._synced = False
+        self._synced = self._in_step = False
         self._frozen: list[Tensor] = []
 
     def train_batch(self, batch: Batch) -> dict[str, Any]:
-        arguments = (batch.data, self.batch_idx)[: self._step_arguments]
-        outputs = self._outputs(
-            self.run.strategy.run_step(self.run.module.training_step, *arguments)
-        )
+        run, arguments = self.run, (batch.data, self.batch_idx)[: self._step_arguments]
+        self._in_step = True
+        outputs = self._outputs(run.strategy.run_step(run.module.training_step, *arguments))
+        self._in_step = False
         if isinstance(outputs.get("loss"), Tensor):
             outputs["loss"] = outputs["loss"].detach()
         return outputs
@@ -51,8 +51,16 @@ class ManualOptimization(Optimization):
     def end_window(self) -> bool:
         for optimizer in self.run.optimizers:
             if optimizer in self._pending:
-                self._step_pending(optimizer)
+                self._step_with_all_ranks(optimizer)
+        self._step_with_all_ranks(None)
         return super().end_window() or not self.run.optimizers
+
+    def is_last_batch(self) -> bool:
+        last = super().is_last_batch()
+        if self._in_step and not self.run.feeds["train"][0].shared:
+            # Steps move schedulers on this answer, so ranks with uneven shards must share it.
+            return not self.run.strategy.group.sum([not last], "is_last_batch")[0]
+        return last
 
     def minimize(self, loss: Tensor, optimizer: Optimizer, retain_graph: bool) -> None:
         optimizer, batch = unwrap(optimizer), self._batch("minimize")
@@ -78,7 +86,7 @@ class ManualOptimization(Optimization):
                 pending.weights[self.position] = batch.weight
                 pending.losses.append(loss.detach())
             if batch is self.window.batches[-1]:
-                self._step_pending(optimizer)
+                self._step_with_all_ranks(optimizer)
 
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         run, batch = self.run, self._batch("manual_backward")
@@ -149,8 +157,27 @@ class ManualOptimization(Optimization):
 
         return ReadyClosure(result, repeat)
 
+    def _step_with_all_ranks(self, wanted: Optimizer | None) -> None:
+        """Step one optimizer, or none, and join the steps that only other ranks have asked for."""
+        optimizers, group = self.run.optimizers, self.run.strategy.group
+        mine = len(optimizers) if wanted is None else optimizers.index(wanted)
+        settings = (part.get("lr") for each in optimizers for part in each.param_groups)
+        rates = [rate for rate in settings if isinstance(rate, float)]
+        while True:
+            asked, all_rates = zip(*group.gather((mine, rates), "a step of minimize"), strict=True)
+            if (chosen := min(asked)) == len(optimizers):
+                return
+            if any(theirs != rates for theirs in all_rates):
+                raise RuntimeError(
+                    f"The ranks have different learning rates, {list(all_rates)}, so their weights "
+                    "would drift apart. Step schedulers on all ranks, even if a batch is skipped."
+                )
+            self._step_pending(optimizers[chosen])
+            if chosen == mine:
+                return
+
     def _step_pending(self, optimizer: Optimizer) -> None:
-        pending, parameters = self._pending.pop(optimizer), parameters_of(optimizer)
+        pending, parameters = self._pending.pop(optimizer, _Pending()), parameters_of(optimizer)
         contributed = self.run.strategy.sync_gradients(parameters, sum(pending.weights.values()))
         if contributed:
             self._correct_for_skips(parameters, contributed)

@@ -80,7 +80,9 @@ class Optimization(ABC):
     def __init__(self, run: Run) -> None:
         self.run = run
         self.weigh, self.transfer = bind_weigh(run), bind_transfer(run)
-        self.handles = [OptimizerHandle(each, self._users_step) for each in run.optimizers]
+        self.handles: list[Any] = [
+            OptimizerHandle(each, self._users_step) for each in run.optimizers
+        ]
         self.window = Window([], [], [], last=False)
         #: The window's batch that is running, and its number in the epoch.
         self.position = self.batch_idx = 0
@@ -106,6 +108,10 @@ class Optimization(ABC):
             self.run.strategy.precision_plugin.update_scale(self._overflow)
         self.run.strategy.end_window(self.run.module)
         return self._stepped
+
+    def is_last_batch(self) -> bool:
+        last = self.position >= len(self.window.batches) - 1
+        return last and self.run.feeds["train"][0].exhausted(peek=True)
 
     def clip(self, optimizer: Optimizer, limit: float | None, algorithm: str | None) -> None:
         settings = self.run.fitter

@@ -10,9 +10,11 @@ __all__ = ["step"]
 
 def step(run: Run, interval: str, plateau: bool | None = None) -> None:
     """Step those of one interval that are due: all, or only those that do or do not monitor."""
-    if not run.module.automatic_optimization:
+    progress = run.progress
+    updated = progress.global_step > 0 and progress.updated_in_epoch == progress.epoch
+    if not (updated and run.module.automatic_optimization):
         return
-    count = run.progress.global_step if interval == "step" else run.progress.epoch + 1
+    count = progress.global_step if interval == "step" else progress.epoch + 1
     for config in run.schedulers:
         if config.interval != interval or count % config.frequency:
             continue

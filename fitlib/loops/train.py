@@ -6,7 +6,6 @@ holds that agenda, and so a resumed run takes up the very next task.
 """
 
 from fitlib.checkpoint import contents
-from fitlib.console import say
 from fitlib.data.sources import empty_loader
 from fitlib.data.window import Window, next_window, warn_if_ranks_read_the_same
 from fitlib.loops import agenda, schedulers
@@ -17,7 +16,8 @@ from fitlib.run import Run
 __all__ = ["train"]
 
 
-def train(run: Run, optimization: Optimization) -> None:
+def train(run: Run, optimization: Optimization) -> str:
+    """Train until there is a reason to stop, and return it."""
     progress = run.progress
     while True:
         agenda.settle(run)
@@ -35,7 +35,7 @@ def train(run: Run, optimization: Optimization) -> None:
     if progress.in_epoch:
         agenda.plan_early_end(run)
         agenda.settle(run)
-    say(f"Training stopped: {reason}.")
+    return reason
 
 
 def reason_to_stop(run: Run) -> str | None:

@@ -24,8 +24,9 @@ def last_batch_value(metric: Any) -> Any:
 
 
 def _with_state(module: nn.Module) -> dict[str, Any]:
+    """Find the metrics. A collection is none, but its members are."""
     named = module.named_modules()
-    return {path: each for path, each in named if hasattr(type(each), "metric_state")}
+    return {path: each for path, each in named if "_update_count" in vars(each)}
 
 
 def capture(module: nn.Module) -> dict[str, Any]:

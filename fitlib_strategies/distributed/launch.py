@@ -3,6 +3,8 @@
 import atexit
 import contextlib
 import dataclasses
+import gc
+import io
 import os
 import socket
 import sys
@@ -32,7 +34,6 @@ def script_world(place: Placement, starts_others: bool) -> World:
             place, listener = _open_port(place)
             children.rerun_script(place)
         _script_world = World(place, children, listener)
-        atexit.register(_at_exit, _script_world, os.getpid())
     return _script_world
 
 
@@ -58,12 +59,18 @@ def _open_port(place: Placement) -> tuple[Placement, socket.socket | None]:
     return dataclasses.replace(place, port=listener.getsockname()[1]), listener
 
 
-def _at_exit(world: World, owner: int) -> None:
+@atexit.register  # at import, so that the handlers which the script adds later run before it
+def _at_exit() -> None:
     """The first process ends last, and with a failure if any rank had one."""
-    if os.getpid() != owner:
+    if (world := _script_world) is None or world.process != os.getpid():
         return
     failed = world.host is None or hasattr(sys, "last_value")
     world.leave()
     status = world.children.finish(GRACE_SECONDS if failed else None)
     if status and not hasattr(sys, "last_value"):
+        # Only an abrupt exit can still change the status, and it would drop what files buffer.
+        for thing in gc.get_objects():
+            if type(thing) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
+                with contextlib.suppress(OSError, ValueError):
+                    thing.flush()
         exit_now(status)

@@ -69,7 +69,7 @@ class ProcessGroup(Group):
         flat = (tensor if sync_grads else tensor.detach()).reshape(-1)
         padded = torch.cat([flat, flat.new_zeros(max(sizes) - len(flat))])
         with self.world.waiting("all_gather"):
-            rows: Tensor = _AllGather.apply(padded)
+            rows: Tensor = _AllGather.apply(padded)  # type: ignore[no-untyped-call]
         if len(set(shapes)) == 1:
             return rows.reshape(self.size, *tensor.shape)
         return [row[:n].reshape(shape) for row, n, shape in zip(rows, sizes, shapes, strict=True)]

@@ -76,8 +76,8 @@ class Reducer:
             self._buckets[home].awaited += expected
         for bucket in self._buckets:
             for parameter, view in zip(bucket.parameters, bucket.views, strict=True):
-                if parameter.grad is view:  # zeroed in place: it must not change while it travels
-                    parameter.grad = view.clone()
+                if (grad := parameter.grad) is not None and grad is view:
+                    parameter.grad = grad.clone()  # zeroed in place, and the bucket will travel
         try:
             yield
         finally:

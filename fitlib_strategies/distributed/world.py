@@ -48,11 +48,12 @@ class World:
         self, place: Placement, children: Children, listener: socket.socket | None = None
     ) -> None:
         self.place, self.children = place, children
+        self.process = os.getpid()
         self.host: Any = None
         self.timeout = timedelta(0)
         self._listener = listener
-        self._server: dist.Store | None = None
-        self._store: dist.Store | None = None
+        self._server: Any = None
+        self._store: Any = None
         self._owns_default = False
         #: Set once this rank has left the call, or knows that it is failing.
         self._aware = threading.Event()
@@ -162,12 +163,12 @@ class World:
     def _failure(self) -> str | None:
         try:
             if self._store is not None and self._store.check(["failure"]):
-                return self._store.get("failure").decode()
+                return str(self._store.get("failure").decode())
         except RuntimeError:
             return "Rank 0 is gone."
         return self.children.failure()
 
-    def _connect(self) -> dist.Store:
+    def _connect(self) -> Any:
         place = self.place
         if self._server is None:
             if not (place.address and place.port):
@@ -175,7 +176,7 @@ class World:
                     "RANK and WORLD_SIZE are set, but MASTER_ADDR or MASTER_PORT is not."
                 )
             serves = place.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-            self._server = dist.TCPStore(
+            self._server = dist.TCPStore(  # type: ignore[attr-defined]
                 LOOPBACK if serves else place.address,
                 place.port,
                 is_master=serves,
@@ -185,7 +186,7 @@ class World:
             )
         return self._server
 
-    def _meet(self, server: dist.Store) -> dist.Store:
+    def _meet(self, server: Any) -> Any:
         """Agree on a fresh part of the store. It may hold what ranks left before a restart."""
         place, token = self.place, uuid.uuid4().hex
         deadline = time.monotonic() + self.timeout.total_seconds()
@@ -208,4 +209,4 @@ class World:
                     f"{sorted(absent)} of {place.size} to join at {place.address}:{place.port}."
                 )
             time.sleep(0.01 if absent else 0)
-        return dist.PrefixStore(token, server)
+        return dist.PrefixStore(token, server)  # type: ignore[attr-defined]

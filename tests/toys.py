@@ -1,9 +1,12 @@
 """Small modules and data that many tests share."""
 
+import random
+
+import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional as F
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from fitlib import FitModule, Fitter, Logger
 
@@ -35,6 +38,22 @@ def samples(count=16, seed=0):
 
 def loader(count=16, batch_size=4, **options):
     return DataLoader(samples(count), batch_size, **options)
+
+
+def noise():
+    return float(torch.rand(())) + np.random.randn() + random.gauss(0, 1)
+
+
+class Augmented(Dataset):
+    def __init__(self, count):
+        self.data = samples(count)
+
+    def __len__(self):
+        return len(self.data)
+
+    def __getitem__(self, index):
+        inputs, target = self.data[index]
+        return inputs + 0.1 * noise(), target
 
 
 def network(dropout=0.0, seed=0):

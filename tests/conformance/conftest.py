@@ -1,0 +1,50 @@
+"""Run each test that takes `on` once for every target, and there on every rank."""
+
+import inspect
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.conformance.pool import ROOT, Pool
+from tests.conformance.targets import TARGETS
+
+_pools = {}
+
+
+def pytest_generate_tests(metafunc):
+    if "on" not in metafunc.fixturenames:
+        return
+    several = metafunc.definition.get_closest_marker("several_ranks")
+    cases = []
+    for target in TARGETS:
+        marks = [pytest.mark.xdist_group(str(target))]
+        if target.accelerator == "cuda":
+            few = torch.cuda.device_count() < target.ranks
+            marks += [pytest.mark.gpu, pytest.mark.skipif(few, reason=f"needs {target.ranks} GPUs")]
+        if target.ranks > 1 or not several:
+            cases.append(pytest.param(target, id=str(target), marks=marks))
+    metafunc.parametrize("on", cases)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    target = pyfuncitem.funcargs.get("on")
+    if target is None or target.ranks == 1:
+        return None
+    module = ".".join(Path(pyfuncitem.path).relative_to(ROOT).with_suffix("").parts)
+    names = inspect.signature(pyfuncitem.obj).parameters
+    arguments = {name: pyfuncitem.funcargs[name] for name in names}
+    if str(target) not in _pools:
+        _pools[str(target)] = Pool(target.ranks)
+    if failures := _pools[str(target)].run(module, pyfuncitem.originalname, arguments):
+        _pools.pop(str(target)).close()  # its ranks may be out of step
+        pytest.fail("\n".join(failures), pytrace=False)
+    return True
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _close_pools():
+    yield
+    while _pools:
+        _pools.popitem()[1].close()

@@ -1,0 +1,47 @@
+"""The strategies that the conformance suite runs on. A new one joins by adding a line."""
+
+import contextlib
+import os
+from dataclasses import dataclass, field
+
+import pytest
+
+from fitlib_strategies import RankError
+from tests.toys import quiet_fitter
+
+
+@dataclass(frozen=True)
+class Target:
+    strategy: str
+    ranks: int = 1
+    accelerator: str = "cpu"
+    options: dict = field(default_factory=dict)
+
+    def __str__(self):
+        return f"{self.strategy}-{self.accelerator}x{self.ranks}"
+
+    @property
+    def rank(self):
+        return int(os.environ.get("RANK", 0))
+
+    def fitter(self, **options):
+        place = {"strategy": self.strategy, "accelerator": self.accelerator, "devices": self.ranks}
+        return quiet_fitter(**place | self.options | options)
+
+    def raises(self, kind, match):
+        """A rank that hears of the error before it meets it raises a RankError that quotes it."""
+        return pytest.raises(kind if self.ranks == 1 else (kind, RankError), match=match)
+
+    def warns(self, match):
+        return (
+            pytest.warns(UserWarning, match=match) if self.rank == 0 else contextlib.nullcontext()
+        )
+
+
+TARGETS = [
+    Target("cpu"),
+    Target("ddp", 2),
+    Target("ddp", 3),
+    Target("cuda", accelerator="cuda"),
+    Target("ddp", 2, accelerator="cuda"),
+]

@@ -1,0 +1,202 @@
+"""What only a run of several ranks has: sharding, collectives and replicas."""
+
+import copy
+import random
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler, random_split
+
+from fitlib.callbacks import ModelCheckpoint
+from fitlib_strategies import RankError
+from tests.conformance.oracle import WITHIN, chunks, joined, plain_loop
+from tests.toys import Regression, assert_same_weights, loader, network
+
+pytestmark = pytest.mark.several_ranks
+
+
+class Recorder(Regression):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def training_step(self, batch):
+        self.seen += batch.tolist()
+        return self(torch.ones(4, device=self.device)).sum()
+
+
+def gather(fitter, value):
+    return fitter.strategy.group.gather(value, "a test's values")
+
+
+class Unseeded:
+    def __init__(self):
+        self.generator = random.Random()
+
+    def __iter__(self):
+        return iter(self.generator.sample(range(23), 23))
+
+
+class Foreign(DataLoader):
+    def __iter__(self):
+        yield from super().__iter__()
+
+
+@pytest.mark.parametrize("kind", ["shuffle", "sampler", "batch sampler", "subclass", "list"])
+def test_any_map_style_data_is_sharded_without_padding_or_loss(on, kind):
+    torch.manual_seed(on.rank)
+    data = {
+        "shuffle": DataLoader(range(23), 2, shuffle=True),
+        "sampler": DataLoader(range(23), 2, sampler=Unseeded()),
+        "batch sampler": DataLoader(range(23), batch_sampler=[range(20), [20], [21, 22]]),
+        "subclass": Foreign(range(23), 2, shuffle=True),
+        "list": list(torch.arange(23).split(5)),
+    }[kind]
+    module, fitter = Recorder(), on.fitter(max_epochs=2)
+    fitter.fit(module, data)
+    seen = gather(fitter, module.seen)
+    assert all(seen)
+    assert sorted(sample for rank in seen for sample in rank) == sorted([*range(23)] * 2)
+
+
+def test_the_users_own_shard_is_not_sharded_again(on):
+    sampler, module = DistributedSampler(range(12), on.ranks, on.rank), Recorder()
+    on.fitter(max_epochs=2).fit(module, DataLoader(range(12), 2, sampler=sampler))
+    second = list(sampler)
+    sampler.set_epoch(0)
+    assert module.seen == list(sampler) + second != second * 2
+
+    module = Recorder()
+    on.fitter(max_epochs=1, use_distributed_sampler=False).fit(module, DataLoader(range(5), 2))
+    assert module.seen == [0, 1, 2, 3, 4]
+
+
+def test_ranks_that_read_the_same_stream_are_warned(on):
+    with on.warns("read the same first batch"):
+        on.fitter(max_epochs=1).fit(Regression(), lambda: iter(loader()))
+
+
+def test_ranks_share_rank_zeros_seed_weights_and_statistics(on):
+    class Splitting(Regression):
+        def setup(self, stage):
+            self.split = random_split(range(20), [10, 10])[0].indices, random.random()
+
+    torch.manual_seed(on.rank)
+    random.seed(on.rank)
+    module = Splitting()
+    module.net = nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 1))
+    fitter = on.fitter(max_epochs=1)
+    fitter.fit(module, loader(20, 4))
+    for split, state in gather(fitter, (module.split, module.state_dict())):
+        assert split == module.split
+        assert_same_weights(state, module)
+
+
+def test_modules_that_differ_are_refused(on):
+    module = Regression()
+    module.extra = nn.Linear(1, 1 + on.rank)
+    with on.raises(ValueError, "must build the same module"):
+        on.fitter(max_epochs=1).fit(module, loader())
+
+
+def test_gradients_travel_once_per_window_and_set_out_during_backward(on):
+    events, all_reduce = [], dist.all_reduce
+
+    def counting(tensor, **options):
+        events.append(tensor.numel())
+        return all_reduce(tensor, **options)
+
+    module = Regression()
+    module.net = nn.Sequential(nn.Linear(4, 600), nn.Linear(600, 600), nn.Linear(600, 1))
+    module.net[0].weight.register_hook(lambda _: events.append("first layer"))
+    dist.all_reduce = counting
+    try:
+        on.fitter(max_steps=1, accumulate_grad_batches=3).fit(module, loader(36, 2))
+    finally:
+        dist.all_reduce = all_reduce
+    assert [event == "first layer" for event in events] == [True, True, False, True, False]
+    assert events[2] + events[4] == sum(p.numel() for p in module.parameters())
+
+
+def test_all_gather_broadcast_and_barrier(on):
+    class Talking(Regression):
+        def on_test_epoch_end(self):
+            rank, ranks = self.global_rank, list(range(on.ranks))
+            gathered = self.all_gather({"number": rank, "pair": [torch.full((2,), rank)]})
+            assert gathered["number"].tolist() == ranks
+            assert gathered["pair"][0].tolist() == [[r, r] for r in ranks]
+            assert [len(part) for part in self.all_gather(torch.ones(rank))] == ranks
+            assert self.broadcast("x" * 1000 * rank, src=1) == "x" * 1000
+            Path(f"here-{rank}").touch()
+            self.barrier()
+            self.log("files", len(list(Path().glob("here-*"))), reduce_fx="min")
+
+    (result,) = on.fitter().test(Talking(), loader(), verbose=False)
+    assert result["files"] == on.ranks
+
+
+def test_gradients_flow_through_all_gather(on):
+    def spread(net, batch):
+        return net(batch[0]).var()
+
+    class Contrastive(Regression):
+        def loss(self, batch):
+            return self.all_gather(self(batch[0]), sync_grads=True).var()
+
+    module, data = Contrastive(), loader(24, 2)
+    on.fitter(max_epochs=1).fit(module, data)
+    assert_same_weights(module.net, plain_loop(chunks(list(data), on.ranks), loss=spread), WITHIN)
+
+
+def test_a_step_that_gathers_is_run_by_ranks_that_have_run_out(on):
+    class Gathering(Regression):
+        def test_step(self, batch):
+            self.all_gather(batch)
+            self.log("mean", batch.mean())
+
+    data = DataLoader(torch.arange(7.0), 1)
+    assert on.fitter().test(Gathering(), data, verbose=False) == [{"mean": 3}]
+
+
+def test_ranks_that_take_different_branches_get_an_error_that_names_both(on):
+    def branch(fitter):
+        if fitter.is_global_zero:
+            fitter.strategy.barrier("rank 0's own barrier")
+
+    with pytest.raises(RankError, match="rank 0's own barrier"):
+        on.fitter(max_epochs=1, callbacks={"on_window_end": branch}).fit(Regression(), loader())
+
+
+def test_one_rank_may_ask_for_a_save_within_a_window(on):
+    def save(fitter):
+        if fitter.global_rank == 1 and fitter.global_step == 2:
+            fitter.save_checkpoint("asked.ckpt")
+
+    on.fitter(max_epochs=1, callbacks={"on_train_batch_end": save}).fit(Regression(), loader(48))
+    assert torch.load("asked.ckpt", weights_only=True)["global_step"] == 2
+
+
+def test_all_ranks_know_the_one_run_folder_and_its_best_checkpoint(on):
+    saver = ModelCheckpoint(monitor="val_loss")
+    fitter = on.fitter(max_epochs=3, logger=True, callbacks=[saver])
+    fitter.fit(Regression(), loader(), loader())
+    assert len(set(gather(fitter, (fitter.log_dir, saver.best_model_path)))) == 1
+    assert [path.name for path in Path("lightning_logs").iterdir()] == ["version_0"]
+    (result,) = fitter.validate(verbose=False)
+    assert result["val_loss"] == pytest.approx(saver.best_model_score.item())
+
+
+def test_sync_batchnorm_uses_the_statistics_of_all_ranks_or_is_refused(on):
+    if on.accelerator == "cpu":
+        with pytest.raises(ValueError, match="needs GPUs"):
+            on.fitter(sync_batchnorm=True)
+        return
+    module, data = Regression(), loader(24, 3)
+    module.net = network().insert(1, nn.BatchNorm1d(8))
+    plain = copy.deepcopy(module.net)
+    on.fitter(max_epochs=1, sync_batchnorm=True).fit(module, data)
+    plain_loop([[joined(window)] for window in chunks(list(data), on.ranks)], plain)
+    assert_same_weights(module.net, plain, WITHIN)

@@ -1,0 +1,310 @@
+"""Each kind of loader goes on from its place, or says why it cannot."""
+
+import itertools
+import random
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from torch.utils import data
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from fitlib import FitDataModule, seed_everything
+from tests.conformance.noisy import SaveEverywhere
+from tests.toys import Augmented, Regression, assert_same_weights, noise, quiet_fitter, samples
+
+
+def train(build, ckpt_path=None, callbacks=(), **options):
+    seed_everything(0 if ckpt_path is None else 99, verbose=False)
+    module = Regression(dropout=0.2)
+    fitter = quiet_fitter(callbacks=list(callbacks), **{"max_epochs": 3} | options)
+    fitter.fit(module, build(), ckpt_path=ckpt_path)
+    return module
+
+
+def assert_resumes_exactly(build, every=1, callbacks=(), **options):
+    saver = SaveEverywhere(["on_train_epoch_start", "on_window_end", "on_train_epoch_end"])
+    unbroken = train(build, callbacks=callbacks, **options)
+    assert_same_weights(train(build, callbacks=[*callbacks, saver], **options), unbroken)
+    for path in saver.paths[::every]:
+        assert_same_weights(train(build, path, callbacks, **options), unbroken)
+
+
+class InPlace:
+    def __init__(self):
+        self.indices = list(range(10))
+
+    def __len__(self):
+        return 10
+
+    def __iter__(self):
+        random.shuffle(self.indices)
+        return iter(self.indices)
+
+
+class Unseeded(InPlace):
+    def __init__(self):
+        self.generator = np.random.default_rng(np.random.randint(2**31))
+
+    def __iter__(self):
+        return (int(self.generator.integers(10)) for _ in range(10))
+
+
+class Counting(InPlace):
+    passes = 0
+
+    def __iter__(self):
+        self.passes += 1
+        return iter(random.Random(self.passes).sample(range(10), 10))
+
+
+class WithState(Counting):
+    def state_dict(self):
+        return {"passes": self.passes}
+
+    def load_state_dict(self, state):
+        self.passes = state["passes"]
+
+
+class Buckets:
+    def __iter__(self):
+        order = torch.randperm(10).tolist()
+        while order:
+            size = random.randint(1, 4)
+            yield order[:size]
+            order = order[size:]
+
+    def __len__(self):
+        return 4  # as such samplers do, it guesses
+
+
+@pytest.mark.parametrize(
+    "batching",
+    [
+        lambda: {"sampler": InPlace()},
+        lambda: {"sampler": Unseeded()},
+        lambda: {"sampler": Counting()},
+        lambda: {"sampler": WithState()},
+        lambda: {"sampler": data.WeightedRandomSampler(range(1, 11), 10)},
+        lambda: {"sampler": data.DistributedSampler(range(10), 1, 0)},
+        lambda: {
+            "shuffle": True,
+            "generator": torch.Generator().manual_seed(random.getrandbits(9)),
+        },
+        lambda: {"batch_size": 1, "batch_sampler": Buckets()},
+    ],
+)
+@pytest.mark.parametrize("limit", [None, 2])
+def test_samplers(batching, limit):
+    assert_resumes_exactly(
+        lambda: DataLoader(Augmented(10), **{"batch_size": 4} | batching()),
+        limit_train_batches=limit,
+    )
+
+
+class OwnNoise(Dataset):
+    def __init__(self):
+        self.data, self.generator, self.loads = samples(10), random.Random(1), 0
+
+    def __len__(self):
+        return 10
+
+    def __getitem__(self, index):
+        self.loads += 1
+        inputs, target = self.data[index]
+        return inputs + self.generator.random(), target
+
+
+class SavedNoise(OwnNoise):
+    def state_dict(self):
+        return {"random": self.generator.getstate()}
+
+    def load_state_dict(self, state):
+        self.generator.setstate(state["random"])
+
+
+class Cursor(IterableDataset):
+    """Goes on from its position, and starts over after its end."""
+
+    def __init__(self):
+        self.data, self.position, self.loads = Augmented(10), 0, 0
+
+    def __iter__(self):
+        while self.position < 10:
+            self.position, self.loads = self.position + 1, self.loads + 1
+            yield self.data[self.position - 1]
+        self.position = 0
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.position = state["position"]
+
+
+class SizedCursor(Cursor):
+    def __len__(self):
+        return 10
+
+
+class Shuffling(IterableDataset):
+    def __init__(self):
+        self.data, self.generator = samples(10), random.Random(random.random())
+
+    def __iter__(self):
+        return (self.data[i] for i in self.generator.sample(range(10), 10))
+
+
+def noisy_batches(count=3):
+    for _ in range(count):
+        yield torch.randn(2, 4) + noise(), torch.ones(2, 1)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: list(DataLoader(samples(10), 4)),
+        lambda: noisy_batches,
+        lambda: DataLoader(data.Subset(SavedNoise(), range(9)), 4, shuffle=True),
+        lambda: DataLoader(Cursor(), 4),
+        lambda: DataLoader(Cursor(), 5),
+        lambda: DataLoader(SizedCursor(), 4),
+        lambda: DataLoader(SizedCursor(), 5),
+        lambda: DataLoader(Shuffling(), 4),
+        lambda: StatefulDataLoader(Augmented(10), 4, shuffle=True),
+        lambda: StatefulDataLoader(Cursor(), 4),
+    ],
+)
+@pytest.mark.parametrize("accumulate", [1, 3])
+def test_lists_streams_and_loaders_with_state(build, accumulate):
+    assert_resumes_exactly(build, accumulate_grad_batches=accumulate)
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.parametrize("dataset", [lambda: Augmented(10), SavedNoise, Cursor])
+def test_a_stateful_loader_with_workers(dataset, persistent):
+    def build():
+        source = dataset()
+        shuffle = None if isinstance(source, IterableDataset) else True
+        # Full batches: torchdata itself restarts a worker whose iterable ended within a batch.
+        return StatefulDataLoader(source, 5, shuffle, num_workers=2, persistent_workers=persistent)
+
+    assert_resumes_exactly(build, every=2, max_epochs=2)
+
+
+def test_an_iterator_that_lasts_many_epochs():
+    assert_resumes_exactly(lambda: noisy_batches(10**9), limit_train_batches=2)
+
+
+@pytest.mark.parametrize("build", [lambda: noisy_batches, lambda: DataLoader(Cursor(), 4)])
+def test_a_stream_that_was_read_ahead(build):
+    assert_resumes_exactly(build, callbacks=[{"on_train_batch_start": lambda f: f.is_last_batch}])
+
+
+@pytest.mark.parametrize(
+    "second", [lambda: DataLoader(Augmented(3), 2, True), lambda: noisy_batches]
+)
+def test_combined_loaders(second, monkeypatch):
+    single = Regression.loss
+    monkeypatch.setattr(Regression, "loss", lambda self, b: single(self, b[0]) + single(self, b[1]))
+    assert_resumes_exactly(lambda: [DataLoader(Augmented(9), 2, shuffle=True), second()])
+
+
+@pytest.mark.parametrize("reload", [0, 1, 2])
+def test_a_random_split_in_setup_and_loaders_that_are_rebuilt(reload):
+    class Splitting(FitDataModule):
+        def setup(self, stage):
+            self.data, _ = data.random_split(samples(20), [12, 8])
+
+        def train_dataloader(self):
+            count = 6 + self.fitter.current_epoch
+            return DataLoader(data.Subset(self.data, random.sample(range(12), count)), 3)
+
+    assert_resumes_exactly(Splitting, max_epochs=4, reload_dataloaders_every_n_epochs=reload)
+
+
+@pytest.mark.parametrize("kind", [SavedNoise, Cursor])
+def test_no_skipped_sample_is_loaded(kind):
+    saver, dataset = SaveEverywhere(["on_window_end"]), kind()
+    train(lambda: DataLoader(kind(), 2), callbacks=[saver], max_epochs=1)
+    train(lambda: DataLoader(dataset, 2), saver.paths[3], max_epochs=1)
+    assert dataset.loads == 2
+
+
+def test_a_replay_shows_a_progress_bar(capsys):
+    saver = SaveEverywhere(["on_window_end"])
+    train(lambda: noisy_batches, callbacks=[saver])
+    train(lambda: noisy_batches, saver.paths[1])
+    assert "Replaying train_dataloaders: 100%" in capsys.readouterr().out
+
+
+def test_another_batch_size_goes_on_at_the_same_sample():
+    seen = []
+
+    class Watching(Regression):
+        def training_step(self, batch):
+            seen.extend(batch.tolist())
+            return self(torch.ones(4)).sum()
+
+    first = quiet_fitter(max_steps=2)
+    first.fit(Watching(), DataLoader(range(20), 3, shuffle=True))
+    first.save_checkpoint("six.ckpt")
+    quiet_fitter(max_epochs=1).fit(Watching(), DataLoader(range(20), 4, True), ckpt_path="six.ckpt")
+    assert sorted(seen) == list(range(20))
+
+
+def test_gradients_that_the_user_is_accumulating_are_kept():
+    class ByHand(Regression):
+        automatic_optimization = False
+
+        def training_step(self, batch, batch_idx):
+            self.manual_backward(self.loss(batch))
+            if batch_idx % 2:
+                self.optimizers().step()
+                self.optimizers().zero_grad()
+
+    saver, unbroken, resumed = SaveEverywhere(["on_window_end"]), ByHand(), ByHand()
+    quiet_fitter(max_epochs=1, callbacks=[saver]).fit(unbroken, DataLoader(samples(), 4))
+    quiet_fitter(max_epochs=1).fit(resumed, DataLoader(samples(), 4), ckpt_path=saver.paths[2])
+    assert_same_weights(resumed, unbroken)
+
+
+def test_a_rate_set_in_on_train_start_replaces_the_saved_one():
+    def lower(fitter):
+        fitter.optimizers[0].param_groups[0]["lr"] = 0.0
+
+    saver = SaveEverywhere(["on_window_end"])
+    train(lambda: noisy_batches, callbacks=[saver])
+    resumed = train(lambda: noisy_batches, saver.paths[0], [{"on_train_start": lower}])
+    assert_same_weights(resumed, torch.load(saver.paths[0], weights_only=True)["state_dict"])
+
+
+class Clock:
+    """A sampler that follows something outside itself."""
+
+    ticks = itertools.count()
+
+    def __iter__(self):
+        return iter(random.Random(next(self.ticks)).sample(range(10), 10))
+
+
+@pytest.mark.parametrize(
+    ("build", "reason"),
+    [
+        (lambda: DataLoader(samples(10), 2, sampler=Clock()), "another order of samples"),
+        (lambda: DataLoader(OwnNoise(), 2), "random generator of its own"),
+        (lambda: DataLoader(SavedNoise(), 2, num_workers=1), "lives in its workers"),
+        (lambda: lambda: iter(DataLoader(samples(10), 2, sampler=Clock())), "other batches"),
+    ],
+)
+def test_what_cannot_be_exact_says_so_once_and_why(build, reason):
+    saver = SaveEverywhere(["on_window_end"])
+    train(build, callbacks=[saver])
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        train(build, saver.paths[1])
+    (message,) = [str(each.message) for each in caught if each.category is UserWarning]
+    assert "may differ from the unbroken one" in message
+    assert reason in message

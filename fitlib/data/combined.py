@@ -53,6 +53,9 @@ class CombinedFeed(Feed):
         done = self._ended or any(member.exhausted() for member in self._members)
         return self._ahead is None and done
 
+    def mark(self) -> object:
+        return [member.mark() for member in self._members]
+
     def state_dict(self) -> dict[str, Any]:
         if self._ahead is not None:
             return self._ahead[1]

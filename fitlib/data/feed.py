@@ -94,6 +94,14 @@ class Feed(ABC):
     def close(self) -> None:
         """Stop the workers."""
 
+    def next_round(self) -> tuple[int, int] | None:
+        """Count the samples of all ranks' next batches, and those ranks, if no talk is needed."""
+        return None
+
+    def mark(self) -> object:
+        """Return what must be equal on all ranks if they really share one order."""
+        return None
+
     def length(self) -> int | None:
         """Count an epoch's batches. A stream with a limit may turn out to have fewer."""
         known = [count for count in (self.full_length(), self.limit) if count is not None]
@@ -109,6 +117,15 @@ class Feed(ABC):
             return state
         self._inexact(f"{self.reading.name} is another kind of loader now, and starts anew.")
         return None
+
+
+def require_one_order(reading: Reading, marks: list[Any]) -> None:
+    if any(mark != marks[0] for mark in marks):
+        raise ValueError(
+            f"{reading.name} differs from rank to rank, so sharding it would lose samples. Build "
+            "the same loader on all ranks. If each rank has its own shard already, pass "
+            "Fitter(use_distributed_sampler=False)."
+        )
 
 
 def has_state(thing: object) -> bool:

@@ -10,7 +10,15 @@ from typing import Any, NamedTuple
 from torch.utils import data
 from torch.utils.data import DataLoader
 
-from fitlib.data.feed import Batch, Feed, Reading, has_state, layers
+from fitlib.data.feed import (
+    Batch,
+    Feed,
+    Reading,
+    count_samples,
+    has_state,
+    layers,
+    require_one_order,
+)
 from fitlib.data.order import Order, Place, is_sharded
 from fitlib.data.workers import WorkerStart, Wrapper, has_workers, rebuild, stop_workers
 from fitlib.seeds import PrivateGenerators, SideStream, derive, seed_host
@@ -28,6 +36,8 @@ class _Round(NamedTuple):
     seed: int
     lap: int
     end: Place
+    #: The indices of all the ranks that get a batch.
+    dealt: list[list[Any]]
 
 
 def _deal(
@@ -40,7 +50,7 @@ def _deal(
             if taker == rank:
                 mine = (indices, derive(seed, place.samples), lap)
             place = place.after(indices)
-        yield _Round(*mine, place)
+        yield _Round(*mine, place, [indices for indices, _ in dealt])
 
 
 class _Fetch(Wrapper, data.Dataset[Any]):
@@ -93,6 +103,7 @@ class IndexedFeed(Feed):
         self.shared = reading.shard and not is_sharded(loader)
         self._rank, self._ranks = (group.rank, group.size) if self.shared else (0, 1)
         if self._ranks > 1:
+            require_one_order(reading, group.gather(self._order.length(), "the data's length"))
             self._order.agree()
         self._place = Place()
         self._rounds: Iterator[_Round] = iter(())
@@ -130,6 +141,17 @@ class IndexedFeed(Feed):
 
     def exhausted(self, peek: bool = False) -> bool:
         return self._next is None
+
+    def next_round(self) -> tuple[int, int] | None:
+        if not self.shared or (self._fetch is not None and not self._order.batched):
+            return None
+        dealt = [] if self._next is None else self._next.dealt
+        if self._fetch is None:
+            return sum(count_samples(self._loader[index]) for (index,) in dealt), len(dealt)
+        return sum(map(len, dealt)), len(dealt)
+
+    def mark(self) -> object:
+        return (self._place, self.next_round()) if self.shared else None
 
     def state_dict(self) -> dict[str, Any]:
         stateful = self._stateful_datasets()

@@ -29,23 +29,35 @@ class Window:
 
 def next_window(feed: Feed, size: int, weigh: Callable[[Batch], float], fill: bool) -> Window:
     """Fetch up to `size` batches. With `fill`, every rank gets as many as any rank has."""
+    group = feed.reading.group
     batches: list[Batch] = []
-    while len(batches) < size and (batch := feed.take()) is not None:
+    foreseen = []
+    while len(batches) < size:
+        foreseen.append(feed.next_round() if group.size > 1 and weigh is Batch.samples else None)
+        if (batch := feed.take()) is None:
+            break
         batch.weight = weigh(batch)
         batches.append(batch)
-    weights = [batch.weight for batch in batches]
-    group = feed.reading.group
-    if group.size == 1:
-        return Window(batches, weights, [1] * len(batches), feed.exhausted())
 
+    if group.size == 1:
+        return Window(batches, [b.weight for b in batches], [1] * len(batches), feed.exhausted())
+    if foreseen[0] is None:
+        window = _ask_other_ranks(feed, batches, size)
+    else:
+        rounds = [each for each in foreseen if each is not None and each[1]]
+        window = Window(batches, [r[0] for r in rounds], [r[1] for r in rounds], feed.exhausted())
+    for position, count in enumerate(window.round_ranks if fill else ()):
+        if count < group.size:
+            _lend(feed, batches, position)
+    return window
+
+
+def _ask_other_ranks(feed: Feed, batches: list[Batch], size: int) -> Window:
     padding = [0.0] * (size - len(batches))
-    mine = [*weights, *padding, *[1.0] * len(batches), *padding, float(not feed.exhausted())]
-    *sums, unfinished = group.sum(mine, f"the next batch of {feed.reading.name}")
+    weights, present = [batch.weight for batch in batches], [1.0] * len(batches)
+    mine = [*weights, *padding, *present, *padding, float(not feed.exhausted())]
+    *sums, unfinished = feed.reading.group.sum(mine, f"the next batch of {feed.reading.name}")
     ranks = [int(count) for count in sums[size:] if count]
-    if fill:
-        for position, count in enumerate(ranks):
-            if count < group.size:
-                _lend(feed, batches, position)
     return Window(batches, sums[: len(ranks)], ranks, not unfinished)
 
 

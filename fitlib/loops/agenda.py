@@ -7,6 +7,7 @@ from datetime import timedelta
 
 from fitlib import seeds
 from fitlib.checkpoint import contents
+from fitlib.data.feed import require_one_order
 from fitlib.data.window import Window
 from fitlib.hooks import MONITORS_EPOCH_END
 from fitlib.loops import loaders, schedulers
@@ -110,7 +111,12 @@ def _agree(run: Run) -> None:
     late = isinstance(limit, timedelta) and progress.seconds >= limit.total_seconds()
     wishes = [settings.should_stop, late, run.wants_epoch_end, bool(run.waiting_saves)]
     wishes += [run.signal.number == number for number in STOP_SIGNALS]
-    stop, out_of_time, end_epoch, save, *signals = run.strategy.group.sum(wishes, "a window's end")
+    (feed,), group = run.feeds["train"], run.strategy.group
+    if group.size > 1:
+        ranks, marks = zip(*group.gather((wishes, feed.mark()), "a window's end"), strict=True)
+        require_one_order(feed.reading, list(marks))
+        wishes = [any(each) for each in zip(*ranks, strict=True)]
+    stop, out_of_time, end_epoch, save, *signals = wishes
 
     settings.should_stop, run.wants_epoch_end = bool(stop or out_of_time), False
     run.stopping = "should_stop was set" if stop else None

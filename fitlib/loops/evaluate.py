@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from fitlib.data.feed import Batch, Feed
+from fitlib.data.feed import Batch, Feed, require_one_order
 from fitlib.data.sources import empty_loader
 from fitlib.data.window import next_window, warn_if_ranks_read_the_same
 from fitlib.loops import loaders
@@ -95,6 +95,7 @@ def _run_loader(run: Run, stage: str, feed: Feed, loader_idx: int, collect: bool
             _log_rows(run, stage, rows)
         if window.last:
             break
+    require_one_order(feed.reading, run.strategy.group.gather(feed.mark(), "a loader's end"))
     return _in_order(run, collected) if collect else []
 
 

@@ -52,6 +52,9 @@ class Children:
     def __init__(self) -> None:
         self._processes: dict[int, subprocess.Popen[bytes] | _Forked] = {}
 
+    def __len__(self) -> int:
+        return len(self._processes)
+
     def rerun_script(self, first: Placement) -> None:
         """Start each as this process was started, so that nothing has to be pickled."""
         if is_interactive():

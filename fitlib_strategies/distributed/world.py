@@ -22,6 +22,8 @@ __all__ = ["GRACE_SECONDS", "RankError", "World", "listen"]
 
 #: How long a rank has to notice another's failure by itself, before it is ended.
 GRACE_SECONDS = 5.0
+#: The least time for a rank that was just started to run the script up to the Fitter's call.
+_STARTUP_SECONDS = 600.0
 
 
 class RankError(RuntimeError):
@@ -189,7 +191,8 @@ class World:
     def _meet(self, server: Any) -> Any:
         """Agree on a fresh part of the store. It may hold what ranks left before a restart."""
         place, token = self.place, uuid.uuid4().hex
-        deadline = time.monotonic() + self.timeout.total_seconds()
+        patience = max(self.timeout.total_seconds(), _STARTUP_SECONDS if self.children else 0)
+        deadline = time.monotonic() + patience
         absent = set(range(1, place.size)) if place.rank == 0 else {0}
         server.set(f"fitlib/hello/{place.rank}", token)
         while absent:
@@ -205,7 +208,7 @@ class World:
                 raise RankError(f"{cause} Every rank must reach this call of the Fitter.")
             if absent and time.monotonic() > deadline:
                 raise RankError(
-                    f"Rank {place.rank} has waited {self.timeout.total_seconds():g} s for rank(s) "
+                    f"Rank {place.rank} has waited {patience:g} s for rank(s) "
                     f"{sorted(absent)} of {place.size} to join at {place.address}:{place.port}."
                 )
             time.sleep(0.01 if absent else 0)

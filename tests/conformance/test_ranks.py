@@ -74,6 +74,14 @@ def test_the_users_own_shard_is_not_sharded_again(on):
     assert module.seen == [0, 1, 2, 3, 4]
 
 
+@pytest.mark.parametrize("call", ["fit", "predict"])
+@pytest.mark.parametrize("longer", [0, 5])
+def test_a_shard_that_fitlib_cannot_recognise_is_not_silently_sharded_again(on, call, longer):
+    own = range(on.rank, 12 + longer * on.rank, on.ranks)
+    with on.raises(ValueError, "differs from rank to rank.*use_distributed_sampler=False"):
+        getattr(on.fitter(max_epochs=1), call)(Regression(), loader(30, 1, sampler=own))
+
+
 def test_ranks_that_read_the_same_stream_are_warned(on):
     with on.warns("read the same first batch"):
         on.fitter(max_epochs=1).fit(Regression(), lambda: iter(loader()))

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from torch.utils import data
 from torch.utils.data import DataLoader
 
+from fitlib.console import warn
 from fitlib.data.feed import (
     Batch,
     Feed,
@@ -19,7 +20,7 @@ from fitlib.data.feed import (
     layers,
     require_one_order,
 )
-from fitlib.data.order import Order, Place, is_sharded
+from fitlib.data.order import Order, Place, is_sharded, samplers_of
 from fitlib.data.workers import WorkerStart, Wrapper, has_workers, rebuild, stop_workers
 from fitlib.seeds import PrivateGenerators, SideStream, derive, seed_host
 
@@ -88,6 +89,18 @@ class _Tickets:
         return ((each.indices, each.seed) for each in self.rounds if each.indices is not None)
 
 
+def _warn_of_padding(loader: Any, name: str) -> None:
+    for sampler in samplers_of(loader):
+        if isinstance(sampler, data.DistributedSampler) and sampler.total_size != len(
+            loader.dataset
+        ):
+            warn(
+                f"The DistributedSampler of {name} gives {sampler.total_size} samples in place of "
+                f"{len(loader.dataset)}, so results will be off. Leave the sampler out, "
+                "and every sample counts once."
+            )
+
+
 def _unchanged(batch: Any) -> Any:
     return batch
 
@@ -105,6 +118,8 @@ class IndexedFeed(Feed):
         if self._ranks > 1:
             require_one_order(reading, group.gather(self._order.length(), "the data's length"))
             self._order.agree()
+        elif not reading.training:
+            _warn_of_padding(loader, reading.name)
         self._place = Place()
         self._rounds: Iterator[_Round] = iter(())
         self._next: _Round | None = None

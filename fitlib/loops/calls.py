@@ -1,5 +1,6 @@
 """`fit`, `validate`, `test` and `predict`, as each rank runs them."""
 
+import dataclasses
 import time
 from typing import Any
 
@@ -93,10 +94,11 @@ def run_evaluation(
 
 
 def _reset(run: Run, resuming: bool) -> None:
-    """A second `fit` counts on from the first, in a new epoch."""
-    if resuming or run.frozen is None:
-        run.progress = Progress()
-    run.progress.agenda, run.progress.loaded_in_epoch = [], run.progress.epoch
+    """A second `fit` counts on from the first. An epoch that was interrupted begins again."""
+    done = Progress() if resuming else run.progress
+    run.progress = dataclasses.replace(
+        done, batches=0, in_epoch=False, data_ended=False, agenda=[], loaded_in_epoch=done.epoch
+    )
     run.nonfinite, run.frozen, run.waiting_saves = NonFiniteWatch(), None, []
     run.fitter.should_stop, run.stopping, run.busy_with = False, None, None
     run.metrics.clear()

@@ -82,6 +82,12 @@ def test_a_shard_that_fitlib_cannot_recognise_is_not_silently_sharded_again(on, 
         getattr(on.fitter(max_epochs=1), call)(Regression(), loader(30, 1, sampler=own))
 
 
+def test_evaluating_on_a_sampler_that_pads_is_warned_of(on):
+    padded = loader(7, 2, sampler=DistributedSampler(range(7), on.ranks, on.rank))
+    with on.warns("samples in place of 7"):
+        on.fitter().test(Regression(), padded, verbose=False)
+
+
 def test_ranks_that_read_the_same_stream_are_warned(on):
     with on.warns("read the same first batch"):
         on.fitter(max_epochs=1).fit(Regression(), lambda: iter(loader()))

@@ -32,6 +32,8 @@ class Strategy:
     lockstep = False
     #: Whether batch norm is to use the statistics of all ranks. Set before `configure`.
     sync_batchnorm = False
+    #: Whether evaluation may use `torch.inference_mode`. If not, it uses `torch.no_grad`.
+    inference_mode = True
 
     def __init__(self) -> None:
         self.root_device = torch.device("cpu")
@@ -80,14 +82,23 @@ class Strategy:
         with self.precision_plugin.forward_context(self.root_device):
             return step(*args)
 
-    def backward(self, loss: Tensor, propagate: Callable[[Tensor], None], final: bool) -> None:
-        """Add to this rank's gradients, usually as `propagate(loss)`.
+    def backward(
+        self,
+        loss: Tensor,
+        propagate: Callable[..., None],
+        final: bool,
+        only: Sequence[Tensor] | None = None,
+    ) -> None:
+        """Add to this rank's gradients, or `only` to those of some parameters.
 
         The loss is weighted so that the mean across ranks is the right gradient. `final` promises
         that `sync_gradients` of all the optimizer's parameters comes next, so it may begin now.
         Unless `lockstep` is set, ranks call this as often as they have losses.
         """
-        propagate(loss)
+        propagate(loss) if only is None else propagate(loss, inputs=only)
+
+    def skip_backward(self) -> None:
+        """Take the place of `backward` after an automatic step that gave no loss, in `lockstep`."""
 
     def sync_gradients(self, parameters: Sequence[Tensor], weight: float) -> float:
         """Average the gradients across ranks, and return the sum of the ranks' `weight`."""

@@ -94,12 +94,18 @@ class DDPStrategy(ParallelStrategy):
         self._forget_module()
         super().teardown(module)
 
-    def backward(self, loss: Tensor, propagate: Callable[[Tensor], None], final: bool) -> None:
+    def backward(
+        self,
+        loss: Tensor,
+        propagate: Callable[..., None],
+        final: bool,
+        only: Sequence[Tensor] | None = None,
+    ) -> None:
         if final and self._overlapped:
             with self._reducer(_parameters(self._overlapped)).overlapping():
                 propagate(loss)
         else:
-            propagate(loss)
+            super().backward(loss, propagate, final, only)
 
     def sync_gradients(self, parameters: Sequence[Tensor], weight: float) -> float:
         if not self._overlapped:  # nothing has left yet, so send only what any rank has

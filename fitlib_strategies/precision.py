@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -17,6 +17,8 @@ __all__ = ["DoublePrecision", "HalfPrecision", "MixedPrecision", "Precision", "p
 
 _UNCHANGED = contextlib.nullcontext()
 _SMALLEST_SCALE = 2.0**-14
+#: Multiplies some parameters' gradients, wherever a strategy keeps them.
+_Multiply = Callable[[Sequence[Tensor], float], None]
 
 
 class Precision:
@@ -46,15 +48,19 @@ class Precision:
         """Return the loss to call backward on."""
         return loss if self.loss_scale is None else loss * self.loss_scale
 
-    def unscale(self, parameters: Iterable[Tensor]) -> None:
+    def unscale(
+        self, parameters: Sequence[Tensor], multiply: _Multiply = gradients.multiply
+    ) -> None:
         """Turn the gradients of a scaled loss into those of the loss."""
         if self.loss_scale is not None:
-            gradients.multiply(parameters, 1 / self.loss_scale)
+            multiply(parameters, 1 / self.loss_scale)
 
-    def rescale(self, parameters: Iterable[Tensor]) -> None:
+    def rescale(
+        self, parameters: Sequence[Tensor], multiply: _Multiply = gradients.multiply
+    ) -> None:
         """Undo `unscale`, so that another scaled backward pass can add to the gradients."""
         if self.loss_scale is not None:
-            gradients.multiply(parameters, self.loss_scale)
+            multiply(parameters, self.loss_scale)
 
     def update_scale(self, overflow: bool) -> None:
         """Adapt the scale. Called after each window that tried a step, if there is a scale."""

@@ -47,6 +47,8 @@ class AutomaticOptimization(Optimization):
                 f'training_step returned a dict with the keys {list(outputs)}, but no "loss".'
             )
         if outputs.get("loss") is None:
+            if run.lockstep:
+                run.strategy.skip_backward()
             return outputs
         loss = check_loss(outputs["loss"], "training_step returned")
         outputs["loss"] = loss.detach()
@@ -93,7 +95,7 @@ class AutomaticOptimization(Optimization):
         if not (contributed := self._sync()):
             return False
         parameters = parameters_of(self._optimizer)
-        self.run.strategy.precision_plugin.unscale(parameters)
+        self.run.strategy.precision_plugin.unscale(parameters, self.run.strategy.scale_gradients)
         self._correct_for_skips(parameters, contributed)
         return self._prepare_step(self._optimizer, [loss for loss, _ in self._losses], clip=True)
 

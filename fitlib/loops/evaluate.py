@@ -144,6 +144,6 @@ def _in_stage(run: Run, stage: str, word: str) -> Iterator[None]:
 
 def _without_gradients(run: Run) -> contextlib.AbstractContextManager[Any]:
     # A tensor that validation caches in inference mode could not be used for training.
-    if run.state.fn != "fit" and run.fitter.inference_mode:
+    if run.state.fn != "fit" and run.fitter.inference_mode and run.strategy.inference_mode:
         return torch.inference_mode()
     return torch.no_grad()

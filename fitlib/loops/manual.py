@@ -1,6 +1,7 @@
 """Manual optimization: `training_step` decides what is minimized, and by which optimizer."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -73,14 +74,13 @@ class ManualOptimization(Optimization):
         if not parameters:
             raise ValueError("minimize got an optimizer whose parameters are all frozen.")
 
-        def propagate(scaled: Tensor) -> None:
-            self.run.module.backward(scaled, inputs=parameters, retain_graph=retain_graph)
-
+        propagate = functools.partial(self.run.module.backward, retain_graph=retain_graph)
         pending = self._pending.setdefault(optimizer, _Pending())
         with self._outside_autocast():
             if batch.weight or self.run.lockstep:
+                share = self._share(batch, self.window.weight)
                 with self._scaled(parameters):
-                    self._backward(loss, self._share(batch, self.window.weight), propagate)
+                    self._backward(loss, share, propagate, only=parameters)
                 self._after_backward()
             if batch.weight:
                 pending.weights[self.position] = batch.weight
@@ -99,9 +99,15 @@ class ManualOptimization(Optimization):
         parameters = [
             p for p in dict.fromkeys([*run.module.parameters(), *owned]) if p.requires_grad
         ]
+        inputs = kwargs.pop("inputs", None)
+        only = None if inputs is None else [inputs] if isinstance(inputs, Tensor) else list(inputs)
+
+        def propagate(scaled: Tensor, **options: Any) -> None:
+            run.module.backward(scaled, *args, **kwargs, **options)
+
         with self._outside_autocast():
             with self._scaled(parameters):
-                self._backward(loss, share, lambda t: run.module.backward(t, *args, **kwargs))
+                self._backward(loss, share, propagate, only=only)
                 run.strategy.sync_gradients(parameters, batch.weight)
             self._after_backward()
         self._synced = True
@@ -196,7 +202,7 @@ class ManualOptimization(Optimization):
 
     @contextlib.contextmanager
     def _scaled(self, parameters: Sequence[Tensor]) -> Iterator[None]:
-        precision = self.run.strategy.precision_plugin
-        precision.rescale(parameters)
+        strategy = self.run.strategy
+        strategy.precision_plugin.rescale(parameters, strategy.scale_gradients)
         yield
-        precision.unscale(parameters)
+        strategy.precision_plugin.unscale(parameters, strategy.scale_gradients)

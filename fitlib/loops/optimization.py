@@ -137,7 +137,12 @@ class Optimization(ABC):
         return batch.weight * self.run.strategy.group.size / total if batch.weight else 0.0
 
     def _backward(
-        self, loss: Tensor, share: float, propagate: Callable[[Tensor], None], final: bool = False
+        self,
+        loss: Tensor,
+        share: float,
+        propagate: Callable[..., None],
+        final: bool = False,
+        only: Sequence[Tensor] | None = None,
     ) -> None:
         run = self.run
         if share:
@@ -145,7 +150,7 @@ class Optimization(ABC):
         scaled = run.strategy.precision_plugin.scale(loss if share == 1 else loss * share)
         if not self.window.batches[self.position].filler:
             run.hooks.call("on_before_backward", scaled)
-        run.strategy.backward(scaled, propagate, final)
+        run.strategy.backward(scaled, propagate, final, only)
 
     def _after_backward(self) -> None:
         if not self.window.batches[self.position].filler:

@@ -152,6 +152,19 @@ def test_a_second_fit_counts_on():
     assert (fitter.current_epoch, fitter.global_step, len(module.seen["train"])) == (3, 12, 12)
 
 
+def test_a_fit_after_an_error_keeps_its_count_and_begins_that_epoch_again():
+    def fail_once(fitter):
+        if len(module.seen["train"]) == 6:
+            raise KeyError("once")
+
+    module, fitter = Counting(), quiet_fitter(max_epochs=2, callbacks={"on_window_end": fail_once})
+    with pytest.raises(KeyError):
+        fitter.fit(module, loader())
+    fitter.fit(module, loader())
+    assert (fitter.current_epoch, fitter.global_step) == (2, 10)
+    assert torch.equal(torch.cat(module.seen["train"][6:]), torch.cat(module.seen["train"][:4]))
+
+
 def test_fast_dev_run_touches_every_stage_and_writes_nothing():
     class UsesLogger(Counting):
         def on_train_start(self):

@@ -12,6 +12,7 @@ from fitlib.callbacks import monitoring
 from fitlib.console import say
 from fitlib.module import FitModule
 from fitlib.settings import check_count
+from fitlib_strategies.cluster import precompiling
 
 if TYPE_CHECKING:
     from fitlib.fitter import Fitter
@@ -103,7 +104,7 @@ class EarlyStopping(Callback):
     def _check(self, fitter: Fitter) -> None:
         values = fitter.reduced_metrics()
         score = monitoring.read_monitor(fitter, self, self.monitor, values, self.strict)
-        if score is None or fitter.fast_dev_run:
+        if score is None or fitter.fast_dev_run or precompiling():
             return
         self._latest = score
         if self._badness(score) < self._badness(float(self.best_score)) - self.min_delta:

@@ -4,7 +4,7 @@ import os
 import re
 from dataclasses import dataclass
 
-__all__ = ["LOOPBACK", "Placement", "launched_placement", "node_placement"]
+__all__ = ["LOOPBACK", "Placement", "launched_placement", "node_placement", "precompiling"]
 
 LOOPBACK = "127.0.0.1"
 _INTERACTIVE_STEP = "4294967290"
@@ -82,6 +82,14 @@ def node_placement(processes: int, num_nodes: int) -> Placement:
         raise ValueError(f"NODE_RANK={node} must be below num_nodes={num_nodes}.")
     address, port = os.environ["MASTER_ADDR"], _number("MASTER_PORT")
     return Placement(node * processes, processes * num_nodes, 0, processes, node, address, port)
+
+
+def precompiling() -> bool:
+    """Whether `neuron_parallel_compile` runs the script only to collect its graphs.
+
+    Every value from the device is zero then, so nothing may be saved, tracked or decided on.
+    """
+    return os.environ.get("NEURON_EXTRACT_GRAPHS_ONLY", "0") not in ("", "0")
 
 
 def first_host(hosts: str) -> str:

@@ -1,0 +1,24 @@
+"""Read scalars from a device."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from fitlib_strategies.xla import runtime
+
+__all__ = ["is_traced", "read_numbers"]
+
+
+def is_traced(value: object) -> bool:
+    """Whether arithmetic on this value is compiled, anew for each shape or sequence of operators.
+
+    The loops' bookkeeping only keeps such scalars, and does its sums after `read_numbers`.
+    """
+    return isinstance(value, Tensor) and value.device.type == "xla"
+
+
+def read_numbers(values: Sequence[Tensor | float]) -> list[float]:
+    """Wait for the device, and return the scalars as floats."""
+    traced = [value for value in values if isinstance(value, Tensor) and is_traced(value)]
+    fetched = iter(runtime.to_host(traced) if traced else ())
+    return [float(next(fetched) if is_traced(value) else value) for value in values]

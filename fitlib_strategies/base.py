@@ -134,6 +134,10 @@ class Strategy:
 
     # State. What goes in and comes out is whole and named as in the user's own module.
 
+    def whole(self, parameter: Tensor) -> Tensor:
+        """Return a parameter's full value, to read. Where it is sharded, this gathers a copy."""
+        return parameter.detach()
+
     def module_state(self, module: nn.Module) -> dict[str, Any]:
         return module.state_dict()
 

@@ -30,15 +30,20 @@ def pytest_generate_tests(metafunc):
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem):
     target = pyfuncitem.funcargs.get("on")
-    if target is None or target.ranks == 1:
+    if target is None:
+        return None
+    case = pyfuncitem.name.replace(f"{target}-", "").replace(f"-{target}", "")
+    refusal = target.refusal(case)
+    if target.ranks == 1 and refusal is None and not target.environment:
         return None
     module = ".".join(Path(pyfuncitem.path).relative_to(ROOT).with_suffix("").parts)
     names = inspect.signature(pyfuncitem.obj).parameters
     arguments = {name: pyfuncitem.funcargs[name] for name in names}
-    if str(target) not in _pools:
-        _pools[str(target)] = Pool(target.ranks)
-    if failures := _pools[str(target)].run(module, pyfuncitem.originalname, arguments):
-        _pools.pop(str(target)).close()  # its ranks may be out of step
+    key = (target.ranks, target.accelerator, *target.environment.items())
+    if key not in _pools:
+        _pools[key] = Pool(target.ranks, target.environment)
+    if failures := _pools[key].run(module, pyfuncitem.originalname, arguments, refusal):
+        _pools.pop(key).close()  # its ranks may be out of step
         pytest.fail("\n".join(failures), pytrace=False)
     return True
 

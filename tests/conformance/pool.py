@@ -8,9 +8,11 @@ import sys
 import time
 import traceback
 import warnings
+from contextlib import nullcontext
 from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
 
+import pytest
 import torch
 
 ROOT = Path(__file__).parents[2]
@@ -23,9 +25,10 @@ def free_port():
 
 
 class Pool:
-    def __init__(self, ranks):
+    def __init__(self, ranks, environment=()):
         self.processes, self.pipes = [], []
         shared = {"WORLD_SIZE": ranks, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+        shared |= dict(environment)
         for rank in range(ranks):
             mine, theirs = Pipe()
             variables = shared | {"RANK": rank, "LOCAL_RANK": rank, "OMP_NUM_THREADS": 1}
@@ -40,10 +43,10 @@ class Pool:
             theirs.close()
             self.pipes.append(mine)
 
-    def run(self, module, function, arguments):
+    def run(self, module, function, arguments, refusal=None):
         """Return what went wrong on each rank, which is nothing if the test has passed."""
         for pipe in self.pipes:
-            pipe.send((module, function, arguments, os.getcwd()))
+            pipe.send((module, function, arguments, refusal, os.getcwd()))
         failures, waiting, deadline = [], list(self.pipes), time.monotonic() + TIME_LIMIT
         while waiting and (ready := wait(waiting, max(deadline - time.monotonic(), 0))):
             for pipe in ready:
@@ -68,13 +71,15 @@ def serve(pipe):
     warnings.filterwarnings("ignore", "This DataLoader will create")
     while True:
         try:
-            module, function, arguments, folder = pipe.recv()
+            module, function, arguments, refusal, folder = pipe.recv()
         except EOFError:
             return
         try:
             os.chdir(folder)
             torch.manual_seed(0)
-            getattr(importlib.import_module(module), function)(**arguments)
+            refused = pytest.raises(Exception, match=refusal) if refusal else nullcontext()
+            with refused:
+                getattr(importlib.import_module(module), function)(**arguments)
             pipe.send(None)
         except BaseException:
             pipe.send(traceback.format_exc())

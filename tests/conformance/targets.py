@@ -16,6 +16,10 @@ class Target:
     ranks: int = 1
     accelerator: str = "cpu"
     options: dict = field(default_factory=dict)
+    #: Variables that its ranks need from their start.
+    environment: dict = field(default_factory=dict)
+    #: What it refuses: the start of a test's name, or "name[case", and the words of the error.
+    refuses: dict = field(default_factory=dict)
 
     def __str__(self):
         return f"{self.strategy}-{self.accelerator}x{self.ranks}"
@@ -31,6 +35,12 @@ class Target:
     def raises(self, kind, match):
         """A rank that hears of the error before it meets it raises a RankError that quotes it."""
         return pytest.raises(kind if self.ranks == 1 else (kind, RankError), match=match)
+
+    def refusal(self, test):
+        """Return the words of the error that this test must end in, or None if it must pass."""
+        return next(
+            (words for start, words in self.refuses.items() if test.startswith(start)), None
+        )
 
     def warns(self, match):
         return (

@@ -17,6 +17,7 @@ from fitlib.console import warn
 from fitlib.data.feed import count_samples
 from fitlib.hparams import HasHyperparameters
 from fitlib.module_hooks import DataHooks, ModuleHooks
+from fitlib.optimizers import clear_gradients
 from fitlib_strategies.ranks import process_rank
 from fitlib_strategies.storage import Location
 
@@ -146,7 +147,7 @@ class FitModule(ModuleHooks, DataHooks, HasHyperparameters):
 
     def optimizer_zero_grad(self, epoch: int, batch_idx: int, optimizer: Optimizer) -> None:
         """Clear the gradients before a window."""
-        optimizer.zero_grad()
+        clear_gradients(optimizer)
 
     def lr_scheduler_step(self, scheduler: Any, metric: Any) -> None:
         """Step a scheduler. `metric` is the monitored value, or None."""

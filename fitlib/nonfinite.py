@@ -1,5 +1,6 @@
 """Notice a loss or gradient that is not finite, without waiting for the device."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -23,24 +24,22 @@ class NonFiniteWatch:
 
     def __init__(self) -> None:
         self._values: list[Tensor] = []
-        self._places: list[tuple[int, int, int, int]] = []
+        #: Four numbers for each value: its step, epoch, batch and kind.
+        self._places: list[int] = []
         #: The place of the first bad value among those folded so far, or -1s. On the device.
         self._first: Tensor | None = None
         self._error: str | None = None
 
     def add(self, kind: str, value: Tensor, step: int, epoch: int, batch: int) -> None:
         self._values.append(value)
-        self._places.append((step, epoch, batch, _KINDS.index(kind)))
+        self._places += (step, epoch, batch, _KINDS.index(kind))
         if len(self._values) >= _FOLD_AT:
             self._fold()
 
     def check(self, group: Group) -> None:
         """Raise on all ranks if any has seen a bad value. Once it has raised, it always will."""
         if self._error is None:
-            self._fold()
-            mine = [-1] if self._first is None else self._first.tolist()
-            self._first = None
-            places = enumerate(group.gather(mine, "the check for non-finite values"))
+            places = enumerate(group.gather(self._read(), "the check for non-finite values"))
             found = [(place[0], place[3], rank, place) for rank, place in places if place[0] >= 0]
             if not found:
                 return
@@ -54,13 +53,26 @@ class NonFiniteWatch:
             )
         raise FloatingPointError(self._error)
 
+    def _read(self) -> list[int]:
+        """Return the place of the first bad value since the last read, or [-1]."""
+        first: list[int] = [-1] if self._first is None else self._first.tolist()
+        if first[0] < 0 and self._values:
+            finite = list(map(math.isfinite, self._stacked().tolist()))
+            if not all(finite):
+                first = self._places[4 * finite.index(False) :][:4]
+        self._first, self._values, self._places = None, [], []
+        return first
+
+    def _stacked(self) -> Tensor:
+        try:
+            return torch.stack(self._values)
+        except RuntimeError:  # they lie on several devices
+            return torch.stack([value.to(self._values[-1].device) for value in self._values])
+
     def _fold(self) -> None:
-        if not self._values:
-            return
-        device = self._values[-1].device
-        bad = ~torch.stack([value.to(device) for value in self._values]).isfinite()
-        places = torch.tensor(self._places, device=device)
-        first = places.index_select(0, bad.int().argmax().reshape(1))[0]
+        bad = ~self._stacked().isfinite()
+        places = torch.tensor(self._places, device="cpu").to(bad.device, non_blocking=bad.is_cuda)
+        first = places.view(-1, 4).index_select(0, bad.int().argmax().reshape(1))[0]
         first = torch.where(bad.any(), first, -1)
         if self._first is not None:
             first = torch.where(self._first[0] >= 0, self._first, first)

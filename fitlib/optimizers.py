@@ -12,7 +12,7 @@ from fitlib.console import warn
 from fitlib.settings import check_count
 from fitlib_strategies.advice import did_you_mean, unknown_choice
 
-__all__ = ["SchedulerConfig", "parameters_of", "read_configuration"]
+__all__ = ["SchedulerConfig", "clear_gradients", "parameters_of", "read_configuration"]
 
 
 @dataclass
@@ -30,6 +30,16 @@ class SchedulerConfig:
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def clear_gradients(optimizer: Optimizer) -> None:
+    """Do as `zero_grad` does. For a small model, its profiler mark costs more than its work."""
+    if getattr(optimizer.zero_grad, "__func__", None) is not Optimizer.zero_grad:
+        optimizer.zero_grad()
+        return
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            parameter.grad = None
 
 
 def read_configuration(

@@ -29,10 +29,12 @@ def total_norm(parameters: Iterable[Tensor]) -> Tensor | None:
     if not gradients:
         return None
     if all(grad.dtype in _HALF for grad in gradients):  # their squares would overflow
-        norms = list(torch._foreach_norm(gradients, 2, dtype=torch.float32))
+        norms = torch._foreach_norm(gradients, 2, dtype=torch.float32)
     else:
-        norms = list(torch._foreach_norm(gradients, 2))
-    device = norms[0].device
-    norms = [norm if norm.device == device else norm.to(device) for norm in norms]
-    total: Tensor = torch.linalg.vector_norm(torch.stack(norms))
+        norms = torch._foreach_norm(gradients)
+    try:
+        stacked = torch.stack(norms)
+    except RuntimeError:  # the module is spread over several devices
+        stacked = torch.stack([norm.to(norms[0].device) for norm in norms])
+    total: Tensor = torch.linalg.vector_norm(stacked)
     return total

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 import inspect
+import operator
 from collections import UserList, deque
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from types import SimpleNamespace
@@ -12,11 +13,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-__all__ = ["map_tensors", "move_to_device", "tensors_in"]
+__all__ = ["is_flat", "map_tensors", "move_to_device", "tensors_in"]
+
+_ONLY_TENSORS = frozenset([Tensor])
+_CPU, _is_cpu = torch.device("cpu"), operator.attrgetter("is_cpu")
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
     """Yield every tensor in nested mappings, sequences, dataclasses and namespaces."""
+    return iter(value) if is_flat(value) else _tensors_in(value)
+
+
+def is_flat(value: Any) -> bool:
+    """Whether it is a plain list or tuple of plain tensors, as most batches are."""
+    return type(value) in (list, tuple) and _ONLY_TENSORS.issuperset(map(type, value))
+
+
+def _tensors_in(value: Any) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         yield value
     elif isinstance(value, Mapping):
@@ -38,6 +51,8 @@ def map_tensors(value: Any, change: Callable[[Tensor], Any]) -> Any:
 
 def move_to_device(value: Any, device: torch.device) -> Any:
     """Move tensors, and objects with a `to` method, without waiting where that is safe."""
+    if device == _CPU and is_flat(value) and all(map(_is_cpu, value)):
+        return value[:]
     # A copy to the host must be awaited, and MPS may read the source after it was freed.
     non_blocking = device.type not in ("cpu", "mps")
 

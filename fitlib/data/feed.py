@@ -30,7 +30,7 @@ class Batch:
 
 def count_samples(data: Any) -> int:
     """Return the leading dimension that all tensors share, or else 1."""
-    sizes = {tensor.shape[0] for tensor in tensors_in(data) if tensor.dim() > 0}
+    sizes = {shape[0] for tensor in tensors_in(data) if (shape := tensor.shape)}
     return sizes.pop() if len(sizes) == 1 else 1
 
 

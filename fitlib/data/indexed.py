@@ -27,6 +27,7 @@ from fitlib.seeds import PrivateGenerators, SideStream, derive, seed_host
 __all__ = ["IndexedFeed"]
 
 _DRAW_NOTHING = (list, data.TensorDataset, data.Subset, data.ConcatDataset)
+_Ticket = tuple[list[Any], tuple[int, int]]
 
 
 class _Round(NamedTuple):
@@ -34,7 +35,8 @@ class _Round(NamedTuple):
 
     #: This rank's. The last round of an epoch may not reach every rank.
     indices: list[Any] | None
-    seed: int
+    #: The epoch's seed and the batch's place in it, from which the batch's own seed is derived.
+    seed: tuple[int, int]
     lap: int
     end: Place
     #: The indices of all the ranks that get a batch.
@@ -45,11 +47,15 @@ def _deal(
     order: Iterator[tuple[list[Any], int]], place: Place, seed: int, rank: int, ranks: int
 ) -> Iterator[_Round]:
     """Deal out an order. A batch's seed depends on its place alone, not on who loads it."""
+    if ranks == 1:
+        for indices, lap in order:
+            start, place = place.samples, place.after(indices)
+            yield _Round(indices, (seed, start), lap, place, [indices])
     while dealt := list(itertools.islice(order, ranks)):
-        mine: tuple[list[Any] | None, int, int] = (None, 0, 0)
+        mine: tuple[list[Any] | None, tuple[int, int], int] = (None, (0, 0), 0)
         for taker, (indices, lap) in enumerate(dealt):
             if taker == rank:
-                mine = (indices, derive(seed, place.samples), lap)
+                mine = (indices, (seed, place.samples), lap)
             place = place.after(indices)
         yield _Round(*mine, place, [indices for indices, _ in dealt])
 
@@ -62,14 +68,14 @@ class _Fetch(Wrapper, data.Dataset[Any]):
         self.collate: Callable[[Any], Any] = loader.collate_fn
         self.batched = loader.batch_sampler is not None
         self.random = not (
-            self.collate is data.default_collate
+            self.collate in (data.default_collate, data.default_convert)
             and all(type(layer) in _DRAW_NOTHING for layer in layers(self.dataset))
         )
 
-    def __getitem__(self, ticket: tuple[list[Any], int]) -> Any:
+    def __getitem__(self, ticket: _Ticket) -> Any:
         indices, seed = ticket
         if self.random:
-            seed_host(seed)
+            seed_host(derive(*seed))
         try:
             if not self.batched:
                 return self.collate(self.dataset[indices[0]])
@@ -85,7 +91,7 @@ class _Tickets:
 
     rounds: Iterator[_Round] = iter(())
 
-    def __iter__(self) -> Iterator[tuple[list[Any], int]]:
+    def __iter__(self) -> Iterator[_Ticket]:
         return ((each.indices, each.seed) for each in self.rounds if each.indices is not None)
 
 
@@ -130,6 +136,7 @@ class IndexedFeed(Feed):
         self._workers = WorkerStart(loader, reading.training) if has_workers(loader) else None
         draws = self._fetch is not None and self._fetch.random
         self._stream = SideStream(0) if draws else contextlib.nullcontext()
+        self._direct = is_loader and not (draws or self._workers or loader.pin_memory)
         self._tickets = _Tickets()
         self._rebuilt: DataLoader[Any] | None = None
         self._loaded: Iterator[Any] | None = None
@@ -240,9 +247,11 @@ class IndexedFeed(Feed):
             self._rounds, self._tickets.rounds = itertools.tee(self._rounds)
         self._next = next(self._rounds, None)
 
-    def _load(self, indices: list[Any], seed: int) -> Any:
+    def _load(self, indices: list[Any], seed: tuple[int, int]) -> Any:
         if self._fetch is None:
             return self._loader[indices[0]]
+        if self._direct:
+            return self._fetch[indices, seed]
         with self._stream:
             if self._workers is None and not self._loader.pin_memory:
                 return self._fetch[indices, seed]

@@ -52,12 +52,17 @@ def plan_epoch_start(run: Run) -> None:
 def plan_window_end(run: Run, window: Window) -> None:
     if run.progress.windows % run.fitter.log_every_n_steps == 0:
         plan(run, "log_steps")
-    plan(run, "on_window_end", "agree")
-    due = _passed_interval(run, len(window.round_weights))
+    run.progress.agenda += _after_every_window(*run.hooks.receivers["on_window_end"])
+    due = bool(run.feeds["val"]) and _passed_interval(run, len(window.round_weights))
     if window.last:
         plan_epoch_end(run, due)
     elif due:
         plan(run, "validate", "agree")
+
+
+@functools.lru_cache(maxsize=1)
+def _after_every_window(*receivers: str) -> tuple[Task, ...]:
+    return (*(Task("on_window_end", key) for key in receivers), Task("agree"))
 
 
 def plan_epoch_end(run: Run, validation_due: bool = False) -> None:
@@ -110,8 +115,11 @@ def _agree(run: Run) -> None:
     limit = settings.max_time
     late = isinstance(limit, timedelta) and progress.seconds >= limit.total_seconds()
     wishes = [settings.should_stop, late, run.wants_epoch_end, bool(run.waiting_saves)]
-    wishes += [run.signal.number == number for number in STOP_SIGNALS]
     (feed,), group = run.feeds["train"], run.strategy.group
+    if group.size == 1 and not (any(wishes) or run.signal.number):
+        run.stopping = None
+        return
+    wishes += [run.signal.number == number for number in STOP_SIGNALS]
     if group.size > 1:
         ranks, marks = zip(*group.gather((wishes, feed.mark()), "a window's end"), strict=True)
         require_one_order(feed.reading, list(marks))

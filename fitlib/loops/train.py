@@ -90,7 +90,8 @@ def train_window(run: Run, optimization: Optimization, window: Window) -> None:
     if optimization.end_window():
         progress.global_step += 1
         progress.updated_in_epoch = progress.epoch
-        schedulers.step(run, "step")
+        if run.schedulers:
+            schedulers.step(run, "step")
     progress.windows += 1
     progress.batches += len(window.round_weights)
     progress.total_batches += len(window.round_weights)

@@ -235,8 +235,7 @@ def _as_meter(step: _Step) -> Meter:
 def _checked(name: str, value: Any) -> Value:
     """Return a number, or a scalar tensor that later changes to the original cannot reach."""
     if isinstance(value, Tensor) and value.numel() == 1 and not value.is_complex():
-        value = value.detach()
-        value = value if value.dim() == 0 else value.reshape(())
+        value = value.detach() if value.dim() == 0 else value.detach().reshape(())
         kept: Tensor = value.clone() if value.is_floating_point() else value.float()
         return kept
     if isinstance(value, (numbers.Real, np.bool_)):

@@ -1,0 +1,68 @@
+"""Batches of a number of tokens, in place of a number of samples."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+from torch.utils.data import Sampler
+
+from fitlib.settings import check_count
+
+__all__ = ["TokenBatchSampler"]
+
+
+class TokenBatchSampler(Sampler[list[int]]):
+    """A `batch_sampler` whose batches hold at most `max_tokens` tokens, padding included.
+
+    `lengths` has a number for each sample, or several, of which the largest counts. Samples of
+    like length go together. Every epoch has the same number of batches. With `shuffle`, the
+    batches come in a new order, and samples of equal length meet in new ones. Without it, they
+    go from the longest to the shortest, or with `sort=False` stay in the data set's order.
+    """
+
+    def __init__(
+        self,
+        lengths: Sequence[int] | Sequence[Sequence[int]] | Tensor,
+        max_tokens: int,
+        shuffle: bool = True,
+        *,
+        max_samples: int | None = None,
+        sort: bool = True,
+    ) -> None:
+        check_count("max_tokens", max_tokens, 1)
+        if max_samples is not None:
+            check_count("max_samples", max_samples, 1)
+        sizes = torch.as_tensor(lengths, device="cpu")
+        if sizes.numel() == 0 or sizes.is_floating_point() or sizes.dim() == 0 or sizes.min() < 0:
+            raise ValueError("lengths must have a count of tokens for each sample.")
+        sizes = sizes.reshape(len(sizes), -1).amax(1).clamp(min=1)
+        if (longest := int(sizes.max())) > max_tokens:
+            raise ValueError(
+                f"Sample {int(sizes.argmax())} has {longest} tokens, which is more than "
+                f"max_tokens={max_tokens}. Raise that, or shorten or drop such samples."
+            )
+        self._lengths, self._shuffle, self._sort = sizes, shuffle, sort
+
+        self._counts = [0]
+        width = 0
+        for length in (sizes.sort(descending=True).values if sort else sizes).tolist():
+            count, width = self._counts[-1], max(width, length)
+            if (count + 1) * width > max_tokens or count == max_samples:
+                self._counts.append(0)
+                width = length
+            self._counts[-1] += 1
+
+    def __len__(self) -> int:
+        return len(self._counts)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        order = self._order(len(self._lengths), self._shuffle and self._sort)
+        if self._sort:
+            order = order[self._lengths[order].argsort(descending=True, stable=True)]
+        batches = order.split(self._counts)
+        return (batches[i].tolist() for i in self._order(len(batches), self._shuffle).tolist())
+
+    @staticmethod
+    def _order(count: int, shuffled: bool) -> Tensor:
+        # From torch's global generator, which the Fitter seeds for each epoch.
+        return (torch.randperm if shuffled else torch.arange)(count, device="cpu")

@@ -11,6 +11,9 @@ from fitlib_strategies.hardware import Hardware
 from fitlib_strategies.precision import DoublePrecision, HalfPrecision, MixedPrecision, Precision
 from fitlib_strategies.registry import available_strategies, register_strategy
 from fitlib_strategies.single_device import SingleDeviceStrategy
+from fitlib_strategies.xla.neuron import NeuronStrategy
+from fitlib_strategies.xla.spmd import XLASPMDStrategy
+from fitlib_strategies.xla.strategy import XLAStrategy
 
 __all__ = [
     "AsyncCheckpointIO",
@@ -23,11 +26,14 @@ __all__ = [
     "HalfPrecision",
     "Hardware",
     "MixedPrecision",
+    "NeuronStrategy",
     "Precision",
     "RankError",
     "SingleDeviceStrategy",
     "Strategy",
     "TorchCheckpointIO",
+    "XLASPMDStrategy",
+    "XLAStrategy",
     "available_strategies",
     "register_strategy",
 ]

@@ -9,6 +9,9 @@ from fitlib_strategies.advice import unknown_choice
 
 __all__ = ["Hardware"]
 
+_GPUS = ("gpu", "cuda", "mps", "xpu")
+_ON_XLA = ("xla", "tpu", "neuron")
+
 
 @dataclass(frozen=True)
 class Hardware:
@@ -31,10 +34,13 @@ class Hardware:
             return self.accelerator
         if self.accelerator == "gpu" and present is not None:
             return present
-        if self.accelerator not in ("gpu", "cuda", "mps", "xpu"):
-            raise unknown_choice(
-                "accelerator", self.accelerator, ["auto", "cpu", "gpu", "cuda", "mps", "xpu"]
+        if self.accelerator in _ON_XLA:
+            raise ValueError(
+                f'accelerator="{self.accelerator}" needs an XLA strategy. Leave out `strategy`, '
+                'or use "xla", "xla_spmd" or "neuron".'
             )
+        if self.accelerator not in _GPUS:
+            raise unknown_choice("accelerator", self.accelerator, ["auto", "cpu", *_GPUS, *_ON_XLA])
         raise ValueError(
             f'"{self.accelerator}" was asked for, but torch {torch.__version__} finds no such '
             f'device here. Use "{present or "cpu"}", or "auto" to take what the machine has.'
@@ -58,6 +64,16 @@ class Hardware:
                 f"but this machine has {present} {kind} device(s)."
             )
         return [torch.device(kind, index) for index in indices]
+
+    def count(self) -> int | None:
+        """Return the number of devices asked for, if any, for a runtime that picks them itself."""
+        wanted = self._parse_devices()
+        if isinstance(wanted, list):
+            raise ValueError(
+                f"devices={self.devices!r} lists indices, but XLA's runtime picks the devices. "
+                "Give a count, and choose with TPU_VISIBLE_CHIPS or NEURON_RT_VISIBLE_CORES."
+            )
+        return wanted
 
     @property
     def takes_all(self) -> bool:

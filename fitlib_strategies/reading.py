@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from fitlib_strategies.xla import runtime
@@ -14,11 +15,11 @@ def is_traced(value: object) -> bool:
 
     The loops' bookkeeping only keeps such scalars, and does its sums after `read_numbers`.
     """
-    return isinstance(value, Tensor) and value.device.type == "xla"
+    return isinstance(value, Tensor) and bool(value.is_xla)  # type: ignore[attr-defined]
 
 
 def read_numbers(values: Sequence[Tensor | float]) -> list[float]:
     """Wait for the device, and return the scalars as floats."""
     traced = [value for value in values if isinstance(value, Tensor) and is_traced(value)]
-    fetched = iter(runtime.to_host(traced) if traced else ())
+    fetched = iter(torch.stack(runtime.to_host(traced)).tolist() if traced else ())
     return [float(next(fetched) if is_traced(value) else value) for value in values]

@@ -1,6 +1,7 @@
 """Strategies by name."""
 
 import functools
+import os
 from collections.abc import Callable
 from importlib import metadata
 
@@ -11,6 +12,9 @@ from fitlib_strategies.distributed.children import is_interactive
 from fitlib_strategies.distributed.launch import script_placement
 from fitlib_strategies.hardware import Hardware
 from fitlib_strategies.single_device import SingleDeviceStrategy
+from fitlib_strategies.xla.neuron import NeuronStrategy, has_eager_neuron
+from fitlib_strategies.xla.spmd import XLASPMDStrategy
+from fitlib_strategies.xla.strategy import XLAStrategy
 
 __all__ = ["available_strategies", "register_strategy", "strategy_for"]
 
@@ -37,6 +41,8 @@ def available_strategies() -> list[str]:
 def strategy_for(name: str, hardware: Hardware) -> Strategy:
     """Build the strategy of that name, not yet configured."""
     if name == "auto":
+        name = _xla_choice(hardware) or _automatic_choice(hardware)
+    if name == "neuron" and has_eager_neuron() and hardware.device_type() == "neuron":
         name = _automatic_choice(hardware)
     factory = _factories.get(name)
     if factory is None:
@@ -48,6 +54,14 @@ def strategy_for(name: str, hardware: Hardware) -> Strategy:
     if not isinstance(strategy, Strategy):
         raise TypeError(f'The factory of strategy "{name}" returned {strategy!r}, not a Strategy.')
     return strategy
+
+
+def _xla_choice(hardware: Hardware) -> str | None:
+    """Use XLA only if it is asked for: importing it to look for devices has side effects."""
+    wanted = hardware.accelerator
+    if wanted == "auto":
+        wanted = os.environ.get("PJRT_DEVICE", "").lower()
+    return {"xla": "xla", "tpu": "xla", "neuron": "neuron"}.get(wanted)
 
 
 def _automatic_choice(hardware: Hardware) -> str:
@@ -67,3 +81,9 @@ for _name in ("ddp", "ddp_find_unused_parameters_true", "ddp_find_unused_paramet
     register_strategy(_name, DDPStrategy)
 for _name, _method in (("ddp_notebook", "fork"), ("ddp_fork", "fork"), ("ddp_spawn", "spawn")):
     register_strategy(_name, functools.partial(DDPStrategy, start_method=_method))
+register_strategy("xla", XLAStrategy)
+register_strategy("xla_zero1", functools.partial(XLAStrategy, shard_optimizer=True))
+register_strategy("xla_spmd", XLASPMDStrategy)
+register_strategy("xla_fsdp", functools.partial(XLASPMDStrategy, shard_parameters=True))
+register_strategy("neuron", NeuronStrategy)
+register_strategy("neuron_zero1", functools.partial(NeuronStrategy, shard_optimizer=True))

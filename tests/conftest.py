@@ -4,6 +4,9 @@ import pytest
 import torch
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ.setdefault("PJRT_DEVICE", "CPU")
+if os.environ["PJRT_DEVICE"] != "TPU":
+    os.environ["TPU_SKIP_MDS_QUERY"] = "1"  # keeps torch_xla from the cloud's metadata server
 torch.set_num_threads(1)
 
 
@@ -14,7 +17,12 @@ def _own_folder_and_seed(tmp_path, monkeypatch):
     torch.manual_seed(0)
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(items):
+    for item in items:
+        target = item.callspec.params.get("on") if hasattr(item, "callspec") else None
+        if getattr(target, "accelerator", None) == "xla":
+            item.add_marker(pytest.mark.xla)
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):

@@ -3,11 +3,57 @@
 This is the one place that uses its private API (tried with torch_xla 2.9).
 """
 
+import os
+import sysconfig
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
-__all__ = ["run_graph", "to_host"]
+from fitlib_strategies.advice import require
+
+__all__ = [
+    "all_reduce",
+    "compilations",
+    "follow_matmul_precision",
+    "has_started",
+    "is_sharded",
+    "join_replicas",
+    "load",
+    "replica_count",
+    "run_graph",
+    "to_host",
+    "transfers_to_host",
+]
+
+
+def load() -> None:
+    """Import torch_xla, or say what keeps it from loading. This does not claim a device yet."""
+    os.environ.setdefault("ENABLE_RUNTIME_UPTIME_TELEMETRY", "0")  # it turns this on for TPUs
+    try:
+        require("torch_xla", "xla")
+    except ImportError as error:
+        if error.name != "_XLAC":
+            raise
+        if "libpython" in str(error):
+            advice = f"Add {sysconfig.get_config_var('LIBDIR')} to LD_LIBRARY_PATH."
+        else:
+            advice = f"It needs the torch of its own release, and this is {torch.__version__}."
+        raise ImportError(f"torch_xla does not load: {error}. {advice}") from None
+
+
+def has_started() -> bool:
+    import torch_xla
+
+    return bool(torch_xla._XLAC._xla_runtime_is_initialized())
+
+
+def follow_matmul_precision() -> None:
+    """Apply `torch.set_float32_matmul_precision`. By itself, a TPU multiplies fp32 in bf16."""
+    import torch_xla
+
+    wanted = torch.get_float32_matmul_precision()
+    torch_xla._XLAC._xla_set_mat_mul_precision("default" if wanted == "medium" else wanted)
 
 
 def run_graph() -> None:
@@ -33,3 +79,50 @@ def to_host(tensors: Sequence[Tensor]) -> list[Tensor]:
 
     run_graph()
     return list(torch_xla._XLAC._xla_get_cpu_tensors([tensor.detach() for tensor in tensors]))
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    import torch_xla
+
+    return "devices=" in torch_xla._XLAC._get_xla_sharding_spec(tensor)
+
+
+# Replicas
+
+
+def replica_count() -> int:
+    """Count the devices that a collective reaches. torch_xla's `world_size` may be out of date."""
+    import torch_xla
+
+    return max(int(torch_xla._XLAC._xla_get_replication_devices_count()), 1)
+
+
+def join_replicas(local_rank: int, local_size: int) -> None:
+    """Do what `torch_xla.launch` and the "xla" process group do, unless one of them has."""
+    from torch_xla._internal import pjrt
+
+    if not has_started():
+        pjrt.initialize_multiprocess(local_rank, local_size)
+
+
+def all_reduce(tensors: list[Tensor]) -> None:
+    """Trace a sum across the replicas, in place."""
+    from torch_xla.core import xla_model
+
+    xla_model.all_reduce(xla_model.REDUCE_SUM, tensors)
+
+
+# Counters
+
+
+def compilations() -> int:
+    from torch_xla.debug import metrics
+
+    return int(metrics.counter_value("UncachedCompile") or 0)
+
+
+def transfers_to_host() -> int:
+    """Count the reads of the device's values. This one is too slow to ask at every step."""
+    from torch_xla.debug import metrics
+
+    return int((metrics.metric_data("TransferFromDeviceTime") or [0])[0])

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from fitlib_strategies import RankError
+from fitlib_strategies import RankError, XLAStrategy
 from tests.toys import quiet_fitter
 
 
@@ -48,10 +48,39 @@ class Target:
         )
 
 
+@dataclass(frozen=True)
+class XLATarget(Target):
+    """It runs on the device that PJRT_DEVICE names, in processes of its own."""
+
+    accelerator: str = "xla"
+
+    def fitter(self, **options):
+        if self.ranks == 1:
+            return super().fitter(devices="auto", **options)
+        on_cpu = os.environ["PJRT_DEVICE"] == "CPU"  # where XLA has no collectives
+        strategy = XLAStrategy(
+            shard_optimizer=self.strategy == "xla_zero1",
+            process_group_backend="gloo" if on_cpu else "xla",
+        )
+        return super().fitter(strategy=strategy, **options)
+
+
+ONE_DEVICE, TWO_DEVICES = {"CPU_NUM_DEVICES": 1}, {"CPU_NUM_DEVICES": 2}
+XLA_REFUSES = {
+    "test_sparse_gradients": "no sparse gradients",
+    "test_lbfgs": "LBFGS branches",
+    "test_a_step_with_a_closure": "LBFGS branches",
+    "test_sync_batchnorm": "needs GPUs",
+}
+
 TARGETS = [
     Target("cpu"),
     Target("ddp", 2),
     Target("ddp", 3),
     Target("cuda", accelerator="cuda"),
     Target("ddp", 2, accelerator="cuda"),
+    XLATarget("xla", environment=ONE_DEVICE, refuses=XLA_REFUSES),
+    XLATarget("xla_spmd", environment=TWO_DEVICES, refuses=XLA_REFUSES),
+    XLATarget("xla_fsdp", environment=TWO_DEVICES, refuses=XLA_REFUSES),
+    XLATarget("xla_zero1", 2, environment=ONE_DEVICE, refuses=XLA_REFUSES),
 ]

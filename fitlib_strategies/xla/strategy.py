@@ -1,0 +1,269 @@
+"""Training on one XLA device, or on one in each of several processes."""
+
+import contextlib
+import logging
+import os
+from collections.abc import Callable, Mapping, Sequence
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.optim import LBFGS, Optimizer
+
+from fitlib_strategies.advice import unknown_choice
+from fitlib_strategies.base import Strategy
+from fitlib_strategies.cluster import precompiling
+from fitlib_strategies.hardware import Hardware
+from fitlib_strategies.nested import map_tensors, tensors_in
+from fitlib_strategies.xla import generator, runtime
+from fitlib_strategies.xla.moving import move_module
+from fitlib_strategies.xla.recompiles import RecompileWatch
+from fitlib_strategies.xla.replicas import Replicas, find_placement
+from fitlib_strategies.xla.zero import SlicedState
+
+__all__ = ["XLAStrategy"]
+
+T = TypeVar("T")
+
+#: The `PJRT_DEVICE` that each accelerator asks for. With None, torch_xla chooses.
+_DEVICES = {"auto": None, "xla": None, "cpu": "CPU", "tpu": "TPU", "neuron": "NEURON"}
+#: These ask for other devices' kernels. XLA fuses the update by itself.
+_KERNEL_CHOICES = ("fused", "foreach", "capturable")
+
+
+class XLAStrategy(Strategy):
+    """`"xla"`. docs/xla.md explains the arguments.
+
+    torch_xla only traces operators, until a graph is started. One starts after each batch, and
+    that of a window's last batch holds the update too.
+    """
+
+    inference_mode = False
+
+    def __init__(
+        self,
+        *,
+        shard_optimizer: bool = False,
+        process_group_backend: str = "xla",
+        timeout: timedelta = timedelta(minutes=30),
+    ) -> None:
+        super().__init__()
+        if process_group_backend not in ("xla", "gloo"):
+            raise unknown_choice("process_group_backend", process_group_backend, ["xla", "gloo"])
+        if not isinstance(timeout, timedelta) or timeout <= timedelta(0):
+            raise ValueError(f"timeout={timeout!r} must be a timedelta above zero.")
+        self.shard_optimizer = shard_optimizer
+        self.process_group_backend = process_group_backend
+        self.timeout = timeout
+        self._replicas: Replicas | None = None
+        self._sliced: SlicedState | None = None
+        self._watch = RecompileWatch()
+        #: Whether a step has been traced, and its graph not started.
+        self._traced = self._announced = False
+        self._buffers: list[tuple[nn.Module, str]] = []
+        self._metrics: list[Any] = []
+
+    # Setting up
+
+    def configure(self, hardware: Hardware) -> None:
+        self._load_runtime(hardware.accelerator)
+        import torch_xla
+
+        if (place := find_placement()) is not None:
+            if hardware.count() not in (None, place.local_size) or hardware.num_nodes not in (
+                1,
+                place.size // place.local_size,
+            ):
+                raise ValueError(
+                    f"This job has {place.size} ranks, {place.local_size} on each machine, but "
+                    f"the Fitter got devices={hardware.devices!r} and "
+                    f"num_nodes={hardware.num_nodes}. Make them agree, or leave out both."
+                )
+            if self.sync_batchnorm:
+                raise ValueError(
+                    'sync_batchnorm=True needs GPUs, or strategy="xla_spmd", where batch norm '
+                    "always sees the whole batch."
+                )
+            self.group = self._replicas = Replicas(place, self.process_group_backend == "gloo")
+            self.lockstep = True  # the devices must all run a graph that has the same collectives
+        elif (hardware.count() or 1) * hardware.num_nodes > 1:
+            raise ValueError(
+                f"devices={hardware.devices!r} and num_nodes={hardware.num_nodes} ask for several "
+                'XLA devices, but this is the only process. Use strategy="xla_spmd", or start '
+                "the script with torchrun or torch_xla.launch."
+            )
+        self.root_device = torch_xla.device()
+
+    def launch(self, job: Callable[[], T]) -> T:
+        if not self._announced and self.group.rank == 0:
+            self._announced = True
+            trial = " This run only collects graphs, and saves nothing." if precompiling() else ""
+            logging.getLogger("fitlib").info("%s%s", self._describe(), trial)
+        replicas = self._replicas
+        connection = replicas.connected(self.timeout) if replicas else contextlib.nullcontext()
+        with generator.known_to_torch(), connection:
+            return job()
+
+    def setup_module(self, module: nn.Module) -> None:
+        for name, layer in module.named_modules():
+            if isinstance(layer, (nn.Embedding, nn.EmbeddingBag)) and layer.sparse:
+                raise ValueError(f"XLA has no sparse gradients. Build {name} with sparse=False.")
+        runtime.follow_matmul_precision()
+        generator.seed_from_host(self.group.rank)
+        self._watch = RecompileWatch(silent=self.group.rank > 0)
+        self.precision_plugin.convert_module(module)
+        move_module(module, self.root_device)
+        if self._replicas is not None:
+            self._replicate(module, self._replicas)
+
+    def setup_optimizers(self, optimizers: Sequence[Optimizer], manual: bool) -> None:
+        for optimizer in optimizers:
+            if isinstance(optimizer, LBFGS):
+                raise ValueError(
+                    "LBFGS branches on the device's values, so XLA would compile at every step. "
+                    'Use another optimizer, or strategy="cpu".'
+                )
+            for group in optimizer.param_groups:
+                group.update(_plain_kernels(group))
+        if self.shard_optimizer and self._replicas is not None:
+            self._sliced = SlicedState(self._replicas, optimizers)
+        self._run_graph()  # what the set-up has traced is no part of the first step
+
+    def teardown(self, module: nn.Module) -> None:
+        for metric in self._metrics:
+            metric.dist_sync_fn = None
+        self._buffers, self._metrics = [], []
+        torch.rand((), device="cpu")  # so that the next call is seeded differently
+        if self._replicas is None or not self._replicas.has_failed:  # its graph would never end
+            self._run_graph()
+            move_module(module, torch.device("cpu"))
+
+    # A window
+
+    def batch_to_device(self, batch: Any) -> Any:
+        if self._traced:
+            self._run_graph()
+        return super().batch_to_device(batch)
+
+    def run_step(self, step: Callable[..., T], *args: Any) -> T:
+        if self._traced:
+            self._run_graph()
+        with self.precision_plugin.forward_context(self.root_device):
+            result = self._watch.run(step, *args)
+        self._traced = True
+        if not torch.is_grad_enabled():
+            self._run_graph()
+        return result
+
+    def sync_gradients(self, parameters: Sequence[Tensor], weight: float) -> float:
+        if self._replicas is None:
+            return weight
+        used = {index for index, p in enumerate(parameters) if p.grad is not None}
+        weights, uses = zip(*self.group.gather((weight, used), "the gradients"), strict=True)
+        gradients = []
+        for parameter in (parameters[index] for index in sorted(used.union(*uses))):
+            grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+            parameter.grad = grad.div_(self.group.size)
+            gradients.append(grad)
+        self._replicas.add(gradients[::-1], "the gradients")  # in the order in which they arise
+        return float(sum(weights))
+
+    def optimizer_step(self, optimizer: Optimizer, **arguments: Any) -> Any:
+        if self._sliced is not None:
+            return self._sliced.step(optimizer, **arguments)
+        return optimizer.step(**arguments)
+
+    def end_window(self, module: nn.Module) -> None:
+        if self._replicas is not None:
+            buffers = [getattr(owner, name) for owner, name in self._buffers]
+            self._replicas.copy_first(buffers, "the buffers")
+        self._run_graph()
+
+    # State
+
+    def module_state(self, module: nn.Module) -> dict[str, Any]:
+        return _on_host(module.state_dict(keep_vars=True))
+
+    def load_module_state(self, module: nn.Module, state: Mapping[str, Any], strict: bool) -> None:
+        super().load_module_state(module, state, strict)
+        self._run_graph()
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        if self._sliced is not None:
+            return _on_host(self._sliced.whole_state(optimizer))
+        return _on_host(optimizer.state_dict())
+
+    def load_optimizer_state(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
+        groups = [group | _plain_kernels(group) for group in state["param_groups"]]
+        optimizer.load_state_dict(state | {"param_groups": groups})
+        if self._sliced is not None:
+            self._sliced.slice_state(optimizer)
+
+    def generator_state(self) -> Tensor:
+        return generator.get_rng_state()
+
+    def load_generator_state(self, state: Tensor) -> None:
+        generator.set_rng_state(state)
+
+    def _load_runtime(self, accelerator: str) -> None:
+        if accelerator not in _DEVICES:
+            raise ValueError(
+                f'XLA does not run on accelerator="{accelerator}". Leave it out, or choose from: '
+                f"{', '.join(_DEVICES)}."
+            )
+        wanted = _DEVICES[accelerator]
+        if wanted is not None and os.environ.get("PJRT_DEVICE", wanted) != wanted:
+            raise ValueError(
+                f'accelerator="{accelerator}", but PJRT_DEVICE is {os.environ["PJRT_DEVICE"]}.'
+            )
+        if wanted == "CPU":
+            os.environ["PJRT_DEVICE"] = wanted
+        runtime.load()
+        if wanted is not None and (found := os.environ.get("PJRT_DEVICE")) != wanted:
+            raise ValueError(
+                f'accelerator="{accelerator}" was asked for, but torch_xla finds only {found}. '
+                'A TPU needs: pip install "torch_xla[tpu]"'
+            )
+
+    def _describe(self) -> str:
+        import torch_xla
+
+        kind = torch_xla.runtime.device_type()
+        if self._replicas is not None:
+            return f"XLA runs on {self.group.size} {kind} devices, with a process for each."
+        if (count := torch_xla.runtime.addressable_runtime_device_count()) > 1:
+            return f'XLA runs on 1 of {count} {kind} devices. strategy="xla_spmd" uses all.'
+        return f"XLA runs on 1 {kind} device."
+
+    def _run_graph(self) -> None:
+        self._traced = False
+        runtime.run_graph()
+
+    def _replicate(self, module: nn.Module, replicas: Replicas) -> None:
+        saved = module.state_dict().keys()
+        buffers = {name: buffer for name, buffer in module.named_buffers() if name in saved}
+        paths = (name.rpartition(".") for name in buffers)
+        self._buffers = [(module.get_submodule(path), name) for path, _, name in paths]
+        tensors = [*module.parameters(), *buffers.values()]
+        layouts = replicas.gather([(t.shape, t.dtype) for t in tensors], "the module's layout")
+        if any(layout != layouts[0] for layout in layouts):
+            raise ValueError("The ranks have different weights. All must build the same module.")
+        replicas.copy_first(tensors, "the initial weights")
+        self._run_graph()
+        # torchmetrics would hand XLA tensors to gloo.
+        self._metrics = [m for m in module.modules() if vars(m).get("dist_sync_fn", ...) is None]
+        for metric in self._metrics:
+            metric.dist_sync_fn = replicas.gather_through_host
+
+
+def _plain_kernels(group: dict[str, Any]) -> dict[str, bool]:
+    return {name: False for name in _KERNEL_CHOICES if group.get(name)}
+
+
+def _on_host(state: dict[str, Any]) -> dict[str, Any]:
+    """Copy a state in one transfer. Tied weights stay one tensor."""
+    traced = {id(t): t for t in tensors_in(state) if t.device.type == "xla"}
+    copies = dict(zip(traced, runtime.to_host(list(traced.values())), strict=True))
+    result: dict[str, Any] = map_tensors(state, lambda t: copies.get(id(t), t).detach())
+    return result

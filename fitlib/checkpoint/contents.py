@@ -13,6 +13,7 @@ from fitlib.checkpoint.plain import pack, snapshot
 from fitlib.console import warn
 from fitlib.hooks import callback_keys
 from fitlib.run import Run
+from fitlib_strategies.cluster import precompiling
 from fitlib_strategies.nested import move_to_device
 
 __all__ = ["freeze", "save", "write_waiting"]
@@ -20,6 +21,8 @@ __all__ = ["freeze", "save", "write_waiting"]
 
 def save(run: Run, paths: Sequence[str], weights_only: bool, storage_options: Any) -> None:
     """Write a checkpoint now, or as soon as the window or validation under way has ended."""
+    if precompiling():
+        return
     request = (list(paths), weights_only, storage_options)
     running = run.state.status == "running"
     if run.busy_with is not None and running:

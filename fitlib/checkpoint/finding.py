@@ -9,6 +9,7 @@ from fitlib.checkpoint.restore import check_resumable
 from fitlib.console import say, shorten, warn
 from fitlib.run import Run
 from fitlib_strategies import CheckpointError, DamagedCheckpointError, archive, storage
+from fitlib_strategies.cluster import precompiling
 from fitlib_strategies.storage import Location
 
 __all__ = ["load_requested", "written_at"]
@@ -19,8 +20,8 @@ def load_requested(
 ) -> dict[str, Any] | None:
     """Open a path, `"last"` or `"best"`, and set `run.ckpt_path`. Rank 0 makes the choice."""
     run.ckpt_path, group, fit = None, run.strategy.group, run.state.fn == "fit"
-    if ckpt_path is None:
-        return None
+    if ckpt_path is None or (precompiling() and ckpt_path in ("last", "best")):
+        return None  # such a run has saved none, and any weights give the same graphs
     path, checkpoint = None, None
     if ckpt_path not in ("last", "best"):
         path = storage.absolute(ckpt_path)

@@ -69,7 +69,7 @@ class ProcessGroup(Group):
         flat = (tensor if sync_grads else tensor.detach()).reshape(-1)
         padded = torch.cat([flat, flat.new_zeros(max(sizes) - len(flat))])
         with self.world.waiting("all_gather"):
-            rows: Tensor = _AllGather.apply(padded)  # type: ignore[no-untyped-call]
+            rows = self._stack_ranks(padded)
         if len(set(shapes)) == 1:
             return rows.reshape(self.size, *tensor.shape)
         return [row[:n].reshape(shape) for row, n, shape in zip(rows, sizes, shapes, strict=True)]
@@ -77,6 +77,10 @@ class ProcessGroup(Group):
     def abandon(self, error: BaseException) -> None:
         if self.world is not None:
             self.world.fail(error)
+
+    def _stack_ranks(self, mine: Tensor) -> Tensor:
+        rows: Tensor = _AllGather.apply(mine)  # type: ignore[no-untyped-call]
+        return rows
 
     def _exchange(self, mine: bytes) -> list[bytes]:
         assert self.world is not None

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fitlib_strategies import Group
+from fitlib_strategies.reading import is_traced, read_numbers
 
 __all__ = ["NonFiniteWatch", "any_nonfinite"]
 
@@ -16,7 +17,7 @@ _FOLD_AT = 1024
 
 def any_nonfinite(values: Sequence[Tensor]) -> bool:
     """Read now whether any of some scalars is NaN or infinite."""
-    return any(not torch.isfinite(value) for value in values)
+    return not all(map(math.isfinite, read_numbers(values)))
 
 
 class NonFiniteWatch:
@@ -33,7 +34,7 @@ class NonFiniteWatch:
     def add(self, kind: str, value: Tensor, step: int, epoch: int, batch: int) -> None:
         self._values.append(value)
         self._places += (step, epoch, batch, _KINDS.index(kind))
-        if len(self._values) >= _FOLD_AT:
+        if len(self._values) >= _FOLD_AT and not is_traced(value):
             self._fold()
 
     def check(self, group: Group) -> None:
@@ -57,7 +58,9 @@ class NonFiniteWatch:
         """Return the place of the first bad value since the last read, or [-1]."""
         first: list[int] = [-1] if self._first is None else self._first.tolist()
         if first[0] < 0 and self._values:
-            finite = list(map(math.isfinite, self._stacked().tolist()))
+            traced = is_traced(self._values[-1])
+            numbers = read_numbers(self._values) if traced else self._stacked().tolist()
+            finite = list(map(math.isfinite, numbers))
             if not all(finite):
                 first = self._places[4 * finite.index(False) :][:4]
         self._first, self._values, self._places = None, [], []

@@ -105,7 +105,7 @@ class Board:
         if on_epoch:
             if epoch_name not in tally.meters:
                 tally.meters[epoch_name] = Meter(reduction, *shown, alias)
-            tally.meters[epoch_name].add(value, weight)
+            tally.add(epoch_name, value, weight)
         if on_step:
             step_name = f"{name}_step{suffix}" if both else alias
             self.steps[step_name] = _Step(
@@ -154,6 +154,8 @@ class Board:
 
     def read_steps(self, rows: list[dict[str, _Step]]) -> list[dict[str, Meter]]:
         """Reduce rows of step values across ranks. Of each name, the latest step counts."""
+        if self.tally is not None:
+            self.tally.read()
         local = [{name: _on_host(step) for name, step in row.items()} for row in rows]
         merged = []
         for row in zip(*self.group.gather(local, "the logged values"), strict=True):

@@ -5,8 +5,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fitlib.metrics.meter import Meter, merge_by_name
+from fitlib.metrics.meter import Meter, Value, merge_by_name
 from fitlib_strategies import Group
+from fitlib_strategies.reading import is_traced, read_numbers
 
 __all__ = ["Tally"]
 
@@ -22,9 +23,25 @@ class Tally:
     computed: dict[str, Meter] = field(default_factory=dict)
     #: Every such object that was logged in any way, by id, to reset at the end.
     to_reset: dict[int, Any] = field(default_factory=dict)
+    #: Values with their meter and weight, on a device where adding them up would compile.
+    _unread: list[tuple[Meter, Value, Value]] = field(default_factory=list)
+
+    def add(self, name: str, value: Value, weight: Value) -> None:
+        if is_traced(value) or is_traced(weight):
+            self._unread.append((self.meters[name], value, weight))
+        else:
+            self.meters[name].add(value, weight)
+
+    def read(self) -> None:
+        """Add up on the host what has been set aside."""
+        unread, self._unread = self._unread, []
+        numbers = iter(read_numbers([number for _, *pair in unread for number in pair]))
+        for meter, _, _ in unread:
+            meter.add(next(numbers), next(numbers))
 
     def reduce(self, module: nn.Module, group: Group) -> dict[str, Meter]:
         """Return the values across all ranks. Every rank must call it, and may do so again."""
+        self.read()
         local = {name: meter.on_host() for name, meter in self.meters.items()}
         wanted = self._paths(module) if group.size > 1 else {}
         ranks = group.gather((local, wanted), "the epoch's metrics")
@@ -43,6 +60,7 @@ class Tally:
             metric.reset()
 
     def state_dict(self, module: nn.Module) -> dict[str, Any]:
+        self.read()
         paths = {id(each): path for path, each in module.named_modules()}
         return {
             "meters": {name: asdict(meter.on_host()) for name, meter in self.meters.items()},

@@ -20,6 +20,7 @@ from fitlib.console import say, shorten, warn
 from fitlib.module import FitModule
 from fitlib.settings import check_count, check_flag, duration
 from fitlib_strategies import Group, storage
+from fitlib_strategies.cluster import precompiling
 from fitlib_strategies.nested import tensors_in
 from fitlib_strategies.storage import Location
 
@@ -168,7 +169,7 @@ class ModelCheckpoint(Checkpoint):
     # When to save
 
     def setup(self, fitter: Fitter, module: FitModule, stage: str) -> None:
-        if stage != "fit" or fitter.fast_dev_run:
+        if stage != "fit" or _is_trial(fitter):
             return
         self.dirpath = self.dirpath or storage.absolute(storage.join(fitter.log_dir, "checkpoints"))
         if fitter.global_step == 0:  # a new run, or a resumed one whose state comes next
@@ -198,7 +199,7 @@ class ModelCheckpoint(Checkpoint):
         if due:
             self._due_at_step = step
             self._save(fitter, rank=True)
-        elif not self._io_is_prepared and fitter.is_global_zero and not fitter.fast_dev_run:
+        elif not self._io_is_prepared and fitter.is_global_zero and not _is_trial(fitter):
             fitter.strategy.checkpoint_io.prepare(self._large_tensors(fitter, module))
         self._io_is_prepared = True
 
@@ -225,13 +226,13 @@ class ModelCheckpoint(Checkpoint):
     def on_train_end(self, fitter: Fitter, module: FitModule) -> None:
         if not self._last_is_current:
             self._save(fitter, rank=False)
-        if self.monitor and self.save_top_k and not self._kept and not fitter.fast_dev_run:
+        if self.monitor and self.save_top_k and not self._kept and not _is_trial(fitter):
             warn(
                 f'No best checkpoint was saved: training ended before "{self.monitor}" was checked.'
             )
 
     def on_exception(self, fitter: Fitter, module: FitModule, exception: BaseException) -> None:
-        if fitter.received_signal is not None and not fitter.fast_dev_run:
+        if fitter.received_signal is not None and not _is_trial(fitter):
             self._save(fitter, rank=False, force_last=True)
             fitter.strategy.checkpoint_io.teardown()  # a write in the background may yet fail
             say(f"Saved {shorten(self.last_model_path)}.")
@@ -258,7 +259,7 @@ class ModelCheckpoint(Checkpoint):
         except ValueError:  # an unknown name: keep the work that is done
             self._save(fitter, rank=False, force_last=True)
             raise
-        if fitter.fast_dev_run:
+        if _is_trial(fitter):
             return
         try:
             paths = [] if path is None else [path]
@@ -300,7 +301,7 @@ class ModelCheckpoint(Checkpoint):
                 return None
         values |= {"epoch": fitter.current_epoch, "step": fitter.global_step}
         fill_template(self.filename or "", values, False, not fitter.awaits_first_validation)
-        if fitter.fast_dev_run:
+        if _is_trial(fitter):
             return None
 
         self._ranked_at_step = fitter.global_step
@@ -366,6 +367,10 @@ class ModelCheckpoint(Checkpoint):
         """Ask rank 0, as other machines may not see its disk."""
         answer = self._group.rank == 0 and question()
         return self._group.broadcast(answer, "a look into the checkpoint folder")
+
+
+def _is_trial(fitter: Fitter) -> bool:
+    return bool(fitter.fast_dev_run) or precompiling()
 
 
 def _validates_in_training(fitter: Fitter) -> bool:

@@ -10,6 +10,7 @@ from fitlib.loggers import CSVLogger
 from fitlib.module import FitModule
 from fitlib.settings import check_flag
 from fitlib_strategies import CheckpointIO, Hardware, Precision, Strategy
+from fitlib_strategies.cluster import precompiling
 from fitlib_strategies.precision import precision_for
 from fitlib_strategies.registry import strategy_for
 
@@ -58,7 +59,7 @@ def build_loggers(given: Any, root: str, discard: bool) -> list[Logger]:
     for logger in loggers:
         if not isinstance(logger, Logger):
             raise _wrong("logger", logger, "a Logger, a list of them, True or False")
-    return [DummyLogger()] if loggers and discard else loggers
+    return [DummyLogger()] if loggers and (discard or precompiling()) else loggers
 
 
 def build_callbacks(

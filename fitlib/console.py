@@ -4,17 +4,20 @@ import logging
 import os
 import sys
 import warnings
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
+from contextvars import ContextVar
 
 from tqdm import tqdm
 
-from fitlib_strategies.ranks import rank_zero_only
+from fitlib_strategies.ranks import process_rank
 
-__all__ = ["say", "say_results", "shorten", "table", "warn"]
+__all__ = ["listener", "note", "say", "say_results", "shorten", "table", "warn"]
 
 
 class _AboveProgressBar(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
+        if record.name != "fitlib":  # the user's, through a logger such as "fitlib.mine"
+            note(self.format(record))
         tqdm.write(self.format(record), file=sys.stdout)
         sys.stdout.flush()
 
@@ -26,14 +29,27 @@ if _logger.level == logging.NOTSET:
     _logger.setLevel(logging.INFO)
 
 
-@rank_zero_only
+#: Hears all that this rank has to say, though only rank 0 shows it.
+listener: ContextVar[Callable[[str], None] | None] = ContextVar("listener", default=None)
+
+
+def note(text: str) -> None:
+    """Add to this rank's text log only."""
+    if (hear := listener.get()) is not None:
+        hear(text)
+
+
 def say(notice: str) -> None:
-    _logger.info("%s", notice)
+    note(notice)
+    if process_rank() == 0:
+        _logger.info("%s", notice)
 
 
-@rank_zero_only
 def warn(message: str) -> None:
-    """Warn, and point at the user's line that led here."""
+    """Warn on rank 0, and point at the user's line that led here."""
+    note(f"Warning: {message}")
+    if process_rank() > 0:
+        return
     frame, depth = sys._getframe(), 1
     while frame.f_back and frame.f_globals.get("__name__", "").startswith(("fitlib", "contextlib")):
         frame, depth = frame.f_back, depth + 1

@@ -1,17 +1,28 @@
 """The interface that all loggers share."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Mapping
+import os
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-__all__ = ["DummyLogger", "Logger"]
+from fitlib.recording.conversion import as_number
+from fitlib.recording.names import encodable, file_name
+from fitlib.recording.recorder import Recorder
+from fitlib.recording.records import Artifact, Media, Record, Scalars
+from fitlib_strategies import storage
+
+__all__ = ["DummyLogger", "Logger", "Loggers"]
 
 
-class Logger(ABC):
-    """Records a run's numbers. A subclass needs `log_metrics` and `log_hyperparams` only.
+class Logger(Recorder):
+    """Records a run. A subclass needs `log_metrics` and `log_hyperparams` only.
 
-    The Fitter calls the methods that write on rank 0, and passes plain Python numbers.
+    The Fitter calls the methods that write on rank 0, and passes plain Python numbers. They run in
+    the training thread: for anything that may be slow or fail, subclass `loggers.Tracker`.
     """
+
+    #: Which checkpoints to keep as artifacts: none, those that are left in the end, or "all".
+    log_model: bool | str = False
 
     @property
     def name(self) -> str | None:
@@ -45,10 +56,34 @@ class Logger(ABC):
     def log_hyperparams(self, params: Mapping[str, Any]) -> None:
         """Record the hyperparameters, before training starts."""
 
-    def start(self) -> None:  # noqa: B027
+    def record(self, record: Record) -> None:
+        """Keep media and artifacts as files in `log_dir`, or else in the working directory."""
+        folder = self.log_dir or os.getcwd()
+        if isinstance(record, Scalars):
+            self.log_metrics(record.values, record.step)
+        elif isinstance(record, Media):
+            with storage.writing(storage.join(folder, record.path)) as file:
+                file.write(record.encode())
+        elif isinstance(record, Artifact):
+            with record.files() as files:
+                for name, path in files.items():
+                    storage.copy(path, storage.join(folder, "artifacts", name))
+
+    def log_checkpoint(self, path: str, aliases: Sequence[str] = (), step: int = 0) -> None:
+        """Keep a checkpoint that has been written, with its shards if it has any."""
+        name = f"checkpoints/{file_name(encodable(os.path.basename(path)))}"
+        sources = {name: path}
+        if storage.exists(f"{path}.shards"):
+            sources[f"{name}.shards"] = f"{path}.shards"
+        self.record(Artifact(name, sources, aliases=list(aliases), step=step))
+
+    def log_settings(self, settings: Mapping[str, Any]) -> None:
+        """Hear how the Fitter is set up for this call, after `start`."""
+
+    def start(self) -> None:
         """Open the run, or raise. Called before each `fit`, `validate` and `test`."""
 
-    def save(self) -> None:  # noqa: B027
+    def save(self) -> None:
         """Write out whatever is buffered. Called after each epoch and before each checkpoint."""
 
     def finalize(self, status: str) -> None:
@@ -59,12 +94,37 @@ class Logger(ABC):
         """Return what identifies the run, and how far it has come."""
         return {}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:  # noqa: B027
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Continue that run: from a checkpoint before `start`, or on other ranks after it."""
+
+
+class Loggers(Recorder, list[Logger]):
+    """A Fitter's loggers. What is logged here goes to each of them, and without any, nowhere."""
+
+    @property
+    def is_recording(self) -> bool:
+        return any(logger.is_recording for logger in self)
+
+    def record(self, record: Record) -> None:
+        for logger in self:
+            logger.record(record)
+
+    def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
+        """Log numbers at once, as they are on rank 0. To reduce them, use `self.log`."""
+        if self._wants("", step):
+            self._add(Scalars({name: as_number(name, v) for name, v in metrics.items()}), step)
+
+    def log_hyperparams(self, params: Mapping[str, Any]) -> None:
+        for logger in self if self.is_recording else ():
+            logger.log_hyperparams(params)
 
 
 class DummyLogger(Logger):
     """Records nothing. Under `fast_dev_run` it stands in, so that `self.logger` can be used."""
+
+    @property
+    def is_recording(self) -> bool:
+        return False
 
     @property
     def experiment(self) -> Any:
@@ -78,7 +138,7 @@ class DummyLogger(Logger):
         pass
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("log_"):  # such as another logger's `log_image`
+        if name.startswith("log_"):  # a call that only some other logger has
             return _Anything()
         raise AttributeError(name)
 

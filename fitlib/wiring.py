@@ -5,8 +5,9 @@ from typing import Any
 
 from fitlib.callback import Callback, Checkpoint, FunctionCallback
 from fitlib.callbacks import ModelCheckpoint, ModelSummary, ProgressBar, TQDMProgressBar
-from fitlib.logger import DummyLogger, Logger
-from fitlib.loggers import CSVLogger
+from fitlib.logger import DummyLogger, Logger, Loggers
+from fitlib.loggers import Tracker
+from fitlib.loggers.registry import logger_for
 from fitlib.module import FitModule
 from fitlib.settings import check_flag
 from fitlib_strategies import CheckpointIO, Hardware, Precision, Strategy
@@ -52,14 +53,20 @@ def build_strategy(
     return strategy
 
 
-def build_loggers(given: Any, root: str, discard: bool) -> list[Logger]:
-    if given is None or given is True:
-        given = CSVLogger(root)
-    loggers = [] if given is False else _listed(given)
-    for logger in loggers:
+def build_loggers(given: Any, root: str, discard: bool) -> Loggers:
+    listed = [] if given is False else _listed("csv" if given is None or given is True else given)
+    loggers = [logger_for(each, root) if isinstance(each, str) else each for each in listed]
+    for position, logger in enumerate(loggers):
         if not isinstance(logger, Logger):
-            raise _wrong("logger", logger, "a Logger, a list of them, True or False")
-    return [DummyLogger()] if loggers and (discard or precompiling()) else loggers
+            raise _wrong("logger", logger, "a name, a Logger, a list of those, True or False")
+        if any(logger is earlier for earlier in loggers[:position]):
+            raise ValueError(f"logger has the same {type(logger).__name__} twice.")
+    trackers = [logger for logger in loggers if isinstance(logger, Tracker)]
+    for position, tracker in enumerate(trackers):
+        kinds = tuple(type(earlier) for earlier in trackers[:position])
+        if kinds and not any(issubclass(k, type(tracker)) or isinstance(tracker, k) for k in kinds):
+            tracker.share_folder(trackers[0])
+    return Loggers([DummyLogger()] if loggers and (discard or precompiling()) else loggers)
 
 
 def build_callbacks(

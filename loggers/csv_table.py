@@ -6,16 +6,17 @@ import itertools
 import os
 from collections.abc import Iterable, Mapping
 
+from fitlib.loggers.outbox import append
 from fitlib_strategies import storage
 
 __all__ = ["CSVTable"]
 
-_FORMULA = ("=", "+", "-", "@", "\t", "\r")
+_FORMULA = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 
 def _as_text(text: str) -> str:
     """Keep a spreadsheet from running a cell as a formula."""
-    return f"'{text}" if text.startswith(_FORMULA) else text
+    return f"'{text}" if text.lstrip(" ").startswith(_FORMULA) else text
 
 
 def _render(rows: Iterable[Iterable[object]]) -> bytes:
@@ -25,40 +26,35 @@ def _render(rows: Iterable[Iterable[object]]) -> bytes:
 
 
 class CSVTable:
-    """Rows wait in memory until `flush`. An existing file is continued."""
+    """An existing file is continued."""
 
     def __init__(self, path: str) -> None:
         self.path = path
-        self.waiting: list[dict[str, object]] = []
         self._columns, rows, whole = self._read()
         self._written = len(rows)
         if not whole:
             self._rewrite(path, rows)
 
     def __len__(self) -> int:
-        return self._written + len(self.waiting)
+        return self._written
 
-    def add(self, row: Mapping[str, object]) -> None:
-        self.waiting.append(
+    def extend(self, rows: Iterable[Mapping[str, object]]) -> None:
+        """Write all rows or none."""
+        added = [
             {_as_text(k): _as_text(v) if isinstance(v, str) else v for k, v in row.items()}
-        )
-
-    def flush(self) -> None:
-        if not self.waiting:
-            return
-        names = {name for row in self.waiting for name in row}
+            for row in rows
+        ]
+        names = {name for row in added for name in row}
         can_append = storage.is_local(self.path) and os.path.exists(self.path)
         if can_append and names.issubset(self._columns):
-            with open(self.path, "ab") as file:
-                file.write(self._lines(self.waiting))
+            append(self.path, [self._lines(added)])  # in one piece, so that no reader sees a part
         else:
-            columns, rows, _ = self._read()
-            self._rewrite(self.path, [*rows, *self.waiting], sorted(names.union(columns)))
-        self._written, self.waiting = len(self), []
+            columns, earlier, _ = self._read()
+            self._rewrite(self.path, [*earlier, *added], sorted(names.union(columns)))
+        self._written += len(added)
 
     def cut_to(self, count: int) -> None:
         """Keep the first rows, and move the others to a file of their own."""
-        self.flush()
         _, rows, _ = self._read()
         if len(rows) > count:
             stem = self.path.removesuffix(".csv")

@@ -1,17 +1,10 @@
 """Write hyperparameters as YAML that any safe loader reads, without a YAML library."""
 
-import argparse
-import dataclasses
 import json
 import math
-import numbers
-import os
 import re
 from collections.abc import Mapping
 from typing import Any
-
-import numpy as np
-from torch import Tensor
 
 __all__ = ["to_yaml"]
 
@@ -19,8 +12,15 @@ _WORDS = re.compile(r"(?i)y|n|yes|no|on|off|true|false|null")
 _UNPRINTABLE = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff\ufeff\ufffe\uffff]")
 
 
-def to_yaml(values: Mapping[str, Any]) -> str:
-    return "".join(f"{_key(name)}: {_value(value)}\n" for name, value in values.items()) or "{}\n"
+def to_yaml(values: Mapping[str, Any], indent: str = "") -> str:
+    """Write plain values: dicts, lists, text, numbers and None."""
+    lines = (
+        f"{indent}{_key(name)}:\n{to_yaml(value, indent + '  ')}"
+        if isinstance(value, Mapping) and value
+        else f"{indent}{_key(name)}: {_value(value)}\n"
+        for name, value in values.items()
+    )
+    return "".join(lines) or "{}\n"
 
 
 def _key(name: Any) -> str:
@@ -35,24 +35,14 @@ def _quoted(text: str) -> str:
 
 
 def _value(value: Any) -> str:
-    if isinstance(value, (np.generic, np.ndarray, Tensor)) and math.prod(value.shape) <= 100:
-        value = value.tolist()
-    if value is None or isinstance(value, bool):
-        return json.dumps(value)
-    if isinstance(value, numbers.Integral):
-        return str(int(value))
-    if isinstance(value, numbers.Real):
+    if isinstance(value, str):
+        return _quoted(value)
+    if isinstance(value, float):
         if not math.isfinite(value):
-            return str(float(value)).replace("nan", ".nan").replace("inf", ".inf")
-        return re.sub(r"^(-?\d)e", r"\1.0e", repr(float(value)))  # YAML 1.1 reads 1e-05 as text
-    if isinstance(value, (str, os.PathLike)):
-        return _quoted(os.fspath(value))
-    if isinstance(value, argparse.Namespace):
-        value = vars(value)
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+            return str(value).replace("nan", ".nan").replace("inf", ".inf")
+        return re.sub(r"^(-?\d)e", r"\1.0e", repr(value))  # YAML 1.1 reads 1e-05 as text
     if isinstance(value, Mapping):
         return "{" + ", ".join(f"{_key(k)}: {_value(v)}" for k, v in value.items()) + "}"
-    if isinstance(value, (list, tuple)):
+    if isinstance(value, list):
         return "[" + ", ".join(map(_value, value)) + "]"
-    return _quoted(repr(value)[:1000])
+    return json.dumps(value)

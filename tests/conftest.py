@@ -7,6 +7,15 @@ os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ.setdefault("PJRT_DEVICE", "CPU")
 if os.environ["PJRT_DEVICE"] != "TPU":
     os.environ["TPU_SKIP_MDS_QUERY"] = "1"  # keeps torch_xla from the cloud's metadata server
+# Each tracker would call its makers, or a cloud's metadata server.
+os.environ |= {
+    "CLEARML_OFFLINE_MODE": "1",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_MODEL_CATALOG_URI": "",
+    "WANDB_ERROR_REPORTING": "false",
+    "WANDB_MODE": "offline",
+}
+os.environ.pop("MLFLOW_TRACKING_URI", None)
 torch.set_num_threads(1)
 
 

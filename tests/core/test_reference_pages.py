@@ -6,10 +6,9 @@ import re
 
 import pytest
 
-from fitlib import FitModule, Fitter
+from fitlib import FitModule, Fitter, loggers
 from fitlib.callback import CALLBACK_HOOKS
 from fitlib.callbacks import EarlyStopping, LearningRateMonitor, ModelSummary, TQDMProgressBar
-from fitlib.loggers import CSVLogger
 
 DOCS = pathlib.Path(__file__).parents[2] / "docs"
 
@@ -22,7 +21,9 @@ def arguments(*functions):
 PAGES = {
     "fitter.md": arguments(Fitter) | {name for name in dir(Fitter) if name[0] != "_"},
     "hooks.md": {name for name in CALLBACK_HOOKS if not re.match("on_(test|predict)", name)},
-    "logging.md": arguments(FitModule.log, CSVLogger),
+    "logging.md": arguments(FitModule.log),
+    "loggers.md": {name for name in dir(loggers.Loggers) if name.startswith("log_")},
+    "trackers.md": arguments(*loggers.Tracker.__subclasses__()[:6]),
     "callbacks.md": arguments(EarlyStopping, LearningRateMonitor, ModelSummary, TQDMProgressBar),
 }
 

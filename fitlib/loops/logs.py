@@ -1,0 +1,96 @@
+"""Open the loggers and this rank's text log for a call of the Fitter, and close them."""
+
+import contextlib
+import dataclasses
+import functools
+import os
+import socket
+import traceback
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any
+
+from fitlib import console, seeds
+from fitlib.checkpoint import restore
+from fitlib.logger import Loggers
+from fitlib.recording.transcript import Transcript
+from fitlib.run import Run
+from fitlib.settings import Settings
+from fitlib_strategies import storage
+
+__all__ = ["finish", "listening", "start"]
+
+_transcripts: dict[Run, Transcript] = {}
+
+
+@contextlib.contextmanager
+def listening(run: Run) -> Iterator[None]:
+    """For the length of a call, tell the loggers the step and keep what is said."""
+    recorders = [*run.loggers, *([run.loggers] if isinstance(run.loggers, Loggers) else [])]
+    for recorder in recorders if run.state.fn != "predict" else ():  # it has no steps
+        recorder.clock = functools.partial(_step, run)
+    try:
+        with _transcripts.setdefault(run, Transcript()).listening():
+            yield
+    finally:
+        del _transcripts[run]
+        for recorder in recorders:
+            recorder.stop_clock()
+
+
+def start(run: Run, resumed: dict[str, Any] | None) -> None:
+    """Open each logger's run on rank 0, and let the other ranks know which it is."""
+    group = run.strategy.group
+    random_state = seeds.capture()
+    if resumed is not None:
+        restore.loggers(run, resumed)
+    for logger in run.writing_loggers:
+        logger.start()
+        logger.log_settings(_settings(run))
+    seeds.restore(random_state)  # whatever a tracker has drawn
+    if group.size > 1:
+        states = [logger.state_dict() for logger in run.writing_loggers]
+        states = group.broadcast(states, "the loggers' run")
+        if not run.writing_loggers:
+            for logger, state in zip(run.loggers, states, strict=False):
+                logger.load_state_dict(state)
+    if folder := next((logger.log_dir for logger in run.loggers if logger.log_dir), None):
+        _transcripts[run].path = storage.join(folder, f"rank_{group.rank}.log")
+    console.note(
+        f"Starting {run.state.fn} as rank {group.rank} of {group.size}: process {os.getpid()} on "
+        f"{socket.gethostname()}, device {run.strategy.root_device}."
+    )
+
+
+def finish(run: Run, outcome: str, error: BaseException | None) -> None:
+    """End every logger's run, even if one of them fails."""
+    if error is not None and outcome == "failed":
+        console.note("".join(traceback.format_exception(error)).rstrip())
+    console.note(f"Ended {run.state.fn} at step {run.progress.global_step}: {outcome}.")
+    with contextlib.ExitStack() as each:
+        for logger in run.writing_loggers if run.state.fn != "predict" else ():
+            each.callback(logger.finalize, outcome)
+
+
+def _step(run: Run) -> int:
+    done = run.progress.windows
+    return done if run.busy_with == "window" else max(done - 1, 0)
+
+
+def _settings(run: Run) -> dict[str, Any]:
+    values = {field.name: getattr(run.fitter, field.name) for field in dataclasses.fields(Settings)}
+    return {
+        "call": run.state.fn,
+        "module": type(run.module).__qualname__,
+        "ckpt_path": run.ckpt_path,
+        "seed": run.seed,
+        "fitter": {
+            "strategy": type(run.strategy).__name__,
+            "device": str(run.strategy.root_device),
+            "world_size": run.strategy.group.size,
+            "precision": run.strategy.precision_plugin.precision,
+            **{name: str(v) if isinstance(v, timedelta) else v for name, v in values.items()},
+            "callbacks": [type(each).__qualname__ for each in run.callbacks],
+            "logger": [type(each).__qualname__ for each in run.loggers],
+        },
+    }

@@ -1,0 +1,1 @@
+"""What loggers are given: records on the host, whichever tracker they are for."""

@@ -1,0 +1,84 @@
+"""Hyperparameters of any type as plain values, whole for a file and cut to size for a tracker."""
+
+import argparse
+import dataclasses
+import json
+import math
+import numbers
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from fitlib.recording.names import encodable
+from fitlib.recording.secrets import HIDDEN, is_secret, scrub
+
+__all__ = ["bounded", "flat", "plain"]
+
+_DEEPEST = 20
+_LONGEST = 1000
+
+
+def plain(value: Any, inside: tuple[int, ...] = ()) -> Any:
+    """Return dicts, lists, numbers and text with no credentials. The rest becomes its `repr`."""
+    if id(value) in inside or len(inside) > _DEEPEST:
+        return "..."
+    inside += (id(value),)
+    if isinstance(value, (np.generic, np.ndarray, Tensor)) and math.prod(value.shape) <= 100:
+        value = value if getattr(value, "is_meta", False) else value.tolist()
+    if value is None or isinstance(value, bool):
+        return value
+    if isinstance(value, numbers.Real):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    if isinstance(value, (str, os.PathLike)):
+        return scrub(encodable(os.fsdecode(value)))
+    if isinstance(value, argparse.Namespace):
+        value = vars(value)
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, Mapping):
+        return {
+            encodable(str(name)): HIDDEN if _hidden(name, each) else plain(each, inside)
+            for name, each in value.items()
+        }
+    if isinstance(value, Sequence) and not isinstance(value, (bytes, bytearray, range)):
+        return [plain(each, inside) for each in value]
+    return scrub(encodable(repr(value)[:_LONGEST]))
+
+
+def _hidden(name: Any, value: Any) -> bool:
+    return isinstance(value, (str, bytes)) and bool(value) and is_secret(str(name))
+
+
+def bounded(value: Any) -> Any:
+    """Make text of numbers that JSON lacks and of long lists, and cut long text."""
+    if isinstance(value, dict):
+        return {name: bounded(each) for name, each in value.items()}
+    if isinstance(value, list):
+        text = json.dumps(value, ensure_ascii=False)
+        return list(map(bounded, value)) if len(text) <= _LONGEST else bounded(text)
+    if isinstance(value, str) and len(value) > _LONGEST:
+        return value[: _LONGEST - 3] + "..."
+    too_large = isinstance(value, int) and abs(value) > 2**53
+    if too_large or (isinstance(value, float) and not math.isfinite(value)):
+        return bounded(str(value))
+    return value
+
+
+def flat(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Join nested names with `/`, and make text of lists."""
+    found: dict[str, Any] = {}
+    for name, value in bounded(dict(values)).items():
+        if isinstance(value, dict) and value:
+            entries = flat(value, f"{prefix}{name}/")
+        elif isinstance(value, (dict, list)):
+            entries = {prefix + name: json.dumps(value, ensure_ascii=False)}
+        else:
+            entries = {prefix + name: value}
+        for key, each in entries.items():
+            while key in found:  # "a/b" beside {"a": {"b": ...}}
+                key += "_"
+            found[key] = each
+    return found

@@ -1,0 +1,119 @@
+"""The calls that log more than numbers, the same on one logger and on all of a Fitter's."""
+
+import os
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+from fitlib.recording import conversion
+from fitlib.recording.names import encodable, file_name
+from fitlib.recording.records import Artifact, Audio, Image, Media, Record, Scalars, Text
+from fitlib.settings import check_count
+from fitlib_strategies import storage
+from fitlib_strategies.ranks import process_rank
+from fitlib_strategies.storage import Location
+
+__all__ = ["Recorder"]
+
+_MOST_BINS = 512
+
+
+class Recorder(ABC):
+    """Call these on any rank: rank 0 logs, and the others do nothing.
+
+    The data is copied before a call returns. `step` is by default the one that `self.log` uses.
+    """
+
+    #: Tells the step while a call of the Fitter is running.
+    clock: Callable[[], int] | None = None
+    _last_step = 0
+
+    @abstractmethod
+    def record(self, record: Record) -> None:
+        """Keep what one of the calls below was given. Called on rank 0."""
+
+    @property
+    def is_recording(self) -> bool:
+        """Whether anything that is logged here is kept."""
+        return process_rank() == 0
+
+    @property
+    def step(self) -> int:
+        """The number of the running window, or between windows that of the last."""
+        return self._last_step if self.clock is None else self.clock()
+
+    def stop_clock(self) -> None:
+        """Stay at the step where the Fitter's call has ended."""
+        self._last_step, self.clock = self.step, None
+
+    def log_image(
+        self,
+        key: str,
+        images: Any,
+        step: int | None = None,
+        *,
+        value_range: tuple[float, float] | None = None,
+        columns: int | None = None,
+    ) -> None:
+        """Log an image, or a batch or a list of them as one grid."""
+        check_count("columns", 1 if columns is None else columns, 1)
+        if self._wants(key, step):
+            self._add(Image(key, conversion.as_pixels(key, images, value_range, columns)), step)
+
+    def log_figure(
+        self, key: str, figure: Any, step: int | None = None, *, close: bool = True
+    ) -> None:
+        """Log a matplotlib figure as an image, and close it on every rank."""
+        if self._wants(key, step):
+            self._add(Image(key, conversion.render(key, figure)), step)
+        if close and (pyplot := sys.modules.get("matplotlib.pyplot")):
+            pyplot.close(getattr(figure, "figure", figure))
+
+    def log_audio(self, key: str, audio: Any, step: int | None = None, *, sample_rate: int) -> None:
+        """Log one clip. Floats range from -1 to 1."""
+        check_count("sample_rate", sample_rate, 1)
+        if self._wants(key, step):
+            self._add(Audio(key, conversion.as_samples(key, audio), int(sample_rate)), step)
+
+    def log_text(self, key: str, text: str, step: int | None = None) -> None:
+        if not isinstance(text, str):
+            raise TypeError(f'log_text got a {type(text).__name__} for "{key}", but needs a str.')
+        if self._wants(key, step):
+            self._add(Text(key, encodable(text)), step)
+
+    def log_histogram(
+        self, key: str, values: Any, step: int | None = None, *, bins: int = 64
+    ) -> None:
+        """Log how values are spread. NaNs and infinities are counted as `key/nonfinite`."""
+        check_count("bins", bins, 1)
+        if bins > _MOST_BINS:
+            raise ValueError(f"bins={bins} is more than {_MOST_BINS}, the most that trackers show.")
+        if self._wants(key, step):
+            histogram, left_out = conversion.as_histogram(key, values, bins)
+            if histogram is not None:
+                self._add(histogram, step)
+            if left_out:
+                self._add(Scalars({f"{encodable(key)}/nonfinite": left_out}), step)
+
+    def log_artifact(self, path: Location, name: str | None = None) -> None:
+        """Log a file or a folder, by default under the last part of its path."""
+        source = storage.absolute(path)
+        name = os.path.basename(source) if name is None else name
+        if self._wants(name, None):
+            if not storage.exists(source):
+                raise FileNotFoundError(f"log_artifact found nothing at {source}.")
+            name = file_name(encodable(name))
+            self._add(Artifact(name, {name: source}), None)
+
+    def _wants(self, key: str, step: int | None) -> bool:
+        if not isinstance(key, str):
+            raise TypeError(f"The name comes first and is a str, but got a {type(key).__name__}.")
+        check_count("step", 0 if step is None else step, 0)
+        return self.is_recording
+
+    def _add(self, record: Record, step: int | None) -> None:
+        record.step = self.step if step is None else int(step)
+        if isinstance(record, Media):
+            record.name = encodable(record.name)
+        self.record(record)

@@ -1,0 +1,184 @@
+"""The kinds of things that are logged. Each owns its data, so that a thread can write it later."""
+
+import contextlib
+import io
+import os
+import shutil
+import struct
+import tempfile
+import time
+import wave
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fitlib.recording.names import file_name
+from fitlib_strategies import storage
+
+__all__ = [
+    "Artifact",
+    "Audio",
+    "Histogram",
+    "Hyperparameters",
+    "Image",
+    "Media",
+    "Record",
+    "Rewind",
+    "Scalars",
+    "Text",
+]
+
+
+@dataclass(kw_only=True, eq=False)
+class Record:
+    step: int = 0
+    #: When it was logged, in seconds since 1970.
+    time: float = field(default_factory=time.time)
+
+
+@dataclass(eq=False)
+class Scalars(Record):
+    values: dict[str, Any]
+
+
+@dataclass(eq=False)
+class Hyperparameters(Record):
+    #: All that have been logged so far, as nested dicts and lists of plain values.
+    values: dict[str, Any]
+
+
+@dataclass(eq=False)
+class Rewind(Record):
+    """The run has gone back to the checkpoint that held this state of the logger."""
+
+    state: dict[str, Any]
+
+
+@dataclass(eq=False)
+class Media(Record):
+    """What a tracker may have a view for, and what can always be kept as a file."""
+
+    name: str
+    extension: ClassVar[str]
+
+    @property
+    def path(self) -> str:
+        """Where the file belongs in a run's folder."""
+        return f"media/{file_name(self.name)}/{self.step:08d}.{self.extension}"
+
+    def encode(self) -> bytes:
+        """Return the contents of a file of the kind that `extension` names."""
+        raise NotImplementedError
+
+
+@dataclass(eq=False)
+class Image(Media):
+    #: Height, width and 1, 3 or 4 channels.
+    pixels: NDArray[np.uint8]
+    extension = "png"
+
+    def encode(self) -> bytes:
+        height, width, channels = self.pixels.shape
+        rows = np.pad(self.pixels.reshape(height, -1), ((0, 0), (1, 0)))  # 0 stands for no filter
+        header = struct.pack(">IIBBxxx", width, height, 8, {1: 0, 3: 2, 4: 6}[channels])
+        chunks = [b"IHDR" + header, b"IDAT" + zlib.compress(rows.tobytes()), b"IEND"]
+        return b"\x89PNG\r\n\x1a\n" + b"".join(
+            struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk))
+            for chunk in chunks
+        )
+
+
+@dataclass(eq=False)
+class Audio(Media):
+    #: Frames and channels.
+    samples: NDArray[np.int16]
+    sample_rate: int
+    extension = "wav"
+
+    def encode(self) -> bytes:
+        file = io.BytesIO()
+        with wave.open(file, "wb") as sound:
+            sound.setparams((self.samples.shape[1], 2, self.sample_rate, 0, "NONE", ""))
+            sound.writeframes(self.samples.tobytes())
+        return file.getvalue()
+
+
+@dataclass(eq=False)
+class Text(Media):
+    text: str
+    extension = "txt"
+
+    def encode(self) -> bytes:
+        return self.text.encode()
+
+
+@dataclass(eq=False)
+class Histogram(Media):
+    counts: list[int]
+    #: Evenly spaced, and one more than there are counts.
+    edges: list[float]
+    #: The sum of the values, and of their squares.
+    total: float
+    squares: float
+    extension = "csv"
+
+    def encode(self) -> bytes:
+        bins = zip(self.edges, self.edges[1:], self.counts, strict=False)
+        return "".join(["from,to,count\n", *(f"{a},{b},{n}\n" for a, b, n in bins)]).encode()
+
+
+@dataclass(eq=False)
+class Artifact(Record):
+    """A file, a folder, or a checkpoint with its shards."""
+
+    name: str
+    #: The place of each file or folder, by the name that it is to have in the tracker.
+    sources: dict[str, str]
+    #: A folder of this record's own that holds the sources under those names, once it has one.
+    staged: str | None = None
+    #: For a checkpoint, what it is to the run: "best", "last", or nothing in particular.
+    aliases: list[str] | None = None
+
+    def stage(self, parent: str | None) -> str:
+        """Copy the sources into a new folder, where training cannot change or remove them."""
+        if parent is not None:
+            os.makedirs(parent, exist_ok=True)
+        folder = tempfile.mkdtemp(prefix=".staged-", dir=parent)
+        try:
+            for name, source in self._each_source():
+                os.makedirs(os.path.dirname(target := os.path.join(folder, name)), exist_ok=True)
+                if self.aliases is not None:  # a checkpoint is replaced, never changed in place
+                    with contextlib.suppress(OSError):
+                        os.link(source, target)
+                        continue
+                with storage.reading(source) as old, open(target, "wb") as new:
+                    shutil.copyfileobj(old, new)
+        except BaseException:
+            shutil.rmtree(folder, ignore_errors=True)
+            raise
+        return folder
+
+    @contextlib.contextmanager
+    def files(self) -> Iterator[dict[str, str]]:
+        """Give a local path for each file's name."""
+        folder = self.staged or self.stage(None)
+        try:
+            os.stat(folder)
+            yield dict(sorted(_files_in(folder, "")))
+        finally:
+            if folder != self.staged:
+                shutil.rmtree(folder, ignore_errors=True)
+
+    def _each_source(self) -> Iterator[tuple[str, str]]:
+        for name, source in self.sources.items():
+            found, path = storage.filesystem(source)
+            yield from _files_in(source, f"{name}/") if found.isdir(path) else [(name, source)]
+
+
+def _files_in(folder: str, prefix: str) -> list[tuple[str, str]]:
+    paths = storage.files_below(folder, depth=100)
+    return [(prefix + path[len(folder) + 1 :].replace(os.sep, "/"), path) for path in paths]

@@ -1,0 +1,175 @@
+"""MLflow, through its client: a server, or SQLite in the log folder."""
+
+import contextlib
+import logging
+import os
+import posixpath
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from fitlib.loggers.tracker import Tracker
+from fitlib.recording.names import file_name
+from fitlib.recording.parameters import flat
+from fitlib.recording.records import Artifact, Image, Media, Scalars
+from fitlib.recording.secrets import scrub
+from fitlib_strategies.storage import Location
+
+__all__ = ["MLFlowLogger"]
+
+_NOT_IN_KEYS = r"[^\w./ -]"
+_NOT_IN_IMAGE_KEYS = r"[^a-zA-Z0-9_./ -]"
+_STATUS = {"finished": "FINISHED", "interrupted": "KILLED"}
+
+
+class MLFlowLogger(Tracker):
+    """Logs to `tracking_uri`, else to `MLFLOW_TRACKING_URI`, else to `save_dir/mlflow.db`.
+
+    `experiment` is an `MlflowClient`, whose calls take this logger's `run_id`.
+    """
+
+    needs = ("mlflow", "mlflow")
+    only_appends = True
+    interval = 5.0
+
+    def __init__(
+        self,
+        experiment_name: str = "lightning_logs",
+        run_name: str | None = None,
+        tracking_uri: str | None = None,
+        tags: Mapping[str, Any] | None = None,
+        save_dir: Location = ".",
+        log_model: bool | str = False,
+        prefix: str = "",
+        artifact_location: str | None = None,
+        run_id: str | None = None,
+    ) -> None:
+        super().__init__(save_dir, experiment_name, None, prefix, log_model, run_id)
+        self._uri = tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")
+        self._run_name, self._tags = run_name, dict(tags or {})
+        self._artifact_location = artifact_location
+        self.experiment_id: str | None = None
+
+    @property
+    def tracking_uri(self) -> str:
+        return self._uri or f"sqlite:///{os.path.join(self.local_root, 'mlflow.db')}"
+
+    @property
+    def place(self) -> str:
+        return f"{self.name} at {scrub(self._uri or 'mlflow.db')}"
+
+    def open(self, run_id: str | None) -> str:
+        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+        from mlflow import MlflowClient
+
+        if self._uri is None:
+            logging.getLogger("mlflow.store.db.utils").setLevel(logging.WARNING)
+        self._reach()
+        self.native = client = self.native or MlflowClient(self.tracking_uri)
+        if run_id is not None and (found := self._find(run_id)) is not None:
+            self.experiment_id = found.info.experiment_id
+            if self.clock is not None:
+                client.update_run(run_id, status="RUNNING")
+            return run_id
+        self.experiment_id = self._experiment()
+        name = self._run_name or os.path.basename(self.log_dir)
+        return str(
+            client.create_run(self.experiment_id, tags=self._tags, run_name=name).info.run_id
+        )
+
+    def write_scalars(self, rows: list[Scalars]) -> None:
+        from mlflow.entities import Metric
+
+        metrics = [
+            Metric(file_name(name, _NOT_IN_KEYS), float(value), int(1000 * row.time), row.step)
+            for row in rows
+            for name, value in row.values.items()
+        ]
+        self._reach()
+        self.native.log_batch(self.run_id, metrics=metrics, synchronous=True)
+
+    def write_hyperparams(self, params: dict[str, Any]) -> None:
+        """A parameter cannot change, so a later value becomes the tag `changed.NAME`."""
+        from mlflow.entities import Param, RunTag
+
+        self._reach()
+        data = self.native.get_run(self.run_id).data
+        values = {file_name(name, _NOT_IN_KEYS): str(v) for name, v in flat(params).items()}
+        new = [Param(name, value) for name, value in values.items() if name not in data.params]
+        changed = [
+            RunTag(f"changed.{name}", value)
+            for name, value in values.items()
+            if data.params.get(name, value) != value or f"changed.{name}" in data.tags
+        ]
+        self.native.log_batch(self.run_id, params=new, tags=changed, synchronous=True)
+
+    def write_media(self, media: Media) -> None:
+        if not isinstance(media, Image):
+            super().write_media(media)
+            return
+        from PIL.Image import fromarray
+
+        self._reach()
+        pixels = media.pixels[..., 0] if media.pixels.shape[2] == 1 else media.pixels
+        key = file_name(media.name, _NOT_IN_IMAGE_KEYS, longest=150)
+        options = {"step": media.step, "timestamp": int(1000 * media.time), "synchronous": True}
+        self.native.log_image(self.run_id, fromarray(pixels), key=key, **options)
+
+    def write_file(self, path: str, name: str) -> None:
+        self._reach()
+        self.native.log_artifact(self.run_id, path, posixpath.dirname(name) or None)
+
+    def write_artifact(self, artifact: Artifact, files: dict[str, str]) -> None:
+        for name, path in files.items():
+            self.write_file(path, name)
+
+    def close(self, status: str) -> None:
+        self._reach()
+        self.native.set_terminated(self.run_id, _STATUS.get(status, "FAILED"))
+
+    def is_down(self, error: Exception) -> bool:
+        """If the run can be read, a failure is taken to be the record's, or its store's."""
+        if not isinstance(error, ConnectionError):
+            with contextlib.suppress(Exception):
+                self._reach()
+                self.native.get_run(self.run_id)
+                return "database is locked" in str(error)
+        return True
+
+    def _reach(self) -> None:
+        """Fail at once if no server listens. MLflow's client would try for minutes."""
+        if self.tracking_uri.startswith(("http://", "https://")):
+            import requests
+
+            try:
+                requests.get(f"{self.tracking_uri.rstrip('/')}/health", timeout=20)
+            except requests.exceptions.SSLError:  # the client has settings of its own for that
+                pass
+            except requests.RequestException as error:
+                raise ConnectionError(
+                    f"No MLflow server answers at {scrub(self.tracking_uri)}. "
+                    "Check tracking_uri, and that the server is running."
+                ) from error
+
+    def _find(self, run_id: str) -> Any:
+        from mlflow.exceptions import MlflowException
+
+        try:
+            run = self.native.get_run(run_id)
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_DOES_NOT_EXIST" or run_id == self._given_id:
+                raise
+            return None
+        return run if run.info.lifecycle_stage == "active" else None
+
+    def _experiment(self) -> str:
+        from mlflow.exceptions import MlflowException
+
+        if self.native.get_experiment_by_name(self.name) is None:
+            beside = None if self._uri else Path(self.local_root, "mlartifacts").as_uri()
+            try:
+                self.native.create_experiment(self.name, self._artifact_location or beside)
+            except MlflowException as error:  # another run may have been quicker
+                if error.error_code != "RESOURCE_ALREADY_EXISTS":
+                    raise
+        return str(self.native.get_experiment_by_name(self.name).experiment_id)

@@ -1,0 +1,105 @@
+"""TensorBoard, through tensorboardX."""
+
+import time
+from typing import Any
+
+from fitlib.loggers.tracker import Tracker
+from fitlib.recording.parameters import flat
+from fitlib.recording.records import Audio, Histogram, Image, Media, Scalars
+from fitlib_strategies import storage
+from fitlib_strategies.storage import Location
+
+__all__ = ["TensorBoardLogger"]
+
+
+class TensorBoardLogger(Tracker):
+    """Writes event files into `save_dir/name/version_N`, which may be an fsspec URL.
+
+    A resumed run moves the events from after its checkpoint aside. `experiment` is a
+    `tensorboardX.SummaryWriter` into the same files.
+    """
+
+    needs = ("tensorboardX", "tensorboard")
+    in_folder = True
+
+    def __init__(
+        self,
+        save_dir: Location,
+        name: str | None = "lightning_logs",
+        version: int | str | None = None,
+        *,
+        prefix: str = "",
+        log_model: bool | str = False,
+    ) -> None:
+        super().__init__(save_dir, name, version, prefix, log_model)
+        self.interval = self.interval if storage.is_local(self.save_dir) else 30.0
+
+    def open(self, run_id: str | None) -> None:
+        from fitlib.loggers.event_files import EventFiles, NativeWriter
+
+        if self.native is None or self.native.logdir != self.log_dir:
+            self.native = NativeWriter(EventFiles(self.log_dir))
+        self.native.files.begin()
+
+    def write_scalars(self, rows: list[Scalars]) -> None:
+        from tensorboardX.proto.event_pb2 import Event
+
+        events = [Event(wall_time=row.time, step=row.step) for row in rows]
+        for event, row in zip(events, rows, strict=True):
+            for name, value in row.values.items():
+                event.summary.value.add(tag=name, simple_value=value)
+        self.native.files.write(events)
+
+    def write_hyperparams(self, params: dict[str, Any]) -> None:
+        from tensorboardX.summary import hparams
+
+        values = {name: "None" if value is None else value for name, value in flat(params).items()}
+        # Without the first of the three summaries, the page shows every scalar as a metric.
+        self._write(hparams(values, {})[1], 0, time.time())
+
+    def write_media(self, media: Media) -> None:
+        from tensorboardX.proto.summary_pb2 import Summary
+        from tensorboardX.summary import histogram_raw, text
+
+        summary = Summary()
+        if isinstance(media, Image):
+            image = summary.value.add(tag=media.name).image
+            image.height, image.width, image.colorspace = media.pixels.shape
+            image.encoded_image_string = media.encode()
+        elif isinstance(media, Audio):
+            audio = summary.value.add(tag=media.name).audio
+            audio.length_frames, audio.num_channels = media.samples.shape
+            audio.sample_rate, audio.content_type = media.sample_rate, "audio/wav"
+            audio.encoded_audio_string = media.encode()
+        elif isinstance(media, Histogram):
+            sums = (sum(media.counts), media.total, media.squares)
+            summary = histogram_raw(
+                media.name, media.edges[0], media.edges[-1], *sums, media.edges[1:], media.counts
+            )
+        else:
+            summary = text(media.name, media.encode().decode())
+        self._write(summary, media.step, media.time)
+
+    def rewind(self, state: dict[str, Any], until: float) -> None:
+        if state["run_id"] == self._folder.id:
+            self.native.files.cut(state["time"], until)
+
+    def close(self, status: str) -> None:
+        from tensorboardX.proto import api_pb2, plugin_hparams_pb2, summary_pb2
+
+        data = plugin_hparams_pb2.HParamsPluginData()
+        succeeded = status == "finished"
+        data.session_end_info.status = (
+            api_pb2.STATUS_SUCCESS if succeeded else api_pb2.STATUS_FAILURE
+        )
+        data.session_end_info.end_time_secs = time.time()
+        summary = summary_pb2.Summary()
+        plugin = summary.value.add(tag="_hparams_/session_end_info").metadata.plugin_data
+        plugin.plugin_name, plugin.content = "hparams", data.SerializeToString()
+        self._write(summary, 0, time.time())
+        self.native.close()
+
+    def _write(self, summary: Any, step: int, when: float) -> None:
+        from tensorboardX.proto.event_pb2 import Event
+
+        self.native.files.write([Event(wall_time=when, step=step, summary=summary)])

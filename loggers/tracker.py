@@ -1,0 +1,338 @@
+"""The base of loggers that write from a thread, have a folder and outlast failures."""
+
+import argparse
+import atexit
+import contextlib
+import dataclasses
+import importlib.util
+import json
+import math
+import os
+import tempfile
+import time
+from abc import abstractmethod
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from fitlib.console import warn
+from fitlib.logger import DummyLogger, Logger
+from fitlib.loggers.delivery import Delivery
+from fitlib.loggers.ledger import Ledger
+from fitlib.loggers.provenance import describe
+from fitlib.loggers.run_folder import RunFolder, read_text, write_text
+from fitlib.loggers.writer import Writer
+from fitlib.recording.conversion import as_number
+from fitlib.recording.names import encodable, file_name
+from fitlib.recording.parameters import plain
+from fitlib.recording.records import Artifact, Hyperparameters, Media, Record, Rewind, Scalars
+from fitlib_strategies import storage
+from fitlib_strategies.advice import require, unknown_choice
+from fitlib_strategies.storage import Location
+
+__all__ = ["Tracker"]
+
+_STATUS = {"success": "finished", "failed": "failed", "interrupted": "interrupted"}
+_LOCAL_WAIT = 2.0
+
+
+class Tracker(Logger):
+    """A subclass needs `write_scalars`, and mostly has `write_hyperparams` and `write_file` too.
+
+    `open`, `close` and the `write_*` methods run in one thread, on rank 0. They simply raise if
+    they fail. Whatever they hold on to belongs in `native`, which is not pickled for other ranks.
+    """
+
+    #: The package that it needs, and the extra that installs it.
+    needs: ClassVar[tuple[str, str] | None] = None
+    #: Whether the tracker keeps two values of one step. If so, it is not sent the same one twice.
+    only_appends = False
+    #: Whether the run's folder is all there is to the tracker.
+    in_folder = False
+    #: Whether `write_scalars` takes text among the values. If not, `write_media` gets it.
+    takes_text = False
+    #: The seconds for which scalars gather, and after which a call of the tracker is hanging.
+    interval = 2.0
+    patience = 60.0
+
+    def __init__(
+        self,
+        save_dir: Location = ".",
+        name: str | None = "lightning_logs",
+        version: int | str | None = None,
+        prefix: str = "",
+        log_model: bool | str = False,
+        run_id: str | None = None,
+    ) -> None:
+        if self.needs is not None and importlib.util.find_spec(self.needs[0]) is None:
+            require(*self.needs)
+        if log_model not in (False, True, "all"):
+            raise unknown_choice("log_model", log_model, ["False", "True", "all"])
+        self.log_model = log_model
+        self.native: Any = None
+        self._save_dir, self._name = storage.absolute(save_dir), name or ""
+        self._prefix = f"{prefix}-" if prefix else ""
+        self._folder = RunFolder(storage.join(self._save_dir, self._subfolder()), version)
+        self._run_id = self._given_id = run_id
+        #: Whether these settings have reached the tracker before, here or before a resume.
+        self._has_worked = False
+        self._owns_folder = True
+        self._hparams: dict[str, Any] = {}
+        self._status = "finished"
+        self._writer: Writer | None = None
+
+    # What a subclass defines
+
+    def open(self, run_id: str | None) -> str | None:
+        """Continue that run if it is given and still there, or begin one. Return the id."""
+        return None
+
+    @abstractmethod
+    def write_scalars(self, rows: list[Scalars]) -> None:
+        """Write rows, each with `values`, `step` and `time`. Write all of them or none."""
+
+    def write_hyperparams(self, params: dict[str, Any]) -> None:
+        """Write nested plain values. They are in `hparams.yaml` already."""
+
+    def write_file(self, path: str, name: str) -> None:
+        """Keep a copy of a local file under a name that may have slashes."""
+        storage.copy(path, storage.join(self.log_dir, name))
+
+    def write_media(self, media: Media) -> None:
+        """Write an `Image`, an `Audio`, a `Text` or a `Histogram`: by default, as a file."""
+        with tempfile.TemporaryDirectory(prefix="fitlib-") as folder:
+            with open(path := os.path.join(folder, os.path.basename(media.path)), "wb") as file:
+                file.write(media.encode())
+            self.write_file(path, media.path)
+
+    def write_artifact(self, artifact: Artifact, files: dict[str, str]) -> None:
+        """Write local files, which are given by their names."""
+        for name, path in files.items():
+            self.write_file(path, f"artifacts/{name}")
+
+    def rewind(self, state: dict[str, Any], until: float) -> None:
+        """Remove what came between this result of `state_dict` and that time, if that can be."""
+
+    def close(self, status: str) -> None:
+        """End the run as "finished", "failed" or "interrupted". It may be opened again."""
+
+    def is_down(self, error: Exception) -> bool:
+        """Whether a failed write is worth another try later, or was the record's fault."""
+        return not isinstance(error, (ValueError, TypeError, LookupError, FileNotFoundError))
+
+    @property
+    def place(self) -> str:
+        """Where runs go. A checkpoint's run is continued only in the place where it began."""
+        return self._name
+
+    # Which run this is
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @property
+    def save_dir(self) -> str:
+        return self._save_dir
+
+    @property
+    def root_dir(self) -> str:
+        """The folder that holds this experiment's runs."""
+        return self._folder.root
+
+    @property
+    def version(self) -> int | str:
+        return self._folder.version
+
+    @property
+    def log_dir(self) -> str:
+        return self._folder.path
+
+    @property
+    def local_root(self) -> str:
+        """For a tracker's own store: `save_dir`, or if that is a URL, the working directory."""
+        return self._save_dir if storage.is_local(self._save_dir) else os.getcwd()
+
+    @property
+    def local_dir(self) -> str:
+        """`log_dir`, or if that is a URL, a folder for this run in the working directory."""
+        if storage.is_local(self.log_dir):
+            return self.log_dir
+        return os.path.abspath(os.path.join("lightning_logs", f"local_{self._folder.id}"))
+
+    @property
+    def run_id(self) -> str | None:
+        """The tracker's own name for the run, once that has begun."""
+        return self._run_id
+
+    @property
+    def experiment(self) -> Any:
+        """The tracker's own object. On other ranks, and while there is none, it is a dummy."""
+        is_open = self.is_recording and self._started().delivery.is_open
+        return self.native if is_open else DummyLogger().experiment
+
+    def run_folders(self) -> list[str]:
+        self._find_given_run()
+        versions = self._folder.versions() if self._given_id is None else [self._folder.version]
+        return list(map(self._folder.path_of, versions))
+
+    def share_folder(self, other: "Tracker") -> None:
+        """Use the other's folder, if this one was only going to take the next beside it."""
+        mine, theirs = self._folder, other._folder
+        if mine.root == theirs.root and not (mine.fixed or theirs.fixed or mine.id):
+            self._folder, self._owns_folder = theirs, False
+
+    def state_dict(self) -> dict[str, Any]:
+        state = {"version": self._folder.version, "run_id": self._folder.id, "time": time.time()}
+        return state | {"tracker_id": self._run_id, "place": self.place}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        folder, theirs = self._folder, state_dict.get("tracker_id")
+        if not self.is_recording:
+            folder.move_to(state_dict["version"])
+            self._run_id = theirs
+            return
+        if self._given_id not in (None, theirs):
+            return
+        in_folder = folder.holds(state_dict["version"], state_dict["run_id"])
+        in_tracker = theirs is not None and state_dict["place"] == self.place
+        if not (in_folder or in_tracker):
+            return
+        if self._writer is not None:  # it was used before the Fitter could say which run this is
+            self._stop()
+        if in_folder and not folder.fixed:
+            folder.move_to(state_dict["version"])
+        self._run_id, self._has_worked = (theirs, True) if in_tracker else (self._given_id, False)
+        self._start(Rewind(dict(state_dict)))
+
+    # Logging
+
+    def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
+        if self._wants("", step):
+            values = {
+                name: encodable(value) if isinstance(value, str) else as_number(name, value)
+                for name, value in metrics.items()
+                if value is not None
+            }
+            self._add(Scalars(values), self._next_step() if step is None else step)
+
+    def log_hyperparams(self, params: Mapping[str, Any] | argparse.Namespace) -> None:
+        if self.is_recording:
+            self._hparams = self._hparams | plain(dict(_as_mapping(params)))
+            if self._writer is not None:
+                self.record(Hyperparameters(self._hparams))
+            elif self._run_id is not None or self.in_folder:  # a resume may yet name the run
+                self.start()
+
+    def log_settings(self, settings: Mapping[str, Any]) -> None:
+        self._folder.fixed = True
+        if self._owns_folder:
+            describe(self.log_dir, settings)
+
+    def record(self, record: Record) -> None:
+        writer = self._started()
+        if isinstance(record, Scalars):
+            self._last_step = record.step
+            values = {self._prefix + encodable(str(k)): v for k, v in record.values.items()}
+            record = dataclasses.replace(record, values=values)
+        elif isinstance(record, Media):
+            record = dataclasses.replace(record, name=self._prefix + record.name)
+        elif isinstance(record, Artifact) and all(map(storage.is_local, record.sources.values())):
+            with contextlib.suppress(OSError):  # with no room for a copy, the original must do
+                record = dataclasses.replace(record, staged=record.stage(self.local_dir))
+        writer.put(record)
+        if not isinstance(record, Scalars) or self._is_due(len(writer.outbox)):
+            writer.deliver(wait=math.inf if self.clock is None else 0.0)
+
+    def start(self) -> None:
+        self._started()
+
+    def save(self) -> None:
+        """Have all records sent. Training waits for none but those that go to a local file."""
+        if self._writer is not None:
+            briefly = _LOCAL_WAIT if self.in_folder and storage.is_local(self.log_dir) else 0.0
+            self._writer.deliver(wait=math.inf if self.clock is None else briefly)
+
+    def finalize(self, status: str) -> None:
+        if self._writer is None and self._hparams and self.clock is None and not self._has_worked:
+            self.start()
+        if self._writer is not None:
+            self._status = _STATUS.get(status, status)
+            self._stop()
+
+    def resend(self) -> None:
+        """Send what an earlier process left unsent. The run keeps the status that it had."""
+        self.start()
+        self._stop()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"native": None, "_writer": None, "clock": None}
+
+    def _subfolder(self) -> str:
+        return self._name and file_name(encodable(self._name))
+
+    def _is_due(self, waiting: int) -> bool:
+        return self.clock is None
+
+    def _next_step(self) -> int:
+        return self.step if self.clock is not None or self._writer is None else self.step + 1
+
+    def _id_file(self, folder: str) -> str:
+        return storage.join(folder, f".{type(self).__name__}.id")
+
+    def _find_given_run(self) -> None:
+        folder = self._folder
+        for version in folder.versions() if self._given_id and not folder.fixed else ():
+            if self._known_id(folder.path_of(version)) == self._given_id:
+                folder.move_to(version)
+                return
+
+    def _known_id(self, folder: str) -> str | None:
+        place, run_id = json.loads(read_text(self._id_file(folder)) or "[0, 0]")
+        return str(run_id) if place == self.place else None
+
+    def _started(self) -> Writer:
+        return self._writer or self._start(None)
+
+    def _start(self, rewind: Rewind | None) -> Writer:
+        self._find_given_run()
+        self._folder.claim()
+        if self._run_id is None and self._folder.fixed:
+            self._run_id = self._known_id(self.log_dir)
+        title, asked, status = type(self).__name__, self._run_id, self._folder.status()
+        stem = storage.join(self.local_dir, title)
+        ledger = Ledger(storage.join(self.local_dir, f".{title}.sent"))
+        delivery = Delivery(self, self._open_run, ledger if self.only_appends else None)
+        writer = Writer(title, stem, delivery, self.interval, self.patience)
+        writer.start(must_open=not self._has_worked)
+        self._writer, self._status = writer, status if status in _STATUS.values() else "finished"
+        atexit.register(self._stop)
+        if self.clock is not None:
+            self._folder.set_status("running")
+        if rewind is not None:
+            writer.put(rewind)
+        if self._hparams:
+            writer.put(Hyperparameters(self._hparams))
+        if asked not in (None, self._run_id):
+            warn(f'{title} found no run "{asked}" to continue, and has begun "{self._run_id}".')
+        writer.deliver(wait=math.inf if self.in_folder or self.clock is None else 0.0)
+        return writer
+
+    def _open_run(self) -> None:
+        self._run_id, self._has_worked = self.open(self._run_id), True
+        if self._run_id is not None:
+            write_text(self._id_file(self.log_dir), json.dumps([self.place, self._run_id]))
+
+    def _stop(self) -> None:
+        writer, self._writer = self._writer, None
+        atexit.unregister(self._stop)
+        if writer is not None:
+            self._folder.set_status(self._status)
+            writer.stop(self._status)
+
+
+def _as_mapping(params: Any) -> Mapping[str, Any]:
+    if isinstance(params, Mapping):
+        return params
+    if not hasattr(params, "__dict__"):
+        raise TypeError(f"log_hyperparams takes a dict or a namespace, but got {params!r}.")
+    return dict(vars(params))

@@ -1,0 +1,235 @@
+"""The thread that carries records to a tracker, and bears its delays and failures."""
+
+import contextlib
+import dataclasses
+import math
+import os
+import queue
+import shutil
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent import futures
+from typing import Any
+
+from fitlib.console import say, shorten, warn
+from fitlib.loggers.delivery import Delivery
+from fitlib.loggers.outbox import Outbox, append_records
+from fitlib.recording.records import Artifact, Record, Scalars
+from fitlib.recording.secrets import scrub
+
+__all__ = ["Writer"]
+
+_LONGEST_PAUSE = 30.0
+_SLOWEST_UPLOAD = 1e6  # bytes a second
+
+
+class Writer:
+    """All of a tracker's code runs in this one thread, where it cannot take signals.
+
+    An error means either that the tracker is down, and then records wait in order, or
+    that it refuses a record, which is then set aside.
+    """
+
+    def __init__(
+        self, title: str, stem: str, delivery: Delivery, interval: float, patience: float
+    ) -> None:
+        self.outbox = Outbox(f"{stem}.unsent.jsonl")
+        self._refused = f"{stem}.refused.jsonl"
+        self._title, self.delivery = title, delivery
+        self._interval, self._patience = interval, patience
+        #: Why the tracker is thought to be down, and when to try it next.
+        self.trouble: str | None = None
+        self._retry_at = self._pause = 0.0
+        #: When the call of the tracker that is under way will count as hanging.
+        self._deadline = math.inf
+        self._is_woken = self._is_stopped = self._has_refused = False
+        self._news: list[tuple[Callable[[str], None], str]] = []
+        self._jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._owner = threading.current_thread()
+
+    # In the training thread
+
+    def start(self, must_open: bool) -> None:
+        """Open the run. Unless it must, a tracker that fails to is only taken to be down."""
+        threading.Thread(target=self._run, name="fitlib-logger", daemon=True).start()
+        try:
+            self._call(self.delivery.open, 5 * self._patience)  # it may ask for a login
+        except BaseException as error:
+            if must_open or not isinstance(error, Exception):
+                self._end_thread()
+                raise
+            self._fail(error)
+
+    def put(self, record: Record) -> None:
+        self.outbox.put(record)
+        if self._hangs():
+            self.outbox.spill()
+        self._tell()
+
+    def deliver(self, wait: float = 0.0) -> None:
+        """Have what is waiting sent now. Wait that long for it, unless the tracker is down."""
+        if wait and self.trouble is None:
+            self._wait(self._submit(self._deliver), wait)
+        elif not self._is_woken:
+            self._is_woken = True
+            self._jobs.put(self._deliver)
+        self._tell()
+
+    def stop(self, status: str) -> None:
+        """Send all that the tracker will take, keep the rest in the file, and close the run."""
+        self._jobs.put(lambda: setattr(self, "_retry_at", 0.0))
+        try:
+            if self._wait(self._submit(self._deliver), math.inf):
+                # It may have uploads of its own to finish.
+                self._call(lambda: self.delivery.close(status), 10 * self._patience)
+        except Exception as error:
+            if self.trouble is None:
+                self._news.append((warn, f"{self._title} could not end its run: {_cause(error)}"))
+        finally:
+            self._end_thread()
+            if self.outbox.close():
+                left = f"{self._title} did not take all records. They are in {self._place()}"
+                self._news.append((warn, f"{left}: a resumed run sends them, as does resend()."))
+        if lost := self.outbox.lost:
+            self._news.append((warn, f"{lost} records are lost: {self._place()} is not writable."))
+        self._tell()
+
+    def _call(self, work: Callable[[], Any], patience: float) -> None:
+        """Run `work` in the thread, and raise what it raises."""
+
+        def watched() -> None:
+            with self._watched(patience):
+                work()
+
+        if not self._wait(future := self._submit(watched), math.inf):
+            raise TimeoutError(f"{self._title} gives no answer.")
+        future.result()
+
+    def _end_thread(self) -> None:
+        self._is_stopped = True
+        self._jobs.put(lambda: None)
+
+    def _submit(self, work: Callable[[], None]) -> futures.Future[None]:
+        future: futures.Future[None] = futures.Future()
+
+        def job() -> None:
+            try:
+                work()
+                future.set_result(None)
+            except BaseException as error:
+                future.set_exception(error)
+
+        self._jobs.put(job)
+        return future
+
+    def _wait(self, future: futures.Future[None], most: float) -> bool:
+        end = time.monotonic() + most
+        while not (future.done() or self._hangs()) and time.monotonic() < end:
+            futures.wait([future], 0.1)
+        return future.done()
+
+    def _hangs(self) -> bool:
+        if hangs := time.monotonic() > self._deadline:
+            self._fail("it gives no answer")
+        return hangs
+
+    def _tell(self) -> None:
+        """Warn from the training thread, where a warning has the user's line and their filters."""
+        while self._news and threading.current_thread() is self._owner:
+            tell, message = self._news.pop(0)
+            tell(message)
+
+    def _place(self) -> str:
+        return shorten(self.outbox.path)
+
+    # In either thread
+
+    def _fail(self, cause: Exception | str) -> None:
+        """Take the tracker to be down."""
+        if self.trouble is None:
+            self.trouble = _cause(cause)
+            advice = f"Training goes on, and its records wait in {self._place()}."
+            self._news.append((warn, f"{self._title} has failed: {self.trouble} {advice}"))
+
+    # In the writer's thread
+
+    def _run(self) -> None:
+        while not self._is_stopped:
+            try:
+                job = self._jobs.get(timeout=self._interval)
+            except queue.Empty:
+                job = self._deliver
+            job()
+
+    def _deliver(self) -> None:
+        self._is_woken = False
+        try:
+            while time.monotonic() >= self._retry_at and (batch := self.outbox.first()):
+                self._send_or_set_aside(batch)
+                self.outbox.drop(len(batch))
+                if self.trouble is not None:
+                    self.trouble, self._pause = None, 0.0
+                    self._news.append((say, f"{self._title} is back, and gets what it missed."))
+        except Exception as error:
+            self._fail(error)
+            self._pause = min(2 * self._pause or 0.5, _LONGEST_PAUSE)
+            self._retry_at = time.monotonic() + self._pause
+        if self.trouble is not None:
+            self.outbox.spill()
+
+    def _send_or_set_aside(self, batch: list[Record]) -> None:
+        staged = batch[0].staged if isinstance(batch[0], Artifact) else None
+        for _ in range(2):  # it may have been down, and have come back before it was asked
+            with self._watched(self._patience + _upload_seconds(batch[0])):
+                try:
+                    self.delivery.send(batch)
+                except Exception as error:
+                    if self.delivery.is_down(error):
+                        raise
+                    cause = _cause(error)
+                    continue
+            if staged is not None and not self._is_stopped:
+                shutil.rmtree(staged, ignore_errors=True)
+            return
+        if halves := _halves(batch):
+            for half in halves:
+                self._send_or_set_aside(half)
+            return
+        append_records(self._refused, batch)
+        if not self._has_refused:
+            self._has_refused = True
+            advice = f"It and any others that are refused go to {shorten(self._refused)}."
+            self._news.append((warn, f"{self._title} has refused a record: {cause} {advice}"))
+
+    @contextlib.contextmanager
+    def _watched(self, patience: float) -> Iterator[None]:
+        self._deadline = time.monotonic() + patience
+        try:
+            yield
+        finally:
+            self._deadline = math.inf
+
+
+def _halves(batch: list[Record]) -> list[list[Record]]:
+    """Split rows, and then a row's values, so that a bad one takes no others with it."""
+    if len(batch) > 1:
+        return [batch[: len(batch) // 2], batch[len(batch) // 2 :]]
+    if isinstance(row := batch[0], Scalars) and len(items := list(row.values.items())) > 1:
+        parts = items[: len(items) // 2], items[len(items) // 2 :]
+        return [[dataclasses.replace(row, values=dict(part))] for part in parts]
+    return []
+
+
+def _upload_seconds(record: Record) -> float:
+    if not isinstance(record, Artifact):
+        return 0.0
+    if record.staged is None:  # it lies elsewhere, and has a size that is not known
+        return 3600.0
+    paths = (os.path.join(top, n) for top, _, names in os.walk(record.staged) for n in names)
+    return sum(map(os.path.getsize, paths)) / _SLOWEST_UPLOAD
+
+
+def _cause(error: Exception | str) -> str:
+    text = error if isinstance(error, str) else f"{type(error).__name__}: {error}"
+    return scrub(text)[:500].rstrip(". ") + "."

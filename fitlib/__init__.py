@@ -10,6 +10,7 @@ if not os.path.isdir(os.path.join(__path__[0], "callbacks")):
 from fitlib import callbacks, loggers
 from fitlib.callback import Callback
 from fitlib.checkpoint.weights import WeightsReport, load_weights
+from fitlib.data.padding import PadToLengths
 from fitlib.datamodule import FitDataModule
 from fitlib.fitter import Fitter
 from fitlib.logger import Logger
@@ -27,6 +28,7 @@ __all__ = [
     "FitModule",
     "Fitter",
     "Logger",
+    "PadToLengths",
     "Strategy",
     "WeightsReport",
     "__version__",

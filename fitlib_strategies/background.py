@@ -64,6 +64,9 @@ class AsyncCheckpointIO(CheckpointIO):
 
         self._queue(reserve)
 
+    def then(self, work: Callable[[], None]) -> None:
+        self._queue(functools.partial(self.checkpoint_io.then, work))
+
     def poll(self) -> None:
         if self._latest is not None and self._latest.done():
             self._wait()

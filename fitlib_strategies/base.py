@@ -11,8 +11,8 @@ from fitlib_strategies import gradients
 from fitlib_strategies.checkpoint_io import CheckpointIO, TorchCheckpointIO
 from fitlib_strategies.group import Group
 from fitlib_strategies.hardware import Hardware
-from fitlib_strategies.nested import move_to_device
 from fitlib_strategies.precision import Precision
+from fitlib_strategies.transfer import copy_ahead
 
 __all__ = ["Strategy"]
 
@@ -30,6 +30,8 @@ class Strategy:
     #: Whether every rank must call the step methods equally often. If so, a rank that has run out
     #: of data runs them on a borrowed batch of weight zero.
     lockstep = False
+    #: Whether `Fitter(compile=...)` may hand the steps to `torch.compile`.
+    compilable = True
     #: Whether batch norm is to use the statistics of all ranks. Set before `configure`.
     sync_batchnorm = False
     #: Whether evaluation may use `torch.inference_mode`. If not, it uses `torch.no_grad`.
@@ -75,7 +77,7 @@ class Strategy:
 
     def batch_to_device(self, batch: Any) -> Any:
         """Move a batch to the device."""
-        return move_to_device(batch, self.root_device)
+        return copy_ahead(batch, self.root_device)
 
     def run_step(self, step: Callable[..., T], *args: Any) -> T:
         """Call one of the module's step methods."""

@@ -1,7 +1,7 @@
 """How checkpoints reach storage and come back."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -45,6 +45,10 @@ class CheckpointIO(ABC):
 
     def prepare(self, tensors: Iterable[Tensor]) -> None:  # noqa: B027
         """Hear after the first window that tensors like these will be saved."""
+
+    def then(self, work: Callable[[], None]) -> None:
+        """Call `work`, in any thread, after the saves so far and before any later removal."""
+        work()
 
     def poll(self) -> None:  # noqa: B027
         """Raise the error of work that failed in the background. Called after each window."""

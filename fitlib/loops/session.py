@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,7 +15,7 @@ from fitlib.checkpoint import restore
 from fitlib.checkpoint.finding import load_requested
 from fitlib.console import say, warn
 from fitlib.hooks import overrides
-from fitlib.loops import loaders
+from fitlib.loops import loaders, logs
 from fitlib.module import FitModule
 from fitlib.run import Run
 from fitlib_strategies.ranks import acting_as
@@ -30,6 +31,7 @@ def session(run: Run) -> Iterator[None]:
     outcome = "failed"
     cleanup = contextlib.ExitStack()  # each of its parts runs, even if another one fails
     cleanup.enter_context(acting_as(run.strategy.group.rank))
+    cleanup.enter_context(logs.listening(run))
     try:
         with _torch_flags(run):
             yield
@@ -46,8 +48,7 @@ def session(run: Run) -> Iterator[None]:
     finally:
         with cleanup:
             cleanup.callback(run.strategy.teardown, run.module)
-            for logger in run.writing_loggers if run.state.fn != "predict" else ():
-                cleanup.callback(logger.finalize, outcome)
+            cleanup.callback(logs.finish, run, outcome, sys.exception())
             cleanup.callback(run.strategy.checkpoint_io.teardown)
             cleanup.callback(loaders.close_feeds, run)
             run.state.stage = run.optimization = run.metrics.tally = run.metrics.batch = None
@@ -70,7 +71,7 @@ def prepare(run: Run, ckpt_path: Location | None, weights_only: bool) -> dict[st
     resumed = checkpoint["fitlib"] if checkpoint and run.state.fn == "fit" else None
     _share_seed(run, resumed)
     if run.state.fn != "predict":
-        _start_loggers(run, resumed)
+        logs.start(run, resumed)
     return checkpoint
 
 
@@ -120,19 +121,6 @@ def _share_seed(run: Run, resumed: dict[str, Any] | None) -> None:
         run.seed = torch.initial_seed() if resumed is None else resumed["seed"]
     else:
         run.seed = _draw_seed()  # another for each call, as test-time augmentation needs
-
-
-def _start_loggers(run: Run, resumed: dict[str, Any] | None) -> None:
-    if resumed is not None:
-        restore.loggers(run, resumed)
-    for logger in run.writing_loggers:
-        logger.start()
-    if run.strategy.group.size > 1:
-        states = [logger.state_dict() for logger in run.writing_loggers]
-        states = run.strategy.group.broadcast(states, "the loggers' run")
-        if not run.writing_loggers:
-            for logger, state in zip(run.loggers, states, strict=False):
-                logger.load_state_dict(state)
 
 
 def _on_exception(run: Run, error: BaseException) -> None:

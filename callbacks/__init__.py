@@ -1,19 +1,30 @@
 """The callbacks that come with fitlib."""
 
 from fitlib.callback import Callback, Checkpoint
+from fitlib.callbacks.accumulation import GradientAccumulationScheduler
 from fitlib.callbacks.early_stopping import EarlyStopping
+from fitlib.callbacks.finetuning import BackboneFinetuning, BaseFinetuning, UnfreezeSchedule
 from fitlib.callbacks.learning_rate import LearningRateMonitor
 from fitlib.callbacks.model_checkpoint import ModelCheckpoint
 from fitlib.callbacks.model_summary import ModelSummary
+from fitlib.callbacks.prediction_writer import PredictionWriter
 from fitlib.callbacks.progress_bar import ProgressBar, TQDMProgressBar
+from fitlib.callbacks.weight_averaging import EMAWeightAveraging, WeightAveraging
 
 __all__ = [
+    "BackboneFinetuning",
+    "BaseFinetuning",
     "Callback",
     "Checkpoint",
+    "EMAWeightAveraging",
     "EarlyStopping",
+    "GradientAccumulationScheduler",
     "LearningRateMonitor",
     "ModelCheckpoint",
     "ModelSummary",
+    "PredictionWriter",
     "ProgressBar",
     "TQDMProgressBar",
+    "UnfreezeSchedule",
+    "WeightAveraging",
 ]

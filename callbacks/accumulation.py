@@ -1,0 +1,53 @@
+"""Change the number of batches per update from epoch to epoch."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from fitlib.callback import Callback
+from fitlib.module import FitModule
+from fitlib.settings import check_count
+
+if TYPE_CHECKING:
+    from fitlib.fitter import Fitter
+
+__all__ = ["GradientAccumulationScheduler"]
+
+
+class GradientAccumulationScheduler(Callback):
+    """`{0: 8, 4: 2}` accumulates 8 batches at first, and 2 from epoch 4 on. The default is 1."""
+
+    def __init__(self, scheduling: Mapping[int, int]) -> None:
+        if not isinstance(scheduling, Mapping) or not scheduling:
+            raise TypeError(
+                f"scheduling={scheduling!r} must map epochs to batches, as in {{0: 8, 4: 2}}."
+            )
+        for epoch, batches in scheduling.items():
+            check_count("scheduling's epoch", epoch, 0)
+            check_count(f"scheduling[{epoch}]", batches, 1)
+        self.scheduling = {0: 1, **scheduling}
+        self._active = False
+
+    def get_accumulate_grad_batches(self, epoch: int) -> int:
+        return self.scheduling[max(start for start in self.scheduling if start <= epoch)]
+
+    def setup(self, fitter: Fitter, module: FitModule, stage: str) -> None:
+        if stage != "fit":
+            return
+        if fitter.accumulate_grad_batches != 1:
+            raise ValueError(
+                f"Fitter(accumulate_grad_batches={fitter.accumulate_grad_batches}) and "
+                f"{type(self).__name__} both set the window. Leave out one of the two."
+            )
+        self._active = True
+
+    def on_train_epoch_start(self, fitter: Fitter, module: FitModule) -> None:
+        fitter.accumulate_grad_batches = self.get_accumulate_grad_batches(fitter.current_epoch)
+
+    def teardown(self, fitter: Fitter, module: FitModule, stage: str) -> None:
+        if self._active:
+            fitter.accumulate_grad_batches, self._active = 1, False
+
+    def on_exception(self, fitter: Fitter, module: FitModule, exception: BaseException) -> None:
+        self.teardown(fitter, module, "fit")

@@ -1,0 +1,292 @@
+"""Freeze parts of a module, and unfreeze them as training goes on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.optim import Optimizer
+
+from fitlib.callback import Callback
+from fitlib.callbacks.whole_parameters import require_whole_parameters
+from fitlib.console import say, warn
+from fitlib.module import FitModule
+from fitlib.optimizers import parameters_of
+from fitlib.settings import check_count
+from fitlib_strategies.advice import did_you_mean
+
+if TYPE_CHECKING:
+    from fitlib.fitter import Fitter
+
+__all__ = ["BackboneFinetuning", "BaseFinetuning", "UnfreezeSchedule"]
+
+Modules = nn.Module | Iterable[Any]
+
+#: What torch's schedulers keep for each parameter group, and whether it is a rate.
+_PER_GROUP = {"base_lrs": True, "max_lrs": True, "_last_lr": True, "min_lrs": False}
+_PER_GROUP |= dict.fromkeys(["lr_lambdas", "base_momentums", "max_momentums"], False)
+_RATES = ("initial_lr", "max_lr", "min_lr")
+
+
+class BaseFinetuning(Callback):
+    """Override `freeze_before_training` and `finetune_function`.
+
+    A resumed run gets back what was frozen and the optimizers' new groups. Schedulers go on with
+    new groups too, in proportion to the first one.
+    """
+
+    def __init__(self) -> None:
+        self._fitter: Fitter | None = None
+        self._saved: dict[str, Any] = {}
+        #: The last epoch for which `finetune_function` has run.
+        self._epoch = -1
+
+    def freeze_before_training(self, module: FitModule) -> None:
+        """Freeze layers, before the optimizers are built."""
+        raise NotImplementedError(f"{type(self).__name__} has no freeze_before_training.")
+
+    def finetune_function(self, module: FitModule, epoch: int, optimizer: Optimizer) -> None:
+        """Unfreeze layers. It is called for each optimizer when an epoch begins."""
+        raise NotImplementedError(f"{type(self).__name__} has no finetune_function.")
+
+    @staticmethod
+    def flatten_modules(modules: Modules) -> list[nn.Module]:
+        """List the layers, however nested, that have no children or have parameters themselves."""
+        if not isinstance(modules, nn.Module):
+            return [each for part in modules for each in BaseFinetuning.flatten_modules(part)]
+        return [
+            each
+            for each in modules.modules()
+            if not list(each.children()) or list(each.parameters(recurse=False))
+        ]
+
+    @staticmethod
+    def filter_params(
+        modules: Modules, train_bn: bool = True, requires_grad: bool = True
+    ) -> Iterator[nn.Parameter]:
+        """Yield the parameters with that `requires_grad`, and batch norm's only if `train_bn`."""
+        for each in BaseFinetuning.flatten_modules(modules):
+            if train_bn or not isinstance(each, _BatchNorm):
+                own = each.parameters(recurse=False)
+                yield from (p for p in own if p.requires_grad == requires_grad)
+
+    @staticmethod
+    def make_trainable(modules: Modules) -> None:
+        for each in BaseFinetuning.flatten_modules(modules):
+            _set_trainable(each, True)
+
+    @staticmethod
+    def freeze_module(module: nn.Module) -> None:
+        """Freeze one layer's own parameters, and if it is a batch norm, its statistics."""
+        _set_trainable(module, False)
+
+    @staticmethod
+    def freeze(modules: Modules, train_bn: bool = True) -> None:
+        for each in BaseFinetuning.flatten_modules(modules):
+            _set_trainable(each, train_bn and isinstance(each, _BatchNorm))
+
+    @staticmethod
+    def filter_on_optimizer(optimizer: Optimizer, params: Iterable[Tensor]) -> list[Tensor]:
+        """Leave out the parameters that the optimizer has already."""
+        owned = set(parameters_of(optimizer))
+        return [parameter for parameter in dict.fromkeys(params) if parameter not in owned]
+
+    @staticmethod
+    def unfreeze_and_add_param_group(
+        modules: Modules,
+        optimizer: Optimizer,
+        lr: float | None = None,
+        initial_denom_lr: float = 10.0,
+        train_bn: bool = True,
+    ) -> None:
+        """Train these layers too, at `lr`, or else at the first group's over `initial_denom_lr`."""
+        layers = BaseFinetuning.flatten_modules(modules)
+        BaseFinetuning.make_trainable(layers)
+        wanted = list(BaseFinetuning.filter_params(layers, train_bn))
+        if new := BaseFinetuning.filter_on_optimizer(optimizer, wanted):
+            rate = optimizer.param_groups[0]["lr"] / initial_denom_lr if lr is None else lr
+            optimizer.add_param_group({"params": new, "lr": rate})
+        elif wanted:
+            warn(
+                "The optimizer has these parameters already, so they get no rate of their own. "
+                "Build it from only the parameters whose requires_grad is True."
+            )
+
+    def setup(self, fitter: Fitter, module: FitModule, stage: str) -> None:
+        if stage == "fit":
+            require_whole_parameters(fitter.strategy, type(self).__name__)
+            self._fitter, self._saved, self._epoch = fitter, {}, -1
+            self.freeze_before_training(module)
+
+    def on_fit_start(self, fitter: Fitter, module: FitModule) -> None:
+        """Rebuild what the checkpoint's run had made, before the optimizers get their state."""
+        if not self._saved:
+            return
+        parameters, layers = dict(module.named_parameters()), dict(module.named_modules())
+        for name, parameter in parameters.items():
+            parameter.requires_grad_(name in self._saved["trainable"])
+        for name, tracking in self._saved["tracking"].items():
+            vars(layers[name])["track_running_stats"] = tracking
+        for optimizer, groups in zip(fitter.optimizers, self._saved["groups"], strict=False):
+            known = len(optimizer.param_groups)
+            for names in groups[known:]:
+                optimizer.add_param_group({"params": [parameters[name] for name in names]})
+            _schedule_new_groups(fitter, optimizer, known)
+
+    def on_train_epoch_start(self, fitter: Fitter, module: FitModule) -> None:
+        if fitter.current_epoch == self._epoch:  # a resumed run enters this epoch again
+            return
+        self._epoch = fitter.current_epoch
+        for optimizer in fitter.optimizers:
+            known = len(optimizer.param_groups)
+            self.finetune_function(module, fitter.current_epoch, optimizer)
+            _schedule_new_groups(fitter, optimizer, known)
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._fitter is None or (module := self._fitter.model) is None:
+            return {}
+        names: dict[Tensor, str] = {p: name for name, p in module.named_parameters()}
+        norms = ((n, each) for n, each in module.named_modules() if isinstance(each, _BatchNorm))
+        return {
+            "epoch": self._epoch,
+            "trainable": {name for parameter, name in names.items() if parameter.requires_grad},
+            "tracking": {name: norm.track_running_stats for name, norm in norms},
+            "groups": [
+                [[names.get(p) for p in group["params"]] for group in optimizer.param_groups]
+                for optimizer in self._fitter.optimizers
+            ],
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._saved, self._epoch = state_dict, state_dict["epoch"]
+
+
+class UnfreezeSchedule(BaseFinetuning):
+    """`{"model.encoder": 2}` freezes that submodule until epoch 2. None freezes one for good.
+
+    Its parameters keep their place in the optimizer, or else join it at the first group's rate.
+    """
+
+    def __init__(self, epochs: Mapping[str, int | None], train_bn: bool = False) -> None:
+        super().__init__()
+        if not isinstance(epochs, Mapping):
+            raise TypeError(f'epochs={epochs!r} must name submodules, as in {{"encoder": 2}}.')
+        for path, epoch in epochs.items():
+            check_count(f'epochs["{path}"]', epoch or 0, 0)
+        self.epochs, self.train_bn = dict(epochs), train_bn
+
+    def freeze_before_training(self, module: FitModule) -> None:
+        known = dict(module.named_modules(remove_duplicate=False))
+        for path in self.epochs:
+            if path not in known:
+                inner = [name for name in known if name.endswith(f".{path}")]
+                raise ValueError(
+                    f'{type(module).__name__} has no submodule "{path}" to freeze.'
+                    f"{did_you_mean(inner[0] if inner else path, known)}"
+                )
+            self.freeze(known[path], self.train_bn)
+
+    def finetune_function(self, module: FitModule, epoch: int, optimizer: Optimizer) -> None:
+        due = {path: at is not None and at <= epoch for path, at in self.epochs.items()}
+        for path in sorted(due, key=len):  # a part's own entry overrules that of the whole
+            part = module.get_submodule(path)
+            self.make_trainable(part) if due[path] else self.freeze(part, self.train_bn)
+        parts = [module.get_submodule(path) for path in due]
+        new: list[Tensor] = list(self.filter_params(parts))
+        for each in module.fitter.optimizers:
+            new = self.filter_on_optimizer(each, new)
+        if new:
+            optimizer.add_param_group({"params": new, "lr": optimizer.param_groups[0]["lr"] * 1})
+
+
+def _doubled(epoch: int) -> float:
+    return 2.0
+
+
+class BackboneFinetuning(BaseFinetuning):
+    """Freezes `module.backbone`, and then trains it at a rate that grows from epoch to epoch."""
+
+    def __init__(
+        self,
+        unfreeze_backbone_at_epoch: int = 10,
+        lambda_func: Callable[[int], float] = _doubled,
+        backbone_initial_ratio_lr: float = 0.1,
+        backbone_initial_lr: float | None = None,
+        should_align: bool = True,
+        initial_denom_lr: float = 10.0,
+        train_bn: bool = True,
+        verbose: bool = False,
+        rounding: int = 12,
+    ) -> None:
+        super().__init__()
+        check_count("unfreeze_backbone_at_epoch", unfreeze_backbone_at_epoch, 0)
+        self.unfreeze_backbone_at_epoch, self.lambda_func = unfreeze_backbone_at_epoch, lambda_func
+        self.backbone_initial_ratio_lr = backbone_initial_ratio_lr
+        self.backbone_initial_lr, self.initial_denom_lr = backbone_initial_lr, initial_denom_lr
+        self.should_align, self.train_bn = should_align, train_bn
+        self.verbose, self.rounding = verbose, rounding
+        self.previous_backbone_lr: float | None = None
+
+    def freeze_before_training(self, module: FitModule) -> None:
+        if not isinstance(backbone := getattr(module, "backbone", None), nn.Module):
+            raise ValueError(
+                f"{type(module).__name__} has no submodule named backbone. For other names, use "
+                "UnfreezeSchedule."
+            )
+        self.freeze(backbone, self.train_bn)
+        self.previous_backbone_lr = None
+
+    def finetune_function(self, module: FitModule, epoch: int, optimizer: Optimizer) -> None:
+        if epoch < self.unfreeze_backbone_at_epoch:
+            return
+        backbone, current = module.get_submodule("backbone"), float(optimizer.param_groups[0]["lr"])
+        if self.previous_backbone_lr is None:
+            rate = self.backbone_initial_lr
+            rate = current * self.backbone_initial_ratio_lr if rate is None else rate
+            known = len(optimizer.param_groups)
+            self.unfreeze_and_add_param_group(
+                backbone, optimizer, rate, self.initial_denom_lr, self.train_bn
+            )
+            if len(optimizer.param_groups) == known:
+                return
+        else:
+            rate = self.previous_backbone_lr * self.lambda_func(epoch + 1)
+            rate = min(rate, current) if self.should_align else rate
+            optimizer.param_groups[-1]["lr"] = rate
+        self.previous_backbone_lr = rate
+        if self.verbose:
+            rate, current = round(rate, self.rounding), round(current, self.rounding)
+            say(f"The backbone trains at a rate of {rate}, and the rest at {current}.")
+
+    def state_dict(self) -> dict[str, Any]:
+        state = super().state_dict()
+        return state and state | {"previous_backbone_lr": self.previous_backbone_lr}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self.previous_backbone_lr = state_dict["previous_backbone_lr"]
+
+
+def _set_trainable(layer: nn.Module, trainable: bool) -> None:
+    for parameter in layer.parameters(recurse=False):
+        parameter.requires_grad_(trainable)
+    if isinstance(layer, _BatchNorm) and layer.running_mean is not None:
+        layer.track_running_stats = trainable
+
+
+def _schedule_new_groups(fitter: Fitter, optimizer: Optimizer, known: int) -> None:
+    """Give the optimizer's schedulers an entry for each group after the first `known`."""
+    schedulers = [config.scheduler for config in fitter.lr_scheduler_configs]
+    for scheduler in schedulers:  # it grows: a chain has others inside
+        schedulers += getattr(scheduler, "_schedulers", ())
+    first = optimizer.param_groups[0]
+    for count, group in enumerate(optimizer.param_groups[known:], known):
+        ratio = float(group["lr"] / first["lr"]) if first["lr"] else 1.0
+        for key in first.keys() - group.keys() - {"name", "param_names"}:
+            group[key] = first[key] * ratio if key in _RATES else first[key]
+        for scheduler in (s for s in schedulers if getattr(s, "optimizer", None) is optimizer):
+            for name, is_rate in _PER_GROUP.items():
+                if len(values := getattr(scheduler, name, [])) == count:
+                    setattr(scheduler, name, [*values, values[0] * ratio if is_rate else values[0]])

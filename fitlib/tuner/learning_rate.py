@@ -1,0 +1,110 @@
+"""Raise the learning rate from update to update, and see where the loss falls fastest."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from fitlib.callback import Callback
+from fitlib.fitter import Fitter
+from fitlib.module import FitModule
+from fitlib_strategies.advice import require
+
+__all__ = ["LearningRateCurve", "Sweep"]
+
+_SMOOTHING = 0.9
+
+
+@dataclass
+class LearningRateCurve:
+    """`results` has each update's `"lr"`, its `"raw_loss"`, and the smoothed `"loss"`."""
+
+    results: dict[str, list[float]]
+    mode: str = "exponential"
+
+    def suggestion(self, skip_begin: int = 10, skip_end: int = 1) -> float | None:
+        """Return the rate of the steepest fall before the lowest loss, or None without a fall."""
+        index = self._steepest(skip_begin, skip_end)
+        return None if index is None else self.results["lr"][index]
+
+    def plot(self, suggest: bool = False, show: bool = False, ax: Any = None) -> Any:
+        """Draw the loss against the rate, and return the matplotlib figure."""
+        pyplot = require("matplotlib.pyplot", "plot")
+        if ax is None:
+            _, ax = pyplot.subplots(layout="constrained")
+        rates, losses = self.results["lr"], self.results["loss"]
+        ax.plot(rates, self.results["raw_loss"], color="0.8", linewidth=1, label="each update")
+        ax.plot(rates, losses, label="smoothed")
+        if suggest and (index := self._steepest(10, 1)) is not None:
+            ax.plot(rates[index], losses[index], "o", label=f"suggested: {rates[index]:.2g}")
+        if losses and (span := max(losses[:10]) - min(losses)) > 0:  # cut off the divergence
+            ax.set_ylim(min(losses) - span / 2, max(losses[:10]) + span)
+        ax.set(xlabel="Learning rate", ylabel="Loss")
+        ax.set_xscale("log" if self.mode == "exponential" else "linear")
+        ax.legend()
+        if show:
+            pyplot.show()
+        return ax.figure
+
+    def _steepest(self, skip_begin: int, skip_end: int) -> int | None:
+        losses = np.array(self.results["loss"])
+        losses = losses[skip_begin : max(len(losses) - skip_end, 0)]
+        if len(losses) < 2 or (lowest := int(losses.argmin())) == 0:
+            return None
+        return skip_begin + int(np.gradient(losses[: lowest + 1]).argmin())
+
+
+class Sweep(Callback):
+    """Sets each update's rate, records its loss over all ranks, and stops when that diverges."""
+
+    def __init__(self, rates: list[float], threshold: float | None) -> None:
+        self._rates, self._threshold = rates, threshold
+        self._groups: list[tuple[dict[str, Any], float]] = []
+        self._loss: Tensor | float = 0.0
+        self._mean = 0.0
+        self.results: dict[str, list[float]] = {"lr": [], "loss": [], "raw_loss": []}
+
+    def on_fit_start(self, fitter: Fitter, module: FitModule) -> None:
+        if len(fitter.optimizers) != 1:
+            raise ValueError(
+                f"lr_find needs one optimizer, but there are {len(fitter.optimizers)}."
+            )
+        groups = fitter.optimizers[0].param_groups
+        rates = [float(group.get("initial_lr", group["lr"])) for group in groups]
+        ratios = [rate / rates[0] if rates[0] else 1.0 for rate in rates]
+        self._groups = list(zip(groups, ratios, strict=True))
+        if module.automatic_optimization:
+            fitter.lr_scheduler_configs.clear()
+
+    def on_before_backward(self, fitter: Fitter, module: FitModule, loss: Tensor) -> None:
+        self._loss = self._loss + loss.detach().float() / (fitter.precision_plugin.loss_scale or 1)
+
+    def on_train_epoch_start(self, fitter: Fitter, module: FitModule) -> None:
+        self._set_rate()
+
+    def on_window_end(self, fitter: Fitter, module: FitModule) -> None:
+        group, results = fitter.strategy.group, self.results
+        loss = group.sum([float(self._loss)], "the loss of an update")[0] / group.size
+        self._loss = 0.0
+        if not math.isfinite(loss):
+            fitter.should_stop = True
+        elif fitter.global_step > (done := len(results["lr"])):  # it was not skipped
+            self._mean = _SMOOTHING * self._mean + (1 - _SMOOTHING) * loss
+            smoothed = self._mean / (1 - _SMOOTHING ** (done + 1))
+            for name, value in (("lr", self._rates[done]), ("loss", smoothed), ("raw_loss", loss)):
+                results[name].append(value)
+            best, first = min(results["loss"]), results["loss"][0]
+            # A loss that was all but solved has not diverged until it is back where it began.
+            limit = max(best + ((self._threshold or math.inf) - 1) * abs(best), first)
+            fitter.should_stop = smoothed > limit or done + 1 == len(self._rates)
+        self._set_rate()
+
+    def _set_rate(self) -> None:
+        rate = self._rates[min(len(self.results["lr"]), len(self._rates) - 1)]
+        for group, ratio in self._groups:
+            if isinstance(group["lr"], Tensor):
+                group["lr"].fill_(rate * ratio)
+            else:
+                group["lr"] = rate * ratio

@@ -1,0 +1,135 @@
+"""A `fit` that leaves no trace: it trains a copy of the module, and puts all generators back."""
+
+import contextlib
+import copy
+import logging
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch.utils.data import DataLoader, Dataset
+
+from fitlib import seeds
+from fitlib.callback import Callback
+from fitlib.data.feed import has_state, layers
+from fitlib.data.order import samplers_of
+from fitlib.datamodule import FitDataModule
+from fitlib.fitter import Fitter
+from fitlib.module import FitModule
+from fitlib.optimizers import parameters_of
+from fitlib.run import Run
+from fitlib_strategies import Strategy
+
+__all__ = ["Job", "rewound", "run_trial", "set_attribute"]
+
+
+@dataclass
+class Job:
+    """The arguments of a `fit`."""
+
+    module: FitModule
+    train: Any
+    val: Any
+    datamodule: FitDataModule | None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.train, FitDataModule) and self.datamodule is None:
+            self.train, self.datamodule = None, self.train
+
+    def copied(self) -> "Job":
+        """Copy the module deeply and the data module shallowly. Data sets are shared."""
+        values = [value for each in self.module.modules() for value in vars(each).values()]
+        shared = {id(v): v for v in values if isinstance(v, (Dataset, DataLoader, FitDataModule))}
+        try:
+            module = copy.deepcopy(self.module, shared)
+        except (TypeError, RuntimeError) as error:
+            raise TypeError(
+                f"The tuner trains a copy, but {type(self.module).__name__} cannot be copied: "
+                f"{error}. Build what is in the way in setup."
+            ) from error
+        datamodule = copy.copy(self.datamodule)
+        if datamodule is not None:
+            vars(datamodule)["_hparams"] = copy.copy(datamodule.hparams)
+        return Job(module, self.train, self.val, datamodule)
+
+    def holders(self, name: str) -> list[Any]:
+        """List the objects that have this attribute: the modules and their hyperparameters."""
+        owners = [owner for owner in (self.datamodule, self.module) if owner is not None]
+        return [each for owner in owners for each in (owner, owner.hparams) if hasattr(each, name)]
+
+
+def set_attribute(job: Job, name: str, value: Any) -> None:
+    for holder in job.holders(name):
+        if not isinstance(getattr(type(holder), name, None), property):  # that reads another
+            setattr(holder, name, value)
+
+
+def run_trial(
+    fitter: Fitter, strategy: Strategy, job: Job, original: Job, watcher: Callback, **settings: Any
+) -> None:
+    """Fit a copied job with the Fitter's settings, but with no callback except `watcher`."""
+    trial = copy.copy(fitter)
+    vars(trial).update(
+        {"num_sanity_val_steps": 0, "min_epochs": None, "min_steps": None} | settings
+    )
+    precision, undo = copy.deepcopy(strategy.precision_plugin.state_dict()), contextlib.ExitStack()
+    trial._run = Run(trial, strategy, [_Guard(original.module, undo), watcher], [])
+    trial._configured_by = job.module
+    with seeds.preserved(strategy), undo, warnings.catch_warnings():
+        warnings.simplefilter("ignore", UserWarning)  # the real run gives those that matter
+        undo.callback(strategy.precision_plugin.load_state_dict, precision)
+        notices = logging.getLogger("fitlib")
+        undo.callback(notices.setLevel, notices.level)
+        notices.setLevel(logging.ERROR)
+        trial.fit(job.module, job.train, job.val, job.datamodule)
+
+
+class _Guard(Callback):
+    """Sees to it that the copy's training reaches neither the original nor the loaders' state."""
+
+    def __init__(self, original: FitModule, undo: contextlib.ExitStack) -> None:
+        self._original, self._undo = original, undo
+
+    def on_fit_start(self, fitter: Fitter, module: FitModule) -> None:
+        real = set(self._original.parameters())
+        if any(p in real for optimizer in fitter.optimizers for p in parameters_of(optimizer)):
+            raise ValueError(
+                "The tuner trains a copy of the module, but its optimizer has the original's "
+                "parameters. Build the optimizer from self.parameters(), or from the parameters "
+                "that a task passes to your function."
+            )
+
+    def on_train_start(self, fitter: Fitter, module: FitModule) -> None:
+        self._undo.enter_context(rewound([fitter.train_dataloader, fitter.val_dataloaders]))
+
+
+@contextlib.contextmanager
+def rewound(source: Any) -> Iterator[None]:
+    """Put back the generators and the state of loaders' samplers and data sets."""
+    parts = []
+    for loader in _loaders_in(source):
+        if isinstance(loader, Iterator) and not isinstance(loader, Dataset):
+            raise ValueError(
+                "An iterator can be read only once, so training would miss what is read now. "
+                "Pass a function that returns a fresh one."
+            )
+        inner = loader.dataset if isinstance(loader, DataLoader) else loader
+        parts += [loader, *samplers_of(loader), *layers(inner)]
+    generators = seeds.PrivateGenerators(*parts)
+    drawn = generators.capture()
+    stateful = (part for part in parts if has_state(part) and not isinstance(part, DataLoader))
+    states = [(part, copy.deepcopy(part.state_dict())) for part in stateful]
+    try:
+        yield
+    finally:
+        for part, state in states:
+            part.load_state_dict(state)
+        generators.restore(drawn)
+
+
+def _loaders_in(source: Any) -> list[Any]:
+    if isinstance(source, (dict, list, tuple)):
+        children = source.values() if isinstance(source, dict) else source[:64]  # or it is batches
+        return [loader for child in children for loader in _loaders_in(child)]
+    return [] if source is None else [source]

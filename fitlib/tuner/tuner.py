@@ -1,0 +1,153 @@
+"""The Tuner: it checks its arguments, runs the trials and applies what they find."""
+
+from typing import Any
+
+import numpy as np
+
+from fitlib.callbacks.whole_parameters import require_whole_parameters
+from fitlib.console import say, warn
+from fitlib.datamodule import FitDataModule
+from fitlib.fitter import Fitter
+from fitlib.module import FitModule
+from fitlib.settings import check_count
+from fitlib.tuner.batch_size import BatchSizeSearch, can_resize
+from fitlib.tuner.learning_rate import LearningRateCurve, Sweep
+from fitlib.tuner.trial import Job, run_trial, set_attribute
+from fitlib.wiring import check_module
+from fitlib_strategies.advice import unknown_choice
+
+__all__ = ["Tuner"]
+
+
+class Tuner:
+    """Tries settings on a copy of the module, with the Fitter's strategy and precision.
+
+    Weights, optimizers, generators, logs and checkpoints are left as they are. Every rank must
+    make the calls. docs/tuning.md explains the arguments.
+    """
+
+    def __init__(self, fitter: Fitter) -> None:
+        if not isinstance(fitter, Fitter):
+            raise TypeError(f"Tuner takes a Fitter, but got {type(fitter).__name__}.")
+        self.fitter = fitter
+
+    def scale_batch_size(
+        self,
+        model: FitModule,
+        train_dataloaders: Any = None,
+        val_dataloaders: Any = None,
+        *,
+        datamodule: FitDataModule | None = None,
+        mode: str = "power",
+        steps_per_trial: int = 3,
+        init_val: int = 2,
+        max_trials: int = 25,
+        batch_arg_name: str = "batch_size",
+        margin: float = 0.05,
+        max_val: int = 8192,
+        effective_batch_size: int | None = None,
+        memory_limit: int | None = None,
+    ) -> int:
+        """Return the largest batch size per rank that all ranks can train on, and set it."""
+        fitter = self.fitter
+        job = self._job("scale_batch_size", model, train_dataloaders, val_dataloaders, datamodule)
+        require_whole_parameters(fitter.strategy, "scale_batch_size")
+        if fitter.strategy.root_device.type == "xla" or "XLA" in type(fitter.strategy).__name__:
+            raise ValueError("scale_batch_size cannot recover from a failed allocation on XLA.")
+        if mode not in ("power", "binsearch", "halve"):
+            raise unknown_choice("mode", mode, ["power", "binsearch", "halve"])
+        counts = {"steps_per_trial": steps_per_trial, "init_val": init_val, "max_val": max_val}
+        optional = {"effective_batch_size": effective_batch_size, "memory_limit": memory_limit}
+        for name, count in (counts | optional | {"max_trials": max_trials}).items():
+            check_count(name, 1 if count is None and name in optional else count, 1)
+        if not 0 <= margin < 1:
+            raise ValueError(f"margin={margin} must be a share, from 0 to below 1.")
+        if job.train is not None and not can_resize(job.train):
+            raise TypeError(
+                "scale_batch_size can resize only a DataLoader that has a batch_size. Build other "
+                f"loaders in train_dataloader(), from an attribute such as self.{batch_arg_name}."
+            )
+        if job.train is None and not job.holders(batch_arg_name):
+            raise ValueError(
+                f'Neither the module nor a data module has "{batch_arg_name}", as an attribute or '
+                "a hyperparameter. Name yours with batch_arg_name, or pass a DataLoader."
+            )
+        window, rest = divmod(effective_batch_size or 0, fitter.world_size)
+        if rest:
+            raise ValueError(
+                f"effective_batch_size={effective_batch_size} cannot be split evenly over "
+                f"{fitter.world_size} ranks."
+            )
+
+        limits = (steps_per_trial, init_val, max_trials, batch_arg_name, margin, max_val)
+        search = BatchSizeSearch(fitter, job, mode, *limits, window or None, memory_limit)
+        size = fitter.strategy.launch(search)
+        if job.train is None:
+            set_attribute(job, batch_arg_name, size)
+        if window:
+            fitter.accumulate_grad_batches = window // size
+        say(
+            f"The batch size is {size}"
+            + (f", with {window // size} per update." if window else ".")
+        )
+        return size
+
+    def lr_find(
+        self,
+        model: FitModule,
+        train_dataloaders: Any = None,
+        val_dataloaders: Any = None,
+        *,
+        datamodule: FitDataModule | None = None,
+        min_lr: float = 1e-8,
+        max_lr: float = 1.0,
+        num_training: int = 100,
+        mode: str = "exponential",
+        early_stop_threshold: float | None = 4.0,
+        update_attr: bool = True,
+        attr_name: str = "",
+    ) -> LearningRateCurve:
+        """Train at rising rates, return the losses, and set the module's `lr` to the suggestion."""
+        job = self._job("lr_find", model, train_dataloaders, val_dataloaders, datamodule)
+        if mode not in ("exponential", "linear"):
+            raise unknown_choice("mode", mode, ["exponential", "linear"])
+        check_count("num_training", num_training, 2)
+        if not 0 < min_lr < max_lr:
+            raise ValueError(f"min_lr={min_lr} must be above 0 and below max_lr={max_lr}.")
+        if early_stop_threshold is not None and early_stop_threshold <= 1:
+            raise ValueError(f"early_stop_threshold={early_stop_threshold} must be above 1.")
+        names = [attr_name] if attr_name else ["lr", "learning_rate"]
+        name = next((each for each in names if job.holders(each)), None)
+        if update_attr and name is None:
+            raise ValueError(
+                f"{type(model).__name__} has no {' or '.join(names)} to set. Name the attribute or "
+                "hyperparameter with attr_name, or pass update_attr=False."
+            )
+
+        spread = np.geomspace if mode == "exponential" else np.linspace
+        sweep = Sweep(spread(min_lr, max_lr, num_training).tolist(), early_stop_threshold)
+        run_trial(
+            *(self.fitter, self.fitter.strategy, job.copied(), job, sweep),
+            max_steps=num_training,
+            max_epochs=-1,
+            max_time=None,
+            limit_val_batches=0,
+            on_nonfinite="ignore",
+        )
+        curve = LearningRateCurve(sweep.results, mode)
+        if (rate := curve.suggestion()) is None:
+            warn(
+                f"The loss did not fall in {len(sweep.results['lr'])} updates, of which the first "
+                "10 do not count, so no rate is suggested. Try other limits, or more updates."
+            )
+        else:
+            say(f"The loss falls fastest at a learning rate of {rate:.3g}.")
+            if update_attr and name is not None:
+                set_attribute(job, name, rate)
+        return curve
+
+    def _job(self, method: str, model: FitModule, train: Any, val: Any, datamodule: Any) -> Job:
+        check_module(method, model)
+        if self.fitter.state.status == "running":
+            raise RuntimeError(f"{method} cannot start during {self.fitter.state.fn}.")
+        return Job(model, train, val, datamodule)

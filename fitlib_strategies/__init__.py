@@ -10,6 +10,8 @@ from fitlib_strategies.group import Group
 from fitlib_strategies.hardware import Hardware
 from fitlib_strategies.precision import DoublePrecision, HalfPrecision, MixedPrecision, Precision
 from fitlib_strategies.registry import available_strategies, register_strategy
+from fitlib_strategies.sharded.deepspeed import DeepSpeedStrategy
+from fitlib_strategies.sharded.fsdp import FSDPStrategy
 from fitlib_strategies.single_device import SingleDeviceStrategy
 from fitlib_strategies.xla.neuron import NeuronStrategy
 from fitlib_strategies.xla.spmd import XLASPMDStrategy
@@ -21,7 +23,9 @@ __all__ = [
     "CheckpointIO",
     "DDPStrategy",
     "DamagedCheckpointError",
+    "DeepSpeedStrategy",
     "DoublePrecision",
+    "FSDPStrategy",
     "Group",
     "HalfPrecision",
     "Hardware",

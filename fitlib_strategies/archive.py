@@ -74,13 +74,16 @@ def sealed_at(tail: bytes) -> float | None:
     return int(seal[1]) / 1e9 if seal else None
 
 
-def read(file: IO[bytes], name: str, weights_only: bool) -> Any:
+def read(file: IO[bytes], name: str, weights_only: bool, mapped: bool = False) -> Any:
     """Check an archive, sealed or not, and load it onto the CPU."""
     if (damage := _find_damage(file)) is not None:
         raise DamagedCheckpointError(f"Cannot load {name}: {damage}.")
     file.seek(0)
+    mapped = mapped and file.read(2) == b"PK" and isinstance(getattr(file, "name", None), str)
+    file.seek(0)
     try:
-        return torch.load(file, map_location="cpu", weights_only=weights_only)
+        source = file.name if mapped else file
+        return torch.load(source, map_location="cpu", weights_only=weights_only, mmap=mapped)
     except (MemoryError, OSError, ImportError, AttributeError):
         raise  # the file is not at fault
     except Exception as error:

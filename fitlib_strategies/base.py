@@ -1,6 +1,8 @@
 """The Strategy base class."""
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
@@ -14,9 +16,20 @@ from fitlib_strategies.hardware import Hardware
 from fitlib_strategies.precision import Precision
 from fitlib_strategies.transfer import copy_ahead
 
-__all__ = ["Strategy"]
+__all__ = ["RunFacts", "Strategy"]
 
 T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class RunFacts:
+    """Settings of a `fit`, for a strategy that has a config of its own to compare with."""
+
+    accumulate_grad_batches: int
+    gradient_clip_val: float | None
+    gradient_clip_algorithm: str | None
+    #: Of the training loaders that state one.
+    batch_sizes: Sequence[int]
 
 
 class Strategy:
@@ -36,6 +49,8 @@ class Strategy:
     sync_batchnorm = False
     #: Whether evaluation may use `torch.inference_mode`. If not, it uses `torch.no_grad`.
     inference_mode = True
+    #: Whether the `load_` methods take a `StoredTensor` for a tensor of a sharded checkpoint.
+    reads_shards = False
 
     def __init__(self) -> None:
         self.root_device = torch.device("cpu")
@@ -58,6 +73,10 @@ class Strategy:
         """Run one `fit`, `validate`, `test` or `predict` on every rank, and return its result."""
         return job()
 
+    def building(self, module: nn.Module) -> contextlib.AbstractContextManager[Any]:
+        """Surround the module's `configure_model`."""
+        return contextlib.nullcontext()
+
     def setup_module(self, module: nn.Module) -> None:
         """Convert and place the module, before its optimizers are built."""
         if self.root_device.index is not None and self.root_device.type != "mps":
@@ -66,7 +85,10 @@ class Strategy:
         module.to(self.root_device)
 
     def setup_optimizers(self, optimizers: Sequence[Optimizer], manual: bool) -> None:
-        """Prepare for training with these optimizers."""
+        """Prepare for training with these optimizers. Evaluation has none."""
+
+    def check(self, facts: RunFacts) -> None:
+        """Refuse a `fit` with these settings. Called before its first step."""
 
     def teardown(self, module: nn.Module) -> None:
         """Hand the module back on the CPU. Also called after an error, so it must not wait."""
@@ -137,7 +159,7 @@ class Strategy:
     # State. What goes in and comes out is whole and named as in the user's own module.
 
     def whole(self, parameter: Tensor) -> Tensor:
-        """Return a parameter's full value, to read. Where it is sharded, this gathers a copy."""
+        """Return the full value of a parameter or its `grad`. If sharded, this gathers a copy."""
         return parameter.detach()
 
     def module_state(self, module: nn.Module) -> dict[str, Any]:
@@ -151,6 +173,21 @@ class Strategy:
 
     def load_optimizer_state(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
         optimizer.load_state_dict(state)
+
+    def gradient_state(self, module: nn.Module) -> dict[str, Any]:
+        """Return the gradients that manual optimization has left at the end of a window."""
+        return {name: p.grad for name, p in module.named_parameters() if p.grad is not None}
+
+    def load_gradient_state(self, module: nn.Module, state: Mapping[str, Any]) -> None:
+        for name, parameter in module.named_parameters():
+            if name in state:
+                parameter.grad = state[name].to(parameter)
+
+    def store_shards(
+        self, checkpoint: dict[str, Any], paths: Sequence[str], one_file: bool, options: Any
+    ) -> dict[str, Any]:
+        """Write or gather what only this rank has, and return what rank 0 saves under `paths`."""
+        return checkpoint
 
     def generator_state(self) -> Tensor | None:
         """Return the state of the device's random generator. The CPU's is saved anyway."""

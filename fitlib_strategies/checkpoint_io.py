@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fitlib_strategies import archive, storage
+from fitlib_strategies import archive, shard_folder, storage
 from fitlib_strategies.archive import CheckpointError, DamagedCheckpointError
 from fitlib_strategies.nested import map_tensors
 
@@ -34,7 +34,7 @@ class CheckpointIO(ABC):
 
     @abstractmethod
     def remove_checkpoint(self, path: str) -> None:
-        """Delete one checkpoint, if it is there."""
+        """Delete one checkpoint, if it is there, and the folder of its shards."""
 
     def save_copies(
         self, checkpoint: dict[str, Any], paths: Sequence[str], storage_options: Any = None
@@ -58,7 +58,15 @@ class CheckpointIO(ABC):
 
 
 class TorchCheckpointIO(CheckpointIO):
-    """One sealed `torch.save` file per checkpoint, at a local path or an fsspec URL."""
+    """One sealed `torch.save` file per checkpoint, at a local path or an fsspec URL.
+
+    With `mapped`, loading maps the file into memory, so that only the parts used are read into it.
+    """
+
+    mapped = False
+
+    def __init__(self, mapped: bool = False) -> None:
+        self.mapped = mapped
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: str, storage_options: Any = None
@@ -68,6 +76,9 @@ class TorchCheckpointIO(CheckpointIO):
             storage.writing(path, storage_options) as file,
         ):
             archive.write(_on_host(checkpoint), file)
+        if "state_dict" in checkpoint and storage_options is None:
+            with storage.explained(f"Cannot remove the old shards of {path}"):
+                shard_folder.sweep(path, keep=checkpoint.get("shards", {}).get("files", ()))
 
     def save_copies(
         self, checkpoint: dict[str, Any], paths: Sequence[str], storage_options: Any = None
@@ -77,7 +88,7 @@ class TorchCheckpointIO(CheckpointIO):
     def load_checkpoint(self, path: str, weights_only: bool = True) -> dict[str, Any]:
         try:
             with storage.reading(path) as file:
-                contents = archive.read(file, path, weights_only)
+                contents = archive.read(file, path, weights_only, self.mapped)
         except FileNotFoundError as error:
             raise FileNotFoundError(f"There is no checkpoint at {path}.") from error
         except IsADirectoryError:
@@ -96,6 +107,7 @@ class TorchCheckpointIO(CheckpointIO):
     def remove_checkpoint(self, path: str) -> None:
         with storage.explained(f"Cannot remove the old checkpoint {path}"):
             storage.remove(path)
+            shard_folder.sweep(path)
 
 
 def identity(tensor: Tensor) -> tuple[Any, ...]:

@@ -11,6 +11,8 @@ from fitlib_strategies.ddp import DDPStrategy
 from fitlib_strategies.distributed.children import is_interactive
 from fitlib_strategies.distributed.launch import script_placement
 from fitlib_strategies.hardware import Hardware
+from fitlib_strategies.sharded.deepspeed import DeepSpeedStrategy
+from fitlib_strategies.sharded.fsdp import FSDPStrategy
 from fitlib_strategies.single_device import SingleDeviceStrategy
 from fitlib_strategies.xla.neuron import NeuronStrategy, has_eager_neuron
 from fitlib_strategies.xla.spmd import XLASPMDStrategy
@@ -87,3 +89,11 @@ register_strategy("xla_spmd", XLASPMDStrategy)
 register_strategy("xla_fsdp", functools.partial(XLASPMDStrategy, shard_parameters=True))
 register_strategy("neuron", NeuronStrategy)
 register_strategy("neuron_zero1", functools.partial(NeuronStrategy, shard_optimizer=True))
+register_strategy("fsdp", FSDPStrategy)
+register_strategy("fsdp_cpu_offload", functools.partial(FSDPStrategy, cpu_offload=True))
+register_strategy("deepspeed", DeepSpeedStrategy)
+for _stage in (1, 2, 3):
+    _zero = functools.partial(DeepSpeedStrategy, stage=_stage)
+    register_strategy(f"deepspeed_stage_{_stage}", _zero)
+    _zero = functools.partial(_zero, offload_optimizer=True, offload_parameters=_stage == 3)
+    register_strategy(f"deepspeed_stage_{_stage}_offload", _zero)

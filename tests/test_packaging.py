@@ -186,4 +186,5 @@ def test_importing_fitlib_imports_no_optional_package():
         name.partition(".")[0] for name in run(sys.executable, "-c", script, cwd=ROOT).split()
     }
     core = {name.removesuffix(".py") for d in with_dependencies(CORE) for name in top_level(d)}
+    loaded -= {name for name in loaded if "cython" in name}  # numpy's extensions make these up
     assert loaded - core - sys.stdlib_module_names == {"fitlib", "fitlib_strategies"}

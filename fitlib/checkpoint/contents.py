@@ -69,6 +69,7 @@ def _write(
     run.nonfinite.check(run.strategy.group)
     with seeds.preserved(run.strategy):  # whatever the hooks draw
         checkpoint = _assemble(run, weights_only, exact)
+    checkpoint = run.strategy.store_shards(checkpoint, paths, weights_only, storage_options)
     if run.strategy.group.rank == 0:
         for logger in run.loggers if run.state.status != "finished" else ():
             logger.save()
@@ -87,8 +88,7 @@ def _assemble(run: Run, weights_only: bool, exact: bool) -> dict[str, Any]:
         _apply_frozen(run, checkpoint)
         checkpoint["fitlib"] = checkpoint["fitlib"] | {"exact": exact or run.frozen is not None}
         if not module.automatic_optimization:  # the user may be accumulating across windows
-            grads = {name: p.grad for name, p in module.named_parameters() if p.grad is not None}
-            checkpoint["fitlib"]["gradients"] = grads
+            checkpoint["fitlib"]["gradients"] = strategy.gradient_state(module)
     checkpoint["state_dict"] = strategy.module_state(module)
     for key, owner in zip(HYPERPARAMETERS, (module, run.datamodule), strict=True):
         if owner is not None and owner.hparams:

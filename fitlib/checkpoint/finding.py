@@ -36,7 +36,8 @@ def load_requested(
         say('ckpt_path="last": there is no checkpoint yet, so training starts fresh.')
         return None
 
-    checkpoint = checkpoint or open_checkpoint(run.strategy.checkpoint_io, path, weights_only)
+    io, lazy = run.strategy.checkpoint_io, run.strategy.reads_shards
+    checkpoint = checkpoint or open_checkpoint(io, path, weights_only, lazy, check=False)
     if fit:
         if not _resumable(checkpoint):
             raise CheckpointError(
@@ -95,7 +96,10 @@ def _last(run: Run, weights_only: bool, resumable: bool) -> tuple[str | None, An
 
     def attempt(path: str) -> dict[str, Any] | None:
         try:
-            return open_checkpoint(run.strategy.checkpoint_io, path, weights_only)
+            strategy = run.strategy
+            return open_checkpoint(
+                strategy.checkpoint_io, path, weights_only, strategy.reads_shards
+            )
         except DamagedCheckpointError as error:
             problems[path] = str(error)
             return None

@@ -4,6 +4,7 @@ from typing import Any
 
 from fitlib.checkpoint.plain import unloaded_in, unpack
 from fitlib_strategies import CheckpointError, CheckpointIO, DamagedCheckpointError
+from fitlib_strategies.sharded.files import read_shards
 
 __all__ = ["FORMAT_VERSION", "HYPERPARAMETERS", "open_checkpoint", "require_loaded"]
 
@@ -11,8 +12,10 @@ FORMAT_VERSION = 1
 HYPERPARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters")
 
 
-def open_file(io: CheckpointIO, path: str, weights_only: bool) -> dict[str, Any]:
-    """Read a checkpoint or any other saved dict."""
+def open_file(
+    io: CheckpointIO, path: str, weights_only: bool, lazy: bool = False, check: bool = True
+) -> dict[str, Any]:
+    """Read a checkpoint or any other saved dict. `read_shards` explains the last arguments."""
     contents = io.load_checkpoint(path, weights_only)
     if isinstance(ours := contents.get("fitlib"), dict):
         if ours.get("format_version", 0) > FORMAT_VERSION:
@@ -21,11 +24,15 @@ def open_file(io: CheckpointIO, path: str, weights_only: bool) -> dict[str, Any]
                 f"release reads formats up to {FORMAT_VERSION}. Upgrade fitlib."
             )
         contents = unpack(contents, weights_only)
+        if "shards" in contents:
+            contents = read_shards(contents, path, io, lazy, check)
     return contents
 
 
-def open_checkpoint(io: CheckpointIO, path: str, weights_only: bool) -> dict[str, Any]:
-    checkpoint = open_file(io, path, weights_only)
+def open_checkpoint(
+    io: CheckpointIO, path: str, weights_only: bool, lazy: bool = False, check: bool = True
+) -> dict[str, Any]:
+    checkpoint = open_file(io, path, weights_only, lazy, check)
     if not isinstance(checkpoint.get("state_dict"), dict):
         raise DamagedCheckpointError(
             f'Cannot load {path}: it is not a checkpoint (it has no "state_dict"). '

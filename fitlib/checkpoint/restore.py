@@ -47,6 +47,8 @@ def weights_and_datamodule(run: Run, checkpoint: Checkpoint) -> None:
     try:
         state, strict = checkpoint["state_dict"], run.module.strict_loading
         run.strategy.load_module_state(run.module, state, strict)
+    except CheckpointError:
+        raise
     except RuntimeError as error:
         raise CheckpointError(
             f"{run.ckpt_path} does not fit {type(run.module).__name__}. To start from the weights "
@@ -149,6 +151,4 @@ def _optimizers(run: Run, checkpoint: Checkpoint) -> None:
         vars(optimizer)["_opt_called"] = run.progress.global_step > 0
     precision = run.strategy.precision_plugin
     precision.load_state_dict(checkpoint.get(type(precision).__qualname__, {}))
-    for name, parameter in run.module.named_parameters():
-        if (grad := checkpoint["fitlib"].get("gradients", {}).get(name)) is not None:
-            parameter.grad = grad.to(parameter)
+    run.strategy.load_gradient_state(run.module, checkpoint["fitlib"].get("gradients", {}))

@@ -24,6 +24,7 @@ from fitlib.optimizers import parameters_of, read_configuration
 from fitlib.progress import Progress
 from fitlib.run import Run
 from fitlib.signals import exception_for
+from fitlib_strategies.base import RunFacts
 from fitlib_strategies.storage import Location
 
 __all__ = ["check_methods", "run_evaluation", "run_fit"]
@@ -61,6 +62,7 @@ def run_fit(run: Run, ckpt_path: Location | None, weights_only: bool) -> None:
         log_hyperparameters(run)
 
         if loaders.feeds(run, "train"):
+            run.strategy.check(_facts(run))
             if loaders.feeds(run, "val"):
                 loaders.validation_interval(run)
                 if checkpoint is None and run.fitter.num_sanity_val_steps:
@@ -85,6 +87,7 @@ def run_evaluation(
     fn = str(run.state.fn)
     with session(run):
         set_up(run, prepare(run, ckpt_path, weights_only))
+        run.strategy.setup_optimizers([], manual=False)
         if fn != "predict":
             log_hyperparameters(run)
         if not loaders.feeds(run, DATA[fn]):
@@ -116,6 +119,17 @@ def _set_up_optimizers(run: Run) -> Optimization:
         )
     run.strategy.setup_optimizers(run.optimizers, manual)
     return ManualOptimization(run) if manual else AutomaticOptimization(run)
+
+
+def _facts(run: Run) -> RunFacts:
+    settings, loader = run.fitter, run.fitter.train_dataloader
+    size = getattr(loader, "batch_size", None)
+    return RunFacts(
+        settings.accumulate_grad_batches,
+        settings.gradient_clip_val,
+        settings.gradient_clip_algorithm,
+        batch_sizes=[] if size is None else [size],
+    )
 
 
 def _sanity_check(run: Run) -> None:

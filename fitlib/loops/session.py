@@ -79,7 +79,9 @@ def set_up(run: Run, checkpoint: dict[str, Any] | None) -> None:
     """Bring the module to its device, with the checkpoint's weights."""
     module = run.module
     run.hooks.call("setup", run.state.fn)
-    module.configure_model()
+    if overrides(module, "configure_model"):
+        with run.strategy.building(module):
+            module.configure_model()
     if checkpoint is not None:
         module.on_load_checkpoint(checkpoint)
     for each in module.modules():

@@ -66,7 +66,8 @@ def _at_exit() -> None:
         return
     failed = world.host is None or hasattr(sys, "last_value")
     world.leave()
-    status = world.children.finish(GRACE_SECONDS if failed else None)
+    # Long enough for a rank that is stuck to end itself, and say where it was.
+    status = world.children.finish(GRACE_SECONDS + 3 if failed else None)
     if status and not hasattr(sys, "last_value"):
         # Only an abrupt exit can still change the status, and it would drop what files buffer.
         for thing in gc.get_objects():

@@ -27,6 +27,11 @@ class ProcessGroup(Group):
     different sizes would abort the process, and those of the same size would mix their numbers.
     """
 
+    same_calls = (
+        "All ranks must make the same calls. If a step makes a collective call and ranks have "
+        "different numbers of batches, use DDPStrategy(lockstep=True)."
+    )
+
     def __init__(self, place: Placement) -> None:
         self.move_to(place)
         #: None while the other ranks do not exist, which is between calls in a notebook.
@@ -55,9 +60,8 @@ class ProcessGroup(Group):
         for rank, (theirs, _) in enumerate(parts):
             if theirs != purpose:
                 raise RankError(
-                    f"Rank {self.rank} waits for {purpose}, but rank {rank} for {theirs}. All "
-                    "ranks must make the same calls. If a step makes a collective call and ranks "
-                    "have different numbers of batches, use DDPStrategy(lockstep=True)."
+                    f"Rank {self.rank} waits for {purpose}, but rank {rank} for {theirs}. "
+                    + self.same_calls
                 )
         return [part for _, part in parts]
 

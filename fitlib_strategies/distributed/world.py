@@ -97,7 +97,7 @@ class World:
         if self.host is not None and not self._aware.is_set():
             if isinstance(error, Exception):
                 text = "".join(traceback.format_exception(error))
-                self._post(f"Rank {self.place.rank} has failed:\n\n{text}")
+                self.post_failure(f"Rank {self.place.rank} has failed:\n\n{text}")
             self._aware.set()
             if self._owns_default and dist.get_backend() != "gloo":
                 # Destroying it would wait for collectives that the others will never join.
@@ -120,7 +120,7 @@ class World:
                 cause = (
                     f"Not all ranks came within {self.timeout.total_seconds():g} s. One is stuck, "
                     "or took a branch that the others did not. For slow steps, raise "
-                    "DDPStrategy(timeout=...)."
+                    "the strategy's timeout."
                 )
             cause = cause or f"Another rank is gone: {error}"
             raise RankError(f"Rank {self.place.rank} was waiting for {purpose}. {cause}") from None
@@ -135,7 +135,7 @@ class World:
             while not aware.wait(0.25):
                 if (cause := self._failure()) is None:
                     continue
-                self._post(cause)
+                self.post_failure(cause)
                 if not aware.wait(GRACE_SECONDS):
                     self.children.finish(patience=0)
                     if may_exit:
@@ -157,7 +157,17 @@ class World:
             aware.set()
             watcher.join(1)
 
-    def _post(self, cause: str) -> None:
+    def swap_notes(self, own_key: str, note: str, other_key: str) -> str | None:
+        """Leave a note where any rank's thread can read it, and return another's, if any."""
+        with contextlib.suppress(RuntimeError):
+            if self._store is not None:
+                self._store.set(own_key, note)
+                if self._store.check([other_key]):
+                    return str(self._store.get(other_key).decode())
+        return None
+
+    def post_failure(self, cause: str) -> None:
+        """Give a reason for which all ranks must end."""
         if self._store is not None:
             with contextlib.suppress(RuntimeError):  # rank 0, which keeps the store, may be gone
                 self._store.compare_set("failure", "", cause)  # the first cause is the true one

@@ -13,18 +13,24 @@ _pools = {}
 
 
 def pytest_generate_tests(metafunc):
-    if "on" not in metafunc.fixturenames:
-        return
+    if "on" in metafunc.fixturenames:
+        metafunc.parametrize("on", cases(metafunc, TARGETS))
+
+
+def cases(metafunc, targets):
     several = metafunc.definition.get_closest_marker("several_ranks")
-    cases = []
-    for target in TARGETS:
+    only = metafunc.definition.get_closest_marker("only")
+    found = []
+    for target in targets:
+        if only and not target.strategy.startswith(only.args):
+            continue
         marks = [pytest.mark.xdist_group(str(target))]
         if target.accelerator == "cuda":
             few = torch.cuda.device_count() < target.ranks
             marks += [pytest.mark.gpu, pytest.mark.skipif(few, reason=f"needs {target.ranks} GPUs")]
         if target.ranks > 1 or not several:
-            cases.append(pytest.param(target, id=str(target), marks=marks))
-    metafunc.parametrize("on", cases)
+            found.append(pytest.param(target, id=str(target), marks=marks))
+    return found
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -4,10 +4,11 @@ import math
 from pathlib import Path
 
 import pytest
-import torch
 from torch import nn
 
 from fitlib.callbacks import EarlyStopping, ModelCheckpoint
+from fitlib.checkpoint.opening import open_checkpoint
+from fitlib_strategies import TorchCheckpointIO
 from tests.conformance.oracle import WITHIN, chunks, plain_loop
 from tests.toys import MemoryLogger, Regression, assert_same_weights, loader
 
@@ -37,8 +38,9 @@ def test_a_nonfinite_value_names_its_step_and_the_good_checkpoint_stays(on, what
     saver = ModelCheckpoint("saved", every_n_train_steps=3, save_last=True)
     with on.raises(FloatingPointError, rf"{what} was non-finite.* step 3 \(epoch 0, batch 3\)"):
         on.fitter(max_epochs=1, callbacks=[saver]).fit(Spoiled(what, manual), loader(48, 2))
-    assert sorted(p.name for p in Path("saved").iterdir()) == ["epoch=0-step=3.ckpt", "last.ckpt"]
-    saved = torch.load("saved/last.ckpt", weights_only=True)
+    names = {path.name.removesuffix(".shards") for path in Path("saved").iterdir()}
+    assert names == {"epoch=0-step=3.ckpt", "last.ckpt"}
+    saved = open_checkpoint(TorchCheckpointIO(), "saved/last.ckpt", weights_only=True)
     assert saved["global_step"] == 3
     assert all(tensor.isfinite().all() for tensor in saved["state_dict"].values())
 

@@ -10,8 +10,8 @@ from tests.conformance.oracle import WITHIN, chunks, plain_loop
 from tests.toys import Regression, assert_same_weights, loader, network
 
 
-def flat_gradient(net):
-    return torch.cat([p.grad.flatten() for p in net.parameters()]).cpu()
+def flat_gradient(net, whole=torch.detach):
+    return torch.cat([whole(p.grad).flatten() for p in net.parameters()]).cpu()
 
 
 def fp16(scale, **options):
@@ -25,7 +25,7 @@ def test_the_hook_sees_the_whole_true_gradient_and_clipping_follows(on, algorith
 
     class Watching(Regression):
         def on_before_optimizer_step(self, optimizer):
-            seen.append(flat_gradient(self))
+            seen.append(flat_gradient(self, self.fitter.strategy.whole))
 
     def clip(net):
         expected.append(flat_gradient(net))

@@ -84,14 +84,18 @@ def test_a_mean_over_tokens_is_weighted_by_tokens_even_where_a_batch_has_none(on
 
 class Skipping(Regression):
     def training_step(self, batch, batch_idx):
+        if batch[2].any() and self.when == "after":
+            self(batch[0] * torch.nan)
         return None if batch[2].any() else {"loss": self.loss(batch)}
 
 
 @pytest.mark.parametrize("accumulate", [1, 3])
-def test_skipped_batches_leave_the_mean_of_the_others(on, accumulate):
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_batches_skipped_before_or_after_the_forward_pass_leave_the_others(on, when, accumulate):
     skipped = {0, 4, 6, 7, 8, 9, 10, 11, 17}
     batches = [(*b, torch.full((len(b[0]),), i in skipped)) for i, b in enumerate(loader(53, 3))]
     module, fitter = Skipping(), on.fitter(max_epochs=1, accumulate_grad_batches=accumulate)
+    module.when = when
     fitter.fit(module, batches)
     windows = [[b for b in w if not b[2].any()] for w in chunks(batches, accumulate * on.ranks)]
     assert_same_weights(module.net, plain_loop(windows), WITHIN)
@@ -258,7 +262,7 @@ def test_every_precision_makes_the_same_update_to_its_accuracy(on, precision, wi
         def loss(self, batch):
             return super().loss(batch) / 64
 
-    module, data = Small(lr=6.4), loader(26, 3)
+    module, data = Small(lr=6.4), loader(13 * max(on.ranks, 2), 3)
     on.fitter(max_epochs=1, accumulate_grad_batches=2, precision=precision).fit(module, data)
     batches = [[part.double() for part in batch] for batch in data]
     expected = plain_loop(chunks(batches, 2 * on.ranks), network().double())

@@ -1,0 +1,70 @@
+"""What every rank has a copy of, and keeps equal to rank 0's."""
+
+from collections.abc import Iterable
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from fitlib_strategies.distributed.process_group import ProcessGroup
+from fitlib_strategies.distributed.reducer import in_buckets
+
+__all__ = ["SharedBuffers", "broadcast", "require_same_layout"]
+
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+
+
+def require_same_layout(tensors: Iterable[Tensor], group: ProcessGroup) -> None:
+    tensors = list(tensors)
+    if any(map(is_lazy, tensors)):
+        raise ValueError(
+            "Lazy layers would get other weights on each rank. Run one batch through the "
+            "module first."
+        )
+    layouts = group.gather([(t.shape, t.dtype) for t in tensors], "the module's layout")
+    for rank, layout in enumerate(layouts):
+        if layout != layouts[0]:
+            raise ValueError(
+                f"The module has other parameters or buffers on rank {rank} than on rank 0. "
+                "All ranks must build the same module."
+            )
+
+
+def broadcast(
+    tensors: Iterable[Tensor], group: ProcessGroup, purpose: str, bucket_bytes: int = 25 << 20
+) -> None:
+    """Overwrite tensors on the device with rank 0's."""
+    assert group.world is not None
+    with torch.no_grad(), group.world.waiting(purpose):
+        for bucket in in_buckets([t for t in tensors if not t.is_sparse], bucket_bytes):
+            flat = torch.cat([tensor.reshape(-1) for tensor in bucket])
+            dist.broadcast(flat.view(torch.uint8), 0)
+            pieces = flat.split([tensor.numel() for tensor in bucket])
+            for tensor, piece in zip(bucket, pieces, strict=True):
+                if group.rank > 0:
+                    tensor.copy_(piece.view(tensor.shape))
+
+
+class SharedBuffers:
+    """The buffers that a checkpoint holds. With `sync_batchnorm`, batch norm spans all ranks."""
+
+    def __init__(self, module: nn.Module, sync_batchnorm: bool) -> None:
+        self._plain_norms = [
+            (parent, name, child)
+            for parent in module.modules()
+            for name, child in parent.named_children()
+            if sync_batchnorm and isinstance(child, _BATCH_NORMS)
+        ]
+        for parent, name, norm in self._plain_norms:
+            setattr(parent, name, nn.SyncBatchNorm.convert_sync_batchnorm(norm))
+        saved = module.state_dict(keep_vars=True).keys()
+        buffers = [name.rpartition(".") for name, _ in module.named_buffers() if name in saved]
+        self._owners = [(module.get_submodule(path), name) for path, _, name in buffers]
+
+    def current(self) -> list[Tensor]:
+        return [getattr(owner, name) for owner, name in self._owners]
+
+    def close(self) -> None:
+        for parent, name, norm in self._plain_norms:  # they share their weights and statistics
+            setattr(parent, name, norm.train(getattr(parent, name).training))

@@ -1,0 +1,101 @@
+"""Notice when ranks run different layers, which would mix up their shards or wait for ever."""
+
+import contextlib
+import json
+import threading
+import uuid
+from collections.abc import Iterator
+from typing import NamedTuple, TypeVar
+
+from fitlib_strategies.cluster import Placement
+from fitlib_strategies.distributed.process_group import ProcessGroup
+from fitlib_strategies.distributed.world import RankError
+
+__all__ = ["STEP", "LockstepGroup"]
+
+T = TypeVar("T")
+
+#: The purpose of the talk at a step's first layer, and before its backward pass.
+STEP = "the same point in a step"
+_STALL_SECONDS = 2.0
+
+
+class _Trail(NamedTuple):
+    """The layers that a rank has called since the ranks last talked."""
+
+    calls: int = 0
+    digest: int = 0
+    latest: str = ""
+
+    def __str__(self) -> str:
+        return f'{self.calls} call(s), the last of "{self.latest}"' if self.calls else "no call"
+
+
+class LockstepGroup(ProcessGroup):
+    """Every message on the host also carries the rank's trail, so comparing them costs nothing."""
+
+    same_calls = (
+        "All ranks must make the same calls, and a sharded module runs only on all ranks together."
+    )
+
+    def __init__(self, place: Placement) -> None:
+        super().__init__(place)
+        self._trail = _Trail()
+        self._talks = 0
+        self._talking = self._began = False
+
+    def calling(self, number: int, name: str) -> None:
+        """Note that a layer is about to gather its parameters."""
+        self._trail = _Trail(self._trail.calls + 1, hash((self._trail.digest, number)), name)
+        if not self._began:  # so that a rank which calls nothing gets an error at once
+            self.gather(None, STEP)
+            self._began = True
+
+    def gather(self, obj: T, purpose: str) -> list[T]:
+        self._talking = True
+        try:
+            messages = super().gather((tuple(self._trail), obj), purpose)
+        finally:
+            self._talks += 1
+            self._trail, self._talking, self._began = _Trail(), False, False
+        trails = [_Trail._make(trail) for trail, _ in messages]
+        for rank, trail in enumerate(trails):
+            if trail != trails[0]:
+                raise RankError(_explain(0, trails[0], rank, trail))
+        return [part for _, part in messages]
+
+    @contextlib.contextmanager
+    def watched(self) -> Iterator[None]:
+        """End the run if one rank waits for a layer's shards that another will never send."""
+        self._trail, self._talks = _Trail(), 0
+        key, done = self.broadcast(uuid.uuid4().hex, "the start of the call"), threading.Event()
+        watcher = threading.Thread(target=self._watch, args=(key, done), daemon=True)
+        watcher.start()
+        try:
+            yield
+        finally:
+            done.set()
+            watcher.join(1)
+
+    def _watch(self, key: str, done: threading.Event) -> None:
+        world, other, before = self.world, (self.rank + 1) % self.size, None
+        while world is not None and not done.wait(_STALL_SECONDS):
+            talks, talking, mine = now = (self._talks, self._talking, self._trail)
+            stalled, before = now == before, now
+            if not stalled:
+                continue
+            note = world.swap_notes(f"{key}/{self.rank}", json.dumps(now), f"{key}/{other}")
+            if note is None or (seen := json.loads(note))[0] != talks:
+                continue
+            theirs = _Trail(*seen[2])
+            behind = talking if mine.calls < theirs.calls else seen[1]
+            if mine != theirs and (mine.calls == theirs.calls or behind):
+                world.post_failure(_explain(self.rank, mine, other, theirs))
+
+
+def _explain(rank: int, trail: _Trail, other: int, theirs: _Trail) -> str:
+    return (
+        f"The ranks have called different layers. Rank {rank} has made {trail}, and rank {other} "
+        f"{theirs}. Sharded parameters need the same forward calls on every rank: skip a batch "
+        'after its forward pass, or use strategy="deepspeed_stage_2".'
+    )

@@ -1,0 +1,185 @@
+"""The module that an engine runs steps through, and the ranks' agreement on each backward pass."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fitlib_strategies.distributed.world import RankError
+from fitlib_strategies.nested import tensors_in
+from fitlib_strategies.sharded.graph import Output, adding_zeros, walk
+from fitlib_strategies.sharded.lockstep import STEP, LockstepGroup
+
+__all__ = ["Plan", "Root", "Steps"]
+
+
+class Root(nn.Module):
+    """Lies above the user's module, so that an engine sees any step as one forward call.
+
+    What the engine sees come out is an anchor, a zero to be added to the loss. So its hooks for
+    the start of a backward pass run alike on all ranks, whatever each one's step has returned.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, work: Callable[[], None], anchored_on: torch.device | None) -> Tensor | None:
+        work()
+        if anchored_on is None or not torch.is_grad_enabled():
+            return None
+        return torch.zeros((), device=anchored_on, requires_grad=True).clone()
+
+
+class Plan(NamedTuple):
+    """A rank's backward pass."""
+
+    #: The numbers of the parameters that get a gradient, in the order that they get it.
+    parameters: tuple[int, ...]
+    #: The numbers of the layers that the step has called, and of their outputs that the loss uses.
+    layers: tuple[int, ...]
+    outputs: tuple[int, ...]
+
+
+class Steps:
+    """Runs steps, and follows the layers that they call.
+
+    `leaves` has, for each parameter, the tensor that stands for it in autograd's graph.
+    """
+
+    def __init__(self, root: Root, group: LockstepGroup, leaves: Mapping[Tensor, Tensor]) -> None:
+        self.root, self.group, self.leaves = root, group, leaves
+        self._by_number = list(leaves.values())
+        self._numbers = {leaf: number for number, leaf in enumerate(self._by_number)}
+        #: Where anchors are made. None unless a backward pass follows each step.
+        self.anchored_on: torch.device | None = None
+        self.running = self.in_backward = False
+        self._forget()
+
+    def _forget(self) -> None:
+        self._anchor: Tensor | None = None
+        self._layers: list[int] = []
+        self._outputs: list[Output] = []
+
+    @property
+    def awaits_backward(self) -> bool:
+        return self._anchor is not None
+
+    def follow(self, layers: Sequence[nn.Module], gathering: bool) -> None:
+        """Hook into layers, after the engine has. They are `gathering` if they hold shards."""
+        names = {layer: name for name, layer in self.root.module.named_modules()}
+        for number, layer in enumerate(layers):
+            name = (names[layer] or type(layer).__name__) if gathering else None
+            before = functools.partial(self._before_layer, number, name)
+            layer.register_forward_pre_hook(before, prepend=True)
+            if gathering:
+                layer.register_forward_hook(self._after_layer)
+
+    def run(self, step: Callable[[], Any]) -> Any:
+        if self.running:
+            return step()
+        self._forget()
+        self.running, results = True, []
+        try:
+            self._anchor = self.root(lambda: results.append(step()), self.anchored_on)
+        finally:
+            self.running = False
+        return results[0]
+
+    def compare(self, loss: Tensor | None, only: Sequence[Tensor] | None) -> list[Plan | None]:
+        """Return each rank's plan, or None for a rank that has no loss."""
+        mine = None
+        if loss is not None:
+            leaves, nodes = walk([loss.grad_fn])
+            wanted = self._numbers.keys() & (self._numbers if only is None else self.targets(only))
+            mine = Plan(
+                tuple(self._numbers[leaf] for leaf in leaves if leaf in wanted),
+                tuple(self._layers),
+                tuple(i for i, output in enumerate(self._outputs) if output.edge.node in nodes),
+            )
+        if len(set(self.group.gather(mine and hash(mine), STEP))) == 1:
+            return [mine] * self.group.size
+        return self.group.gather(mine, "the plans of a backward pass")
+
+    def targets(self, only: Sequence[Tensor]) -> list[Tensor]:
+        return [self.leaves.get(each, each) for each in only]
+
+    def backward(
+        self, loss: Tensor, propagate: Callable[..., None], only: Sequence[Tensor] | None
+    ) -> None:
+        anchor = self._anchor
+        with self._backward_pass():
+            if only is not None:
+                propagate(loss, inputs=self.targets(only))
+            else:
+                propagate(loss if anchor is None else loss + anchor.to(loss.dtype))
+
+    def require_one_plan(self, plans: Sequence[Plan | None]) -> Plan | None:
+        """Return the plan that all ranks with a loss have, if any has one."""
+        first, *others = [plan for plan in plans if plan is not None] or [Plan((), (), ())]
+        for other in others:
+            if other != first:
+                names = {id(p): name for name, p in self.root.module.named_parameters()}
+                odd = sorted(set(first.parameters) ^ set(other.parameters))
+                name = names.get(id(list(self.leaves)[odd[0]])) if odd else None
+                raise RankError(
+                    "The loss depends on other layers on one rank than on another"
+                    + (f', such as those of "{name}". ' if name else ". ")
+                    + "Sharded parameters need the same backward pass on every rank: multiply a "
+                    'term by 0 in place of leaving it out, or use strategy="deepspeed_stage_2".'
+                )
+        return first if any(plans) else None
+
+    def imitate(self, plan: Plan | None, any_order: bool) -> None:
+        """Make a backward pass of zeros, with the same collectives as the other ranks' plan."""
+        if plan is None:
+            self._forget()
+            return
+        outputs = [self._outputs[number] for number in plan.outputs]
+        leaves = [self._by_number[number] for number in plan.parameters]
+        reached, _ = walk(output.edge.node for output in outputs)
+        if not any_order and list(filter(self._numbers.__contains__, reached)) != leaves:
+            raise RankError(
+                "training_step returned None on some ranks only, and uses a parameter outside any "
+                "layer's forward. Give the batch a loss_weight of 0, or skip it on all ranks."
+            )
+        unreached = set(leaves).difference(reached)
+        assert self._anchor is not None
+        outputs += map(Output.of, [self._anchor, *filter(unreached.__contains__, leaves)])
+        with self._backward_pass(), adding_zeros(leaves):
+            torch.autograd.backward([o.edge for o in outputs], [o.zeros() for o in outputs])
+
+    @contextlib.contextmanager
+    def _backward_pass(self) -> Iterator[None]:
+        self._forget()
+        self.in_backward = True
+        try:
+            yield
+        finally:
+            self.in_backward = False
+
+    def _require_backward_pass(self, gradients: Any) -> None:
+        if not self.in_backward:
+            raise RuntimeError(
+                "Sharded parameters are gathered only for the Fitter's own backward pass. Replace "
+                "loss.backward() with self.manual_backward(loss). For torch.autograd.grad through "
+                'a layer, as in a gradient penalty, use strategy="deepspeed_stage_2".'
+            )
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _before_layer(self, number: int, name: str | None, *_: Any) -> None:
+        if self.running:
+            self._layers.append(number)
+        if name is not None:
+            self.group.calling(number, name)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _after_layer(self, layer: nn.Module, inputs: Any, output: Any) -> None:
+        for tensor in tensors_in(output) if torch.is_grad_enabled() else ():
+            if tensor.grad_fn is not None:
+                tensor.grad_fn.register_prehook(self._require_backward_pass)
+                if self.running and self.anchored_on is not None and self.group.size > 1:
+                    self._outputs.append(Output.of(tensor))

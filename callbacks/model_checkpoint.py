@@ -19,7 +19,7 @@ from fitlib.checkpoint.finding import written_at
 from fitlib.console import say, shorten, warn
 from fitlib.module import FitModule
 from fitlib.settings import check_count, check_flag, duration
-from fitlib_strategies import Group, storage
+from fitlib_strategies import Group, shard_folder, storage
 from fitlib_strategies.cluster import precompiling
 from fitlib_strategies.nested import tensors_in
 from fitlib_strategies.storage import Location
@@ -342,7 +342,7 @@ class ModelCheckpoint(Checkpoint):
             stem, extension = os.path.splitext(path)
             names = (f"{stem}-v{number}{extension}" for number in itertools.count(1))
             if storage.exists(path):
-                storage.rename(path, next(name for name in names if not storage.exists(name)))
+                shard_folder.rename(path, next(n for n in names if not storage.exists(n)))
         self.last_model_path = path
         return path
 

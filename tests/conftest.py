@@ -7,6 +7,12 @@ os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ.setdefault("PJRT_DEVICE", "CPU")
 if os.environ["PJRT_DEVICE"] != "TPU":
     os.environ["TPU_SKIP_MDS_QUERY"] = "1"  # keeps torch_xla from the cloud's metadata server
+if os.environ["PJRT_DEVICE"] == "CPU":  # tiny models spend their time in XLA's compiler
+    os.environ.setdefault(
+        "XLA_FLAGS",
+        "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
+        "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1",
+    )
 # Each tracker would call its makers, or a cloud's metadata server.
 os.environ |= {
     "CLEARML_OFFLINE_MODE": "1",
@@ -32,6 +38,8 @@ def pytest_collection_modifyitems(items):
         target = item.callspec.params.get("on") if hasattr(item, "callspec") else None
         if getattr(target, "accelerator", None) == "xla":
             item.add_marker(pytest.mark.xla)
+            if item.path.parent.name == "conformance" and not target.runs_by_default(item.name):
+                item.add_marker(pytest.mark.exhaustive)
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):

@@ -39,7 +39,7 @@ class XLAStrategy(Strategy):
     that of a window's last batch holds the update too.
     """
 
-    inference_mode = False
+    inference_mode = compilable = False
 
     def __init__(
         self,
@@ -102,7 +102,9 @@ class XLAStrategy(Strategy):
             logging.getLogger("fitlib").info("%s%s", self._describe(), trial)
         replicas = self._replicas
         connection = replicas.connected(self.timeout) if replicas else contextlib.nullcontext()
-        with generator.known_to_torch(), connection:
+        # Autograd has no thread for XLA if a backward pass came before torch_xla's import.
+        one_thread = torch.autograd.set_multithreading_enabled(False)
+        with one_thread, generator.known_to_torch(), connection:
             return job()
 
     def setup_module(self, module: nn.Module) -> None:

@@ -53,6 +53,11 @@ class XLATarget(Target):
     """It runs on the device that PJRT_DEVICE names, in processes of its own."""
 
     accelerator: str = "xla"
+    #: The starts of the tests that CI has time for. `-m xla` runs the others too.
+    sample: tuple = ("test_",)
+
+    def runs_by_default(self, test):
+        return test.startswith(self.sample)
 
     def fitter(self, **options):
         if self.ranks == 1:
@@ -65,6 +70,8 @@ class XLATarget(Target):
         return super().fitter(strategy=strategy, **options)
 
 
+# Neuron gives a process its core only if it sees torchrun's variables.
+TWO_PROCESSES = {"CPU_NUM_DEVICES": 1, "TORCHELASTIC_RUN_ID": "pool", "LOCAL_WORLD_SIZE": 2}
 ONE_DEVICE, TWO_DEVICES = {"CPU_NUM_DEVICES": 1}, {"CPU_NUM_DEVICES": 2}
 XLA_REFUSES = {
     "test_sparse_gradients": "no sparse gradients",
@@ -72,6 +79,26 @@ XLA_REFUSES = {
     "test_a_step_with_a_closure": "LBFGS branches",
     "test_sync_batchnorm": "needs GPUs",
 }
+XLA_STATE = (
+    "test_a_checkpoint_goes_on",
+    "test_a_run_that_stopped_early",
+    "test_a_last_window",
+    "test_tied_frozen",
+)
+XLA_RANKS = (
+    "test_a_mean_over_tokens",
+    "test_a_step_that_gathers",
+    "test_all_gather",
+    "test_an_error_on_one_rank",
+    "test_each_rank_and_epoch",
+    "test_gradients_flow",
+    "test_iterable_shards",
+    "test_minimize_accumulates",
+    "test_modules_that_differ",
+    "test_parameters_that_some",
+    "test_ranks_share",
+    "test_training_and_validation_epochs",
+)
 
 TARGETS = [
     Target("cpu"),
@@ -81,6 +108,7 @@ TARGETS = [
     Target("ddp", 2, accelerator="cuda"),
     XLATarget("xla", environment=ONE_DEVICE, refuses=XLA_REFUSES),
     XLATarget("xla_spmd", environment=TWO_DEVICES, refuses=XLA_REFUSES),
-    XLATarget("xla_fsdp", environment=TWO_DEVICES, refuses=XLA_REFUSES),
-    XLATarget("xla_zero1", 2, environment=ONE_DEVICE, refuses=XLA_REFUSES),
+    XLATarget("xla_fsdp", environment=TWO_DEVICES, refuses=XLA_REFUSES, sample=XLA_STATE),
+    XLATarget("xla", 2, environment=TWO_PROCESSES, refuses=XLA_REFUSES, sample=XLA_RANKS),
+    XLATarget("xla_zero1", 2, environment=TWO_PROCESSES, refuses=XLA_REFUSES, sample=XLA_STATE),
 ]

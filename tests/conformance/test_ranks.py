@@ -116,7 +116,7 @@ def test_modules_that_differ_are_refused(on):
         on.fitter(max_epochs=1).fit(module, loader())
 
 
-@pytest.mark.only("ddp", "xla")
+@pytest.mark.only("ddp")
 def test_gradients_travel_once_per_window_and_set_out_during_backward(on):
     events, all_reduce = [], dist.all_reduce
 

@@ -144,6 +144,7 @@ class Replicas(ProcessGroup):
 
     def _prove_connection(self) -> None:
         """A collective between devices that are not connected may return its input."""
+        self.gather(None, "the start of the call")  # this wait has a time limit, and XLA's has none
         ones = torch.ones(2).to(self._device)
         self.add([ones], "a test of the connection")
         total = runtime.to_host([ones])[0][0].item()

@@ -55,6 +55,11 @@ class RunFolder:
     def move_to(self, version: int | str) -> None:
         self._version, self._settled, self.fixed, self.id = version, True, True, None
 
+    def relocate(self, path: storage.Location) -> None:
+        self.root, name = storage.parent(path), os.path.basename(storage.absolute(path))
+        numbered = re.fullmatch(r"version_(0|[1-9][0-9]*)", name)
+        self.move_to(int(numbered[1]) if numbered else name)
+
     def claim(self) -> None:
         """Create it. On a local disk, runs that start together cannot get the same one."""
         try:

@@ -181,6 +181,10 @@ class Tracker(Logger):
         if mine.root == theirs.root and not (mine.fixed or theirs.fixed or mine.id):
             self._folder, self._owns_folder = theirs, False
 
+    def continue_in(self, folder: Location) -> None:
+        """Make this the run's folder, whatever it is called now and wherever it has been moved."""
+        self._folder.relocate(folder)
+
     def state_dict(self) -> dict[str, Any]:
         state = {"version": self._folder.version, "run_id": self._folder.id, "time": time.time()}
         return state | {"tracker_id": self._run_id, "place": self.place}

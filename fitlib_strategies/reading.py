@@ -1,13 +1,15 @@
-"""Read scalars from a device."""
+"""Read values from a device."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from fitlib_strategies.nested import map_tensors, move_to_device, tensors_in
 from fitlib_strategies.xla import runtime
 
-__all__ = ["is_traced", "read_numbers"]
+__all__ = ["is_traced", "read_numbers", "read_tensors"]
 
 
 def is_traced(value: object) -> bool:
@@ -23,3 +25,11 @@ def read_numbers(values: Sequence[Tensor | float]) -> list[float]:
     traced = [value for value in values if isinstance(value, Tensor) and is_traced(value)]
     fetched = iter(torch.stack(runtime.to_host(traced)).tolist() if traced else ())
     return [float(next(fetched) if is_traced(value) else value) for value in values]
+
+
+def read_tensors(value: Any) -> Any:
+    """Return the same nesting on the CPU. An XLA tensor that is in it twice is copied once."""
+    if traced := {id(tensor): tensor for tensor in tensors_in(value) if is_traced(tensor)}:
+        copies = dict(zip(traced, runtime.to_host(list(traced.values())), strict=True))
+        value = map_tensors(value, lambda tensor: copies.get(id(tensor), tensor))
+    return move_to_device(value, torch.device("cpu"))

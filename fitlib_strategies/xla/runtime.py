@@ -78,7 +78,26 @@ def to_host(tensors: Sequence[Tensor]) -> list[Tensor]:
     import torch_xla
 
     run_graph()
-    return list(torch_xla._XLAC._xla_get_cpu_tensors([tensor.detach() for tensor in tensors]))
+    sharded = [tensor.dim() > 0 and is_sharded(tensor) for tensor in tensors]
+    plain = [tensor.detach() for tensor, split in zip(tensors, sharded, strict=True) if not split]
+    fetched = iter(torch_xla._XLAC._xla_get_cpu_tensors(plain))
+    return [
+        _joined(tensor) if split else next(fetched)
+        for tensor, split in zip(tensors, sharded, strict=True)
+    ]
+
+
+def _joined(tensor: Tensor) -> Tensor:
+    """Put shards together on the host. torch_xla would compile a gather for every such read."""
+    from torch_xla.core import xla_model
+    from torch_xla.distributed.spmd import XLAShardedTensor
+
+    xla_model.wait_device_ops()
+    whole = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+    for shard in XLAShardedTensor(tensor).local_shards:
+        place = whole[tuple(shard.indices)]
+        place.copy_(shard.data.detach()[tuple(map(slice, place.shape))])  # without its padding
+    return whole
 
 
 def is_sharded(tensor: Tensor) -> bool:

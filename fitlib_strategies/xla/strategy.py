@@ -15,7 +15,8 @@ from fitlib_strategies.advice import unknown_choice
 from fitlib_strategies.base import Strategy
 from fitlib_strategies.cluster import precompiling
 from fitlib_strategies.hardware import Hardware
-from fitlib_strategies.nested import map_tensors, tensors_in
+from fitlib_strategies.nested import map_tensors
+from fitlib_strategies.reading import read_tensors
 from fitlib_strategies.xla import generator, runtime
 from fitlib_strategies.xla.moving import move_module
 from fitlib_strategies.xla.recompiles import RecompileWatch
@@ -185,7 +186,7 @@ class XLAStrategy(Strategy):
     # State
 
     def module_state(self, module: nn.Module) -> dict[str, Any]:
-        return _on_host(module.state_dict(keep_vars=True))
+        return _on_host(module.state_dict(keep_vars=True))  # so that tied weights stay one
 
     def load_module_state(self, module: nn.Module, state: Mapping[str, Any], strict: bool) -> None:
         super().load_module_state(module, state, strict)
@@ -201,6 +202,9 @@ class XLAStrategy(Strategy):
         optimizer.load_state_dict(state | {"param_groups": groups})
         if self._sliced is not None:
             self._sliced.slice_state(optimizer)
+
+    def gradient_state(self, module: nn.Module) -> dict[str, Any]:
+        return _on_host(super().gradient_state(module))
 
     def generator_state(self) -> Tensor:
         return generator.get_rng_state()
@@ -264,8 +268,5 @@ def _plain_kernels(group: dict[str, Any]) -> dict[str, bool]:
 
 
 def _on_host(state: dict[str, Any]) -> dict[str, Any]:
-    """Copy a state in one transfer. Tied weights stay one tensor."""
-    traced = {id(t): t for t in tensors_in(state) if t.device.type == "xla"}
-    copies = dict(zip(traced, runtime.to_host(list(traced.values())), strict=True))
-    result: dict[str, Any] = map_tensors(state, lambda t: copies.get(id(t), t).detach())
-    return result
+    copy: dict[str, Any] = map_tensors(read_tensors(state), Tensor.detach)
+    return copy

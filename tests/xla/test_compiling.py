@@ -86,6 +86,20 @@ def test_an_evaluation_batch_is_one_graph_that_is_compiled_once():
     assert (count("ExecuteTime") - before[0], count("CompileTime") - before[1]) == (60, 1)
 
 
+@targets("xla_spmd")
+def test_predictions_that_lie_on_several_devices_are_read_without_compiling(on):
+    class Predicting(Regression):
+        def predict_step(self, batch):
+            return {"guess": self(batch[0]), "truth": batch[1]}
+
+    module, fitter, data = Predicting(), on.fitter(), loader(75, 5)
+    before, results = count("CompileTime"), fitter.predict(module, data)
+    assert count("CompileTime") - before <= 1
+    inputs, targets = data.dataset.tensors
+    torch.testing.assert_close(torch.cat([r["guess"] for r in results]), module(inputs))
+    assert torch.equal(torch.cat([r["truth"] for r in results]), targets)
+
+
 class Summing(Regression):
     def __init__(self, pick=lambda values, batch_idx: values):
         super().__init__()

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import os
-import socket
+import platform
 import traceback
 from collections.abc import Iterator
 from datetime import timedelta
@@ -58,7 +58,7 @@ def start(run: Run, resumed: dict[str, Any] | None) -> None:
         _transcripts[run].path = storage.join(folder, f"rank_{group.rank}.log")
     console.note(
         f"Starting {run.state.fn} as rank {group.rank} of {group.size}: process {os.getpid()} on "
-        f"{socket.gethostname()}, device {run.strategy.root_device}."
+        f"{platform.node()}, device {run.strategy.root_device}."
     )
 
 

@@ -29,7 +29,7 @@ def mlp(width):
 
 
 def transformer():
-    layer = nn.TransformerEncoderLayer(64, 4, 256, batch_first=True)
+    layer = nn.TransformerEncoderLayer(64, 4, 256, dropout=0.0, batch_first=True)
     encoder = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)
     return nn.Sequential(encoder, nn.Flatten(), nn.Linear(32 * 64, 10)), torch.randn(8, 32, 64)
 

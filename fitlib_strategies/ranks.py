@@ -22,6 +22,8 @@ def process_rank() -> int:
         return _acting[-1]
     if (placement := launched_placement()) is not None:
         return placement.rank
+    if (local := os.environ.get("PJRT_LOCAL_PROCESS_RANK", "")).isdecimal():
+        return int(local)  # under torch_xla.launch, until a Fitter has asked the devices
     # The first process of a later machine: its rank is not known yet, but it is not 0.
     return int("MASTER_ADDR" in os.environ and os.environ.get("NODE_RANK", "0") != "0")
 

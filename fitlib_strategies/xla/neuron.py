@@ -31,8 +31,9 @@ class NeuronStrategy(XLAStrategy):
     def configure(self, hardware: Hardware) -> None:
         if has_eager_neuron():
             raise ValueError(
-                "NeuronStrategy is for Neuron's XLA stack, but the eager one is installed. Use "
-                'strategy="neuron", or "fsdp" to shard the optimizer\'s state.'
+                "NeuronStrategy is for Neuron's XLA stack, but the eager one is installed, which "
+                f"finds {torch.get_device_module('neuron').device_count()} device(s). With any, "
+                'use strategy="neuron", or "fsdp" to shard the optimizer\'s state.'
             )
         needed = ("torch_xla", "libneuronxla")
         if missing := [name for name in needed if importlib.util.find_spec(name) is None]:

@@ -118,8 +118,11 @@ def replica_count() -> int:
 
 def join_replicas(local_rank: int, local_size: int) -> None:
     """Do what `torch_xla.launch` and the "xla" process group do, unless one of them has."""
-    from torch_xla._internal import pjrt
+    from torch_xla._internal import pjrt, tpu
 
+    if os.environ.get("PJRT_DEVICE") == "TPU" and not tpu.num_available_chips():
+        # torch_xla would go on to ask a cloud's metadata server for the topology.
+        raise RuntimeError("PJRT_DEVICE is TPU, but this machine has no TPU chips.")
     if not has_started():
         pjrt.initialize_multiprocess(local_rank, local_size)
 

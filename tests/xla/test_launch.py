@@ -43,6 +43,13 @@ def test_torch_xlas_all_reduce_compiles_and_runs_for_one_replica(monkeypatch):
     assert [tensor.tolist() for tensor in tensors] == [[0, 1, 2], [[1, 1], [1, 1]]]
 
 
+def test_a_machine_without_a_tpu_does_not_look_for_a_topology(monkeypatch):
+    quiet_fitter(strategy="xla")
+    monkeypatch.setenv("PJRT_DEVICE", "TPU")
+    with pytest.raises(RuntimeError, match="no TPU chips"):
+        runtime.join_replicas(0, 2)
+
+
 def test_torch_xla_launch_trains_on_one_device():
     Job(SCRIPT).succeed()
     assert_matches_the_plain_loop(1)

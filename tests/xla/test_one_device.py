@@ -23,7 +23,7 @@ from tests.toys import (
     quiet_fitter,
     weights,
 )
-from tests.xla.probes import targets
+from tests.xla.probes import count, targets
 
 pytestmark = pytest.mark.xla
 
@@ -120,6 +120,32 @@ def test_torchs_seed_decides_the_devices_draws_and_a_second_call_gets_others():
     values = [float(draw) for draw in draws]
     assert len(set(values[:6])) == 6
     assert values[6:] == values[:2]
+
+
+def test_the_next_batch_reaches_the_device_while_that_still_runs_the_step_before():
+    from torch_xla.debug import metrics
+
+    def tally(name):
+        return (metrics.metric_data(name) or [0])[0]
+
+    class Heavy(Regression):
+        def training_step(self, batch):
+            busy = batch[0].new_ones(1024, 1024) * batch[0].mean()
+            self.log("work", (busy @ busy @ busy).mean())
+            return self.loss(batch)
+
+        def on_before_batch_transfer(self, batch, dataloader_idx):
+            self.uploads = tally("TransferToDeviceTime")
+            return batch
+
+        def on_train_batch_start(self, batch, batch_idx):
+            assert tally("TransferToDeviceTime") == self.uploads + len(batch)
+            unfinished.append(batch_idx - (tally("ExecuteTime") - finished))
+
+    fitter, unfinished = xla(max_steps=6), []
+    finished = count("ExecuteTime")
+    fitter.fit(Heavy(), loader(24, 4))
+    assert max(unfinished) >= 1
 
 
 class Broken(Augmented):

@@ -84,6 +84,15 @@ def test_zero1_keeps_a_slice_of_the_state_and_saves_all_of_it(on, kind):
 
 
 @targets("xla_zero1")
+def test_gradients_are_added_across_ranks_once_for_each_window(on):
+    fitter, purposes = on.fitter(max_steps=2, accumulate_grad_batches=3), []
+    add = fitter.strategy.group.add
+    fitter.strategy.group.add = lambda tensors, why: (purposes.append(why), add(tensors, why))
+    fitter.fit(Regression(), loader(24, 2))
+    assert purposes.count("the gradients") == 2
+
+
+@targets("xla_zero1")
 def test_zero1_refuses_an_optimizer_that_is_wrong_on_slices(on):
     class Factored(Regression):
         def configure_optimizers(self):

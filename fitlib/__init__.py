@@ -17,12 +17,14 @@ from fitlib.logger import Logger
 from fitlib.module import FitModule
 from fitlib.seeds import seed_everything
 from fitlib_strategies import CheckpointError, Strategy, available_strategies, register_strategy
+from fitlib_strategies.graphs.hazard import CaptureError
 from fitlib_strategies.ranks import rank_zero_only
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Callback",
+    "CaptureError",
     "CheckpointError",
     "FitDataModule",
     "FitModule",

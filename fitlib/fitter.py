@@ -24,6 +24,8 @@ from fitlib.settings import Settings
 from fitlib.view import RunView
 from fitlib_strategies import CheckpointIO, Hardware, Precision, Strategy, storage
 from fitlib_strategies.advice import did_you_mean
+from fitlib_strategies.background import DefaultOnCUDA
+from fitlib_strategies.graphs.recorder import Capturable
 from fitlib_strategies.storage import Location
 
 __all__ = ["Fitter"]
@@ -51,7 +53,7 @@ class Fitter(Settings, RunView):
         sync_batchnorm: bool = False,
         precision: str | int | None = None,
         plugins: Precision | CheckpointIO | Sequence[Precision | CheckpointIO] | None = None,
-        logger: Logger | Iterable[Logger] | bool | None = None,
+        logger: str | Logger | Iterable[str | Logger] | bool | None = None,
         callbacks: Callback | Mapping[str, Any] | Iterable[Any] | None = None,
         default_root_dir: Location | None = None,
         enable_checkpointing: bool | None = None,
@@ -82,6 +84,8 @@ class Fitter(Settings, RunView):
         inference_mode: bool = True,
         use_distributed_sampler: bool = True,
         reload_dataloaders_every_n_epochs: int = 0,
+        compile: bool | Mapping[str, Any] = False,
+        cuda_graph: bool | str = False,
         **unknown: Any,
     ) -> None:
         given = locals()
@@ -107,6 +111,7 @@ class Fitter(Settings, RunView):
             wiring.build_loggers(logger, self.default_root_dir, discard=bool(fast_dev_run)),
         )
         self._configured_by: FitModule | None = None
+        self._check_speed_flags()
 
     def fit(
         self,
@@ -188,16 +193,20 @@ class Fitter(Settings, RunView):
         filepath: Location | Sequence[Location],
         weights_only: bool = False,
         storage_options: Any = None,
+        *,
+        background: bool = False,
     ) -> None:
         """Write a checkpoint, under one name or several. `weights_only` leaves out training state.
 
         Inside a window or a validation it waits for their end, and any rank may ask. Elsewhere
-        every rank must call it.
+        every rank must call it. On a GPU, `background` lets it return before the file is there.
         """
         if self.model is None:
             raise RuntimeError("There is nothing to save yet. Call fit, validate, test or predict.")
         paths = [filepath] if isinstance(filepath, (str, os.PathLike)) else filepath
         contents.save(self._run, list(map(storage.absolute, paths)), weights_only, storage_options)
+        if isinstance(io := self.strategy.checkpoint_io, DefaultOnCUDA) and not background:
+            io.wait()
 
     def print(self, *values: object, **options: Any) -> None:
         """Print on rank 0 only, above the progress bar."""
@@ -259,4 +268,22 @@ class Fitter(Settings, RunView):
                     setattr(callback, name, getattr(module, name))
         run.hooks = Hooks(self, module, run.datamodule, run.callbacks)
         calls.check_methods(run, fn)
+        self._check_speed_flags()
+        run.release_steps()
+        run.graph_counts = {}
         run.state, run.feeds, run.received_signal = State(fn), {}, None
+
+    def _check_speed_flags(self) -> None:
+        strategy, title = self.strategy, type(self.strategy).__name__
+        if self.compile is not False and not strategy.compilable:
+            raise ValueError(f"{title} cannot run compiled steps. Leave out compile.")
+        if self.cuda_graph and not isinstance(strategy, Capturable):
+            raise ValueError(
+                f'{title} cannot run steps as CUDA graphs. Leave out cuda_graph, or use "cuda" or '
+                '"ddp" as the strategy.'
+            )
+        if self.cuda_graph and isinstance(strategy, Capturable) and not strategy.graph_recorder():
+            raise ValueError(
+                f'cuda_graph needs a CUDA device, but the Fitter has "{strategy.root_device}". '
+                "For a script that runs anywhere, pass cuda_graph=torch.cuda.is_available()."
+            )

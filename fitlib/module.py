@@ -16,6 +16,7 @@ from fitlib.checkpoint import weights
 from fitlib.console import warn
 from fitlib.data.feed import count_samples
 from fitlib.hparams import HasHyperparameters
+from fitlib.logger import Logger, Loggers
 from fitlib.module_hooks import DataHooks, ModuleHooks
 from fitlib.optimizers import clear_gradients
 from fitlib_strategies.ranks import process_rank
@@ -23,7 +24,6 @@ from fitlib_strategies.storage import Location
 
 if TYPE_CHECKING:
     from fitlib.fitter import Fitter
-    from fitlib.logger import Logger
     from fitlib.loops.manual import ManualOptimization
     from fitlib.run import Run
 
@@ -102,10 +102,15 @@ class FitModule(ModuleHooks, DataHooks, HasHyperparameters):
         if run is None or run.state.fn is None or run.state.status != "running":
             warn("self.log records nothing here, because no Fitter is running this module.")
         elif not (rank_zero_only and run.strategy.group.rank > 0):
-            shown = (prog_bar, logger is not False)
-            run.metrics.log(
-                name, value, shown, on_step, on_epoch, reduce_fx, batch_size, add_dataloader_idx
-            )
+            metrics, shown = run.metrics, (prog_bar, logger is not False)
+            later = metrics.postponed is not None or run.host.recording is not None
+            if later and isinstance(value, Tensor):
+                value = value.detach().clone()  # the step may go on to change it
+            options = (shown, on_step, on_epoch, reduce_fx, batch_size, add_dataloader_idx, later)
+            if metrics.postponed is not None:
+                metrics.postponed.append((name, value, *options))
+            else:
+                run.host.deliver(metrics.log, name, value, *options)
 
     def log_dict(self, dictionary: Mapping[str, Any], *args: Any, **options: Any) -> None:
         """Call `log` with the same options for each item of a dict or a `MetricCollection`."""
@@ -305,8 +310,8 @@ class FitModule(ModuleHooks, DataHooks, HasHyperparameters):
         return self._run.strategy.group.local_rank if self._run else 0
 
     @property
-    def loggers(self) -> list[Logger]:
-        return self._run.loggers if self._run else []
+    def loggers(self) -> Loggers:
+        return self._run.loggers if self._run else Loggers()
 
     @property
     def logger(self) -> Logger | None:

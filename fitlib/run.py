@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +12,7 @@ from fitlib.callback import Callback
 from fitlib.data.feed import Batch, Feed
 from fitlib.datamodule import FitDataModule
 from fitlib.hooks import Hooks
-from fitlib.logger import Logger
+from fitlib.logger import Logger, Loggers
 from fitlib.metrics.board import Board
 from fitlib.metrics.meter import Meter
 from fitlib.module import FitModule
@@ -20,10 +21,13 @@ from fitlib.optimizers import SchedulerConfig
 from fitlib.progress import Progress
 from fitlib.signals import StopSignal
 from fitlib_strategies import Strategy
+from fitlib_strategies.graphs.host import Host
+from fitlib_strategies.graphs.recorder import Recorder
 
 if TYPE_CHECKING:
     from fitlib.fitter import Fitter
     from fitlib.loops.optimization import Optimization
+    from fitlib_strategies.graphs.steps import GraphCounts, GraphedStep
 
 __all__ = ["Run", "State"]
 
@@ -48,7 +52,7 @@ class Run:
     fitter: Fitter
     strategy: Strategy
     callbacks: list[Callback]
-    loggers: list[Logger]
+    loggers: Loggers
     state: State = field(default_factory=State)
     progress: Progress = field(default_factory=Progress)
     metrics: Board = field(default_factory=Board)
@@ -72,6 +76,16 @@ class Run:
     being_weighed: Batch | None = None
     #: When `progress.seconds` was last brought up to date.
     clock: float = 0.0
+    #: The time that this process has spent fetching training batches.
+    data_seconds: float = 0.0
+
+    # The step methods of this call, by name
+    steps: dict[str, Callable[..., Any]] = field(default_factory=dict)
+    graphs: dict[str, GraphedStep] = field(default_factory=dict)
+    graph_counts: dict[str, GraphCounts] = field(default_factory=dict)
+    recorder: Recorder | None = None
+    #: Whatever the loops do inside a step goes through this, so that a replay repeats it.
+    host: Host = field(default_factory=Host)
 
     # Wishes of this rank, and what all ranks have agreed on
     signal: StopSignal = field(default_factory=StopSignal)
@@ -108,6 +122,12 @@ class Run:
     def lockstep(self) -> bool:
         """Whether ranks must run this stage's step equally often, on fillers if need be."""
         return self.strategy.lockstep or self.step_name in self.progress.gathering_steps
+
+    def release_steps(self) -> None:
+        """Let go of compiled code and graphs, and of the device's memory that they hold."""
+        for graphs in self.graphs.values():
+            graphs.release()
+        self.steps, self.graphs, self.recorder, self.host = {}, {}, None, Host()
 
     def write_log(self, meters: dict[str, Meter], step: int) -> None:
         """Hand values that were read to the loggers. One named "step" replaces the step."""

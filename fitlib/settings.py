@@ -1,12 +1,17 @@
 """The Fitter's plain arguments, and their checks."""
 
+import inspect
 import math
 import numbers
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import Any
 
-from fitlib_strategies.advice import unknown_choice
+import torch
+
+from fitlib_strategies.advice import did_you_mean, unknown_choice
 
 __all__ = ["Settings", "check_clipping", "check_count", "duration"]
 
@@ -40,11 +45,14 @@ class Settings:
     inference_mode: bool
     use_distributed_sampler: bool
     reload_dataloaders_every_n_epochs: int
+    compile: bool | Mapping[str, Any]
+    cuda_graph: bool | str
 
     def __post_init__(self) -> None:
         self._check_counts()
         self._check_shares()
         self._check_choices()
+        self._check_speed()
         if self.overfit_batches:
             self.limit_train_batches = self.overfit_batches
             self.limit_val_batches = self.limit_val_batches and self.overfit_batches
@@ -128,6 +136,33 @@ class Settings:
             raise ValueError(
                 "benchmark=True picks kernels by timing them, which deterministic=True forbids. "
                 "Leave out one of the two."
+            )
+
+    def _check_speed(self) -> None:
+        self.compile = False if self.compile is None else self.compile
+        if self.cuda_graph not in (None, True, False, "strict"):
+            raise unknown_choice("cuda_graph", self.cuda_graph, ["True", "False", "strict"])
+        if self.cuda_graph and self.detect_anomaly:
+            raise ValueError(
+                "detect_anomaly=True reads every gradient on the host, which cuda_graph cannot. "
+                "Leave out cuda_graph while you look for the cause."
+            )
+        if isinstance(self.compile, bool):
+            return
+        if not isinstance(self.compile, Mapping):
+            raise TypeError(
+                f"compile={self.compile!r} must be True, False or a dict of torch.compile's "
+                'arguments, such as {"mode": "max-autotune"}.'
+            )
+        known = inspect.signature(torch.compile).parameters.keys() - {"model"}
+        for name in self.compile.keys() - known:
+            raise ValueError(f'torch.compile has no argument "{name}".{did_you_mean(name, known)}')
+        mode, options = self.compile.get("mode"), self.compile.get("options") or {}
+        captures = mode in ("reduce-overhead", "max-autotune") or options.get("triton.cudagraphs")
+        if self.cuda_graph and (captures or self.compile.get("backend") == "cudagraphs"):
+            raise ValueError(
+                f"compile={self.compile!r} captures CUDA graphs of its own, which cuda_graph "
+                'cannot hold. Use the default mode or "max-autotune-no-cudagraphs".'
             )
 
 

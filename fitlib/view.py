@@ -9,12 +9,13 @@ from torch.optim import Optimizer
 from fitlib.callback import Callback, Checkpoint
 from fitlib.callbacks import EarlyStopping, ProgressBar
 from fitlib.datamodule import FitDataModule
-from fitlib.logger import Logger
+from fitlib.logger import Logger, Loggers
 from fitlib.loops import loaders
 from fitlib.module import FitModule
 from fitlib.optimizers import SchedulerConfig
 from fitlib.run import Run, State
 from fitlib_strategies import Precision, Strategy
+from fitlib_strategies.graphs.steps import GraphCounts
 
 __all__ = ["RunView"]
 
@@ -101,6 +102,11 @@ class RunView:
         """The checkpoint that this call started from."""
         return self._run.ckpt_path
 
+    @property
+    def cuda_graph_counts(self) -> dict[str, GraphCounts]:
+        """How often each step method of the latest call was replayed, and why not."""
+        return self._run.graph_counts
+
     # Metrics
 
     @property
@@ -128,6 +134,11 @@ class RunView:
         return self._run.awaits_first_validation
 
     # Data
+
+    @property
+    def data_seconds(self) -> float:
+        """The time that this rank has waited for training batches, since the Fitter was built."""
+        return self._run.data_seconds
 
     @property
     def datamodule(self) -> FitDataModule | None:
@@ -225,7 +236,7 @@ class RunView:
         return [callback for callback in self.callbacks if isinstance(callback, kind)]
 
     @property
-    def loggers(self) -> list[Logger]:
+    def loggers(self) -> Loggers:
         return self._run.loggers
 
     @property

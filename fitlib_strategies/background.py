@@ -13,9 +13,10 @@ from torch import Tensor
 from fitlib_strategies.checkpoint_io import CheckpointIO, TorchCheckpointIO, identity
 from fitlib_strategies.nested import map_tensors
 
-__all__ = ["AsyncCheckpointIO"]
+__all__ = ["AsyncCheckpointIO", "DefaultOnCUDA"]
 
-_Layout = tuple[torch.Size, tuple[int, ...], torch.dtype]
+#: Shape, strides, type, and the CUDA device that the tensor comes from, if any.
+_Layout = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device | None]
 _LARGE = 1 << 20
 
 
@@ -23,8 +24,8 @@ class AsyncCheckpointIO(CheckpointIO):
     """Copies a checkpoint to host memory, and lets another IO write it from a thread.
 
     There is one snapshot at most: a save first waits for the one before, and then reuses its
-    memory. Work is done in order and stops at a failure, so no old checkpoint is removed unless
-    its successor is safe.
+    memory, which is pinned for tensors from a CUDA device. Work is done in order and stops at a
+    failure, so no old checkpoint is removed unless its successor is safe.
     """
 
     def __init__(self, checkpoint_io: CheckpointIO | None = None) -> None:
@@ -41,13 +42,13 @@ class AsyncCheckpointIO(CheckpointIO):
     def save_copies(
         self, checkpoint: dict[str, Any], paths: Sequence[str], storage_options: Any = None
     ) -> None:
-        self._wait()
+        self.wait()
         snapshot = self._snapshot(checkpoint)
         save = self.checkpoint_io.save_copies
         self._queue(functools.partial(save, snapshot, list(paths), storage_options))
 
     def load_checkpoint(self, path: str, weights_only: bool = True) -> dict[str, Any]:
-        self._wait()
+        self.wait()
         return self.checkpoint_io.load_checkpoint(path, weights_only)
 
     def remove_checkpoint(self, path: str) -> None:
@@ -69,11 +70,11 @@ class AsyncCheckpointIO(CheckpointIO):
 
     def poll(self) -> None:
         if self._latest is not None and self._latest.done():
-            self._wait()
+            self.wait()
 
     def teardown(self) -> None:
         try:
-            self._wait()
+            self.wait()
         finally:
             if self._thread is not None:
                 self._thread.shutdown(wait=False)
@@ -91,7 +92,8 @@ class AsyncCheckpointIO(CheckpointIO):
         self._thread = self._thread or ThreadPoolExecutor(1, "fitlib-checkpoints")
         self._latest = self._thread.submit(unless_failed)
 
-    def _wait(self) -> None:
+    def wait(self) -> None:
+        """Finish all work, and raise if any of it failed."""
         if self._latest is not None:
             error = self._latest.exception()
             self._latest = None
@@ -112,15 +114,21 @@ class AsyncCheckpointIO(CheckpointIO):
                 grew |= not spare[layout]
                 buffer = spare[layout].pop() if spare[layout] else _allocate(layout)
                 self._buffers[layout].append(buffer)
-                copies[key] = buffer.copy_(tensor.detach())
+                copies[key] = buffer.copy_(tensor.detach(), non_blocking=tensor.is_cuda)
             return copies[key]
 
         with torch.inference_mode(False):
             snapshot = map_tensors(checkpoint, copy)
+        for device in {layout[3] for layout in self._buffers} - {None}:
+            torch.cuda.current_stream(device).synchronize()
         if not grew:  # weights alone were saved, and a full checkpoint will need the rest again
             for layout, buffers in spare.items():
                 self._buffers[layout] += buffers
         return snapshot
+
+
+class DefaultOnCUDA(AsyncCheckpointIO):
+    """What a GPU gets unasked. A save that the user's own code makes is waited for."""
 
 
 def _is_dense(tensor: Tensor) -> bool:
@@ -129,12 +137,15 @@ def _is_dense(tensor: Tensor) -> bool:
 
 def _layout(tensor: Tensor) -> _Layout:
     """Strides count, as optimizer state must come back in its parameter's memory format."""
-    return tensor.shape, tensor.stride(), tensor.dtype
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device if tensor.is_cuda else None
 
 
 def _allocate(layout: _Layout, touch: bool = False) -> Tensor:
-    shape, stride, dtype = layout
+    shape, stride, dtype, source = layout
     like = torch.empty_strided(shape, stride, dtype=dtype, device="meta")
+    if source is not None:
+        with torch.cuda.device(source):  # a new thread would pin through the first GPU
+            return torch.empty_like(like, device="cpu", pin_memory=True)
     buffer = torch.empty_like(like, device="cpu")
     if buffer.nbytes < _LARGE:
         return buffer

@@ -9,7 +9,9 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from fitlib_strategies.background import DefaultOnCUDA
 from fitlib_strategies.distributed.reducer import Reducer, in_buckets
+from fitlib_strategies.graphs.recorder import Capturable
 from fitlib_strategies.hardware import Hardware
 from fitlib_strategies.parallel import ParallelStrategy
 
@@ -18,7 +20,7 @@ __all__ = ["DDPStrategy"]
 _KEPT_REDUCERS = 4  # each holds a copy of its gradients
 
 
-class DDPStrategy(ParallelStrategy):
+class DDPStrategy(ParallelStrategy, Capturable):
     """`"ddp"` and `"ddp_notebook"`. docs/ddp.md explains the arguments.
 
     Unused parameters are always found, so either value of `find_unused_parameters` is served.
@@ -41,6 +43,7 @@ class DDPStrategy(ParallelStrategy):
         self.bucket_bytes = int(bucket_cap_mb * 2**20)
         self.broadcast_buffers = broadcast_buffers
         self.lockstep = lockstep
+        self._unchosen_io = self.checkpoint_io
         self._forget_module()
 
     def _forget_module(self) -> None:
@@ -53,6 +56,8 @@ class DDPStrategy(ParallelStrategy):
 
     def configure(self, hardware: Hardware) -> None:
         super().configure(hardware)
+        if self.root_device.type == "cuda" and self.checkpoint_io is self._unchosen_io:
+            self.checkpoint_io = DefaultOnCUDA()
         if self.sync_batchnorm and self.root_device.type == "cpu":
             raise ValueError("sync_batchnorm=True needs GPUs: torch has no CPU kernel for it.")
 

@@ -3,19 +3,25 @@
 This is the one place that uses torch's `_foreach` operators (tried with torch 2.13).
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 
-__all__ = ["multiply", "total_norm"]
+__all__ = ["copy", "multiply", "total_norm"]
 
 _HALF = (torch.float16, torch.bfloat16)
 
 
-def multiply(parameters: Iterable[Tensor], factor: float) -> None:
+def copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    if targets:
+        torch._foreach_copy_(list(targets), list(sources))
+
+
+def multiply(parameters: Iterable[Tensor], factor: float | Tensor) -> None:
     """Multiply the gradients in place."""
-    if factor != 1 and (gradients := [p.grad for p in parameters if p.grad is not None]):
+    changes = isinstance(factor, Tensor) or factor != 1
+    if changes and (gradients := [p.grad for p in parameters if p.grad is not None]):
         torch._foreach_mul_(gradients, factor)
 
 

@@ -6,14 +6,14 @@ import functools
 import inspect
 import operator
 from collections import UserList, deque
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-__all__ = ["is_flat", "map_tensors", "move_to_device", "tensors_in"]
+__all__ = ["is_flat", "map_tensors", "move_to_device", "outline", "tensors_in"]
 
 _ONLY_TENSORS = frozenset([Tensor])
 _CPU, _is_cpu = torch.device("cpu"), operator.attrgetter("is_cpu")
@@ -47,6 +47,22 @@ def map_tensors(value: Any, change: Callable[[Tensor], Any]) -> Any:
     if isinstance(value, Tensor):
         return change(value)
     return _map_children(value, lambda child: map_tensors(child, change))
+
+
+def outline(value: Any, plain: tuple[type, ...]) -> Hashable:
+    """Return all of a nesting but its tensors' contents. A TypeError names any other object."""
+    if isinstance(value, Tensor):
+        if value.layout is not torch.strided or value.is_nested:
+            raise TypeError("a sparse or nested tensor")
+        return value.shape, value.dtype, value.device
+    if isinstance(value, (list, tuple, UserList, deque)):
+        return type(value), *[outline(item, plain) for item in value]
+    if isinstance(value, Mapping) or _is_record(value):
+        items = (value if isinstance(value, Mapping) else _fields(value)).items()
+        return type(value), *[(key, outline(item, plain)) for key, item in items]
+    if isinstance(value, plain):
+        return type(value), value
+    raise TypeError(f"an object of type {type(value).__name__}")
 
 
 def move_to_device(value: Any, device: torch.device) -> Any:

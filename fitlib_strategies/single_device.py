@@ -4,17 +4,20 @@ import dataclasses
 
 import torch
 
+from fitlib_strategies.background import DefaultOnCUDA
 from fitlib_strategies.base import Strategy
+from fitlib_strategies.graphs.recorder import Capturable
 from fitlib_strategies.hardware import Hardware
 
 __all__ = ["SingleDeviceStrategy"]
 
 
-class SingleDeviceStrategy(Strategy):
+class SingleDeviceStrategy(Strategy, Capturable):
     """One process on `device`. Without one, the Fitter's `accelerator` and `devices` choose."""
 
     def __init__(self, device: torch.device | str | None = None) -> None:
         super().__init__()
+        self._unchosen_io = self.checkpoint_io
         self._wanted = None if device is None else torch.device(device)
 
     def configure(self, hardware: Hardware) -> None:
@@ -31,3 +34,5 @@ class SingleDeviceStrategy(Strategy):
                     raise ValueError(f'The strategy runs on "{wanted}". Leave out `devices`.')
                 hardware = dataclasses.replace(hardware, devices=[wanted.index])
         super().configure(hardware)
+        if self.root_device.type == "cuda" and self.checkpoint_io is self._unchosen_io:
+            self.checkpoint_io = DefaultOnCUDA()

@@ -1,6 +1,7 @@
 """The one loop that validates, tests and predicts."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,6 +13,8 @@ from fitlib.data.sources import empty_loader
 from fitlib.data.window import next_window, warn_if_ranks_read_the_same
 from fitlib.loops import loaders
 from fitlib.loops.batches import bind_step, bind_transfer, unseen
+from fitlib.loops.compiled import compiled_step
+from fitlib.loops.graphed import graphed_step
 from fitlib.metrics.meter import Meter
 from fitlib.run import Run
 from fitlib_strategies.nested import move_to_device
@@ -64,7 +67,9 @@ def _run_loader(run: Run, stage: str, feed: Feed, loader_idx: int, collect: bool
     (kind, word), hooks, metrics = STAGES[stage], run.hooks, run.metrics
     name, several = loaders.STEPS[kind], len(run.feeds[kind]) > 1
     taken = bind_step(run, name, ["batch", "batch_idx", "dataloader_idx"], optional=not several)
-    step, transfer = getattr(run.module, name), bind_transfer(run)
+    step, transfer = compiled_step(run, name), bind_transfer(run)
+    if (graphs := graphed_step(run, name)) is not None:
+        graphs.begin_epoch()
     batch_start, batch_end = f"on_{word}_batch_start", f"on_{word}_batch_end"
     collected: list[Any] = []
     rows: list[Any] = []
@@ -84,7 +89,11 @@ def _run_loader(run: Run, stage: str, feed: Feed, loader_idx: int, collect: bool
                     run.strategy.run_step(step, *arguments[:taken])
                 continue
             hooks.call(batch_start, *arguments)
-            outputs = run.strategy.run_step(step, *arguments[:taken])
+            if graphs is None:
+                outputs = run.strategy.run_step(step, *arguments[:taken])
+            else:
+                on_data = functools.partial(_run_on, run, step, arguments[1:taken])
+                outputs = graphs(on_data, data, loader_idx)
             hooks.call(batch_end, outputs, *arguments)
             if collect:
                 collected.append(move_to_device(outputs, torch.device("cpu")))
@@ -97,6 +106,10 @@ def _run_loader(run: Run, stage: str, feed: Feed, loader_idx: int, collect: bool
             break
     require_one_order(feed.reading, run.strategy.group.gather(feed.mark(), "a loader's end"))
     return _in_order(run, collected) if collect else []
+
+
+def _run_on(run: Run, step: Callable[..., Any], numbers: tuple[Any, ...], data: Any) -> Any:
+    return run.strategy.run_step(step, data, *numbers)
 
 
 def _log_rows(run: Run, stage: str, rows: list[Any]) -> None:
@@ -144,6 +157,8 @@ def _in_stage(run: Run, stage: str, word: str) -> Iterator[None]:
 
 def _without_gradients(run: Run) -> contextlib.AbstractContextManager[Any]:
     # A tensor that validation caches in inference mode could not be used for training.
-    if run.state.fn != "fit" and run.fitter.inference_mode and run.strategy.inference_mode:
+    # A capture must see the operators inside composite ones, which that mode hides.
+    allowed = run.fitter.inference_mode and run.strategy.inference_mode
+    if allowed and run.state.fn != "fit" and not run.fitter.cuda_graph:
         return torch.inference_mode()
     return torch.no_grad()

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,8 +14,11 @@ from fitlib.loops.batches import unseen
 from fitlib.loops.optimization import Optimization, ReadyClosure, check_loss, unwrap
 from fitlib.optimizers import parameters_of
 from fitlib.run import Run
+from fitlib_strategies.graphs.hazard import Hazard
 
 __all__ = ["ManualOptimization"]
+
+_CLOSURE = Hazard("gives the optimizer a closure", "Call the closure yourself, and then step().")
 
 
 @dataclass
@@ -43,7 +46,7 @@ class ManualOptimization(Optimization):
     def train_batch(self, batch: Batch) -> dict[str, Any]:
         run, arguments = self.run, (batch.data, self.batch_idx)[: self._step_arguments]
         self._in_step = True
-        outputs = self._outputs(run.strategy.run_step(run.module.training_step, *arguments))
+        outputs = self._outputs(run.strategy.run_step(self._training_step, *arguments))
         self._in_step = False
         if isinstance(outputs.get("loss"), Tensor):
             outputs["loss"] = outputs["loss"].detach()
@@ -75,26 +78,22 @@ class ManualOptimization(Optimization):
             raise ValueError("minimize got an optimizer whose parameters are all frozen.")
 
         propagate = functools.partial(self.run.module.backward, retain_graph=retain_graph)
-        pending = self._pending.setdefault(optimizer, _Pending())
         with self._outside_autocast():
             if batch.weight or self.run.lockstep:
-                share = self._share(batch, self.window.weight)
                 with self._scaled(parameters):
-                    self._backward(loss, share, propagate, only=parameters)
+                    self._backward(loss, self._share, propagate, only=parameters)
                 self._after_backward()
-            if batch.weight:
-                pending.weights[self.position] = batch.weight
-                pending.losses.append(loss.detach())
+            self.run.host.note(self._count_weight, optimizer)
+            if batch.weight and self.run.fitter.on_nonfinite == "skip":
+                self.run.host.deliver(self._keep_loss, optimizer, loss.detach())
             if batch is self.window.batches[-1]:
                 self._step_with_all_ranks(optimizer)
 
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
-        run, batch = self.run, self._batch("manual_backward")
+        run = self.run
+        self._batch("manual_backward")
         if not args and "gradient" not in kwargs:
             loss = check_loss(loss, "manual_backward got")
-        share = 1.0
-        if run.strategy.group.size > 1:
-            share = self._share(batch, self.window.round_weights[self.position])
         owned = (p for optimizer in run.optimizers for p in parameters_of(optimizer))
         parameters = [
             p for p in dict.fromkeys([*run.module.parameters(), *owned]) if p.requires_grad
@@ -107,12 +106,12 @@ class ManualOptimization(Optimization):
 
         with self._outside_autocast():
             with self._scaled(parameters):
-                self._backward(loss, share, propagate, only=only)
-                run.strategy.sync_gradients(parameters, batch.weight)
+                self._backward(loss, self._share_of_round, propagate, only=only)
+                self._with_other_ranks(functools.partial(self._sync, parameters))
             self._after_backward()
-        self._synced = True
-        if share and run.fitter.on_nonfinite == "skip":
-            self._losses.append(loss.detach().sum())
+        run.host.note(setattr, self, "_synced", True)
+        if self._share_of_round() and run.fitter.on_nonfinite == "skip":
+            run.host.deliver(self._keep_loss, None, loss.detach().sum())
 
     def toggle(self, optimizer: Optimizer) -> None:
         self.untoggle()
@@ -126,6 +125,25 @@ class ManualOptimization(Optimization):
         while self._frozen:
             self._frozen.pop().requires_grad_(True)
 
+    def _variant(self) -> Hashable:
+        return self._synced
+
+    def _share_of_round(self) -> float:
+        if self.run.strategy.group.size == 1:
+            return 1.0
+        return self._share(self.window.round_weights[self.position])
+
+    def _count_weight(self, optimizer: Optimizer) -> None:
+        pending = self._pending.setdefault(optimizer, _Pending())
+        if weight := self.window.batches[self.position].weight:
+            pending.weights[self.position] = weight
+
+    def _keep_loss(self, optimizer: Optimizer | None, loss: Tensor) -> None:
+        (self._losses if optimizer is None else self._pending[optimizer].losses).append(loss)
+
+    def _sync(self, parameters: Sequence[Tensor]) -> None:
+        self.run.strategy.sync_gradients(parameters, self.window.batches[self.position].weight)
+
     def _users_step(
         self, optimizer: Optimizer, closure: Callable[[], Any] | None, **arguments: Any
     ) -> Any:
@@ -137,14 +155,26 @@ class ManualOptimization(Optimization):
                     f"step and zero_grad with self.minimize(loss, optimizer), or leave out {name}."
                 )
         if closure is not None:
+            if run.host.recording is not None:
+                run.host.recording.trace.found(_CLOSURE)
             arguments["closure"] = self._evaluated(closure)
+        parameters = parameters_of(optimizer)
+
+        def ready() -> bool:
+            losses, self._losses = self._losses, []
+            return self._check(parameters, losses)
+
+        def update() -> Any:
+            self._prepare_step(optimizer, clip=False)
+            return self._step(optimizer, **arguments)
+
         with self._outside_autocast():
             if not self._synced:  # the gradients come from a plain `loss.backward()`
-                run.strategy.sync_gradients(parameters_of(optimizer), 1.0)
-            losses, self._losses, self._synced = self._losses, [], False
-            if self._prepare_step(optimizer, losses, clip=False):
-                return self._step(optimizer, **arguments)
-        return None
+                self._with_other_ranks(
+                    functools.partial(run.strategy.sync_gradients, parameters, 1.0)
+                )
+            run.host.note(setattr, self, "_synced", False)
+            return self._when_ready(ready, update)
 
     def _evaluated(self, closure: Callable[[], Any]) -> ReadyClosure:
         """Run a closure now, since its gradients must be checked before the optimizer starts."""
@@ -165,6 +195,12 @@ class ManualOptimization(Optimization):
 
     def _step_with_all_ranks(self, wanted: Optimizer | None) -> None:
         """Step one optimizer, or none, and join the steps that only other ranks have asked for."""
+        if self.run.strategy.group.size > 1:
+            self.run.host.between(self._await_turn, wanted)
+        if wanted is not None:
+            self._step_pending(wanted)
+
+    def _await_turn(self, wanted: Optimizer | None) -> None:
         optimizers, group = self.run.optimizers, self.run.strategy.group
         mine = len(optimizers) if wanted is None else optimizers.index(wanted)
         settings = (part.get("lr") for each in optimizers for part in each.param_groups)
@@ -178,19 +214,31 @@ class ManualOptimization(Optimization):
                     f"The ranks have different learning rates, {list(all_rates)}, so their weights "
                     "would drift apart. Step schedulers on all ranks, even if a batch is skipped."
                 )
-            self._step_pending(optimizers[chosen])
             if chosen == mine:
                 return
+            self._step_pending(optimizers[chosen])
 
     def _step_pending(self, optimizer: Optimizer) -> None:
-        pending, parameters = self._pending.pop(optimizer, _Pending()), parameters_of(optimizer)
-        contributed = self.run.strategy.sync_gradients(parameters, sum(pending.weights.values()))
-        if contributed:
-            self._correct_for_skips(parameters, contributed)
-            if self._prepare_step(optimizer, pending.losses, clip=True):
-                self._step(optimizer)
+        parameters = parameters_of(optimizer)
+
+        def ready() -> bool:
+            pending = self._pending.get(optimizer, _Pending())
+            weight = self.run.strategy.sync_gradients(parameters, sum(pending.weights.values()))
+            if weight:
+                self._correct_for_skips(parameters, weight)
+            return bool(weight) and self._check(parameters, pending.losses)
+
+        def update() -> None:
+            self._prepare_step(optimizer, clip=True)
+            self._step(optimizer)
+
+        self._when_ready(ready, update)
+        self.run.host.note(self._forget_pending, optimizer)
         self.run.hooks.call("on_before_zero_grad", optimizer)
         self.run.module.optimizer_zero_grad(self.run.progress.epoch, self.batch_idx, optimizer)
+
+    def _forget_pending(self, optimizer: Optimizer) -> None:
+        self._pending.pop(optimizer, None)
 
     def _batch(self, caller: str) -> Batch:
         if self.run.busy_with != "window" or not self.window.batches:
@@ -202,7 +250,7 @@ class ManualOptimization(Optimization):
 
     @contextlib.contextmanager
     def _scaled(self, parameters: Sequence[Tensor]) -> Iterator[None]:
-        strategy = self.run.strategy
-        strategy.precision_plugin.rescale(parameters, strategy.scale_gradients)
+        precision, multiply = self.run.strategy.precision_plugin, self.run.strategy.scale_gradients
+        self._with_loss_scale(precision.rescale, parameters, multiply)
         yield
-        strategy.precision_plugin.unscale(parameters, strategy.scale_gradients)
+        self._with_loss_scale(precision.unscale, parameters, multiply)

@@ -5,6 +5,8 @@ Training is a row of windows, each of which makes one update. Whatever else is d
 holds that agenda, and so a resumed run takes up the very next task.
 """
 
+import time
+
 from fitlib.checkpoint import contents
 from fitlib.data.sources import empty_loader
 from fitlib.data.window import Window, next_window, warn_if_ranks_read_the_same
@@ -52,10 +54,14 @@ def reason_to_stop(run: Run) -> str | None:
 
 def fetch_window(run: Run, optimization: Optimization) -> Window:
     progress, (feed,) = run.progress, run.feeds["train"]
+    began = time.perf_counter()
     if feed.epoch != progress.epoch:
         feed.begin(progress.epoch)
+        if optimization.graphs is not None:
+            optimization.graphs.begin_epoch()
     fill = optimization.needs_fillers or run.lockstep
     window = next_window(feed, run.fitter.accumulate_grad_batches, optimization.weigh, fill)
+    run.data_seconds += time.perf_counter() - began
     if not window.round_weights and progress.batches == 0:
         raise empty_loader(f"In epoch {progress.epoch}, {feed.reading.name}")
     if progress.total_batches == 0:
@@ -68,6 +74,7 @@ def train_window(run: Run, optimization: Optimization, window: Window) -> None:
     run.busy_with, metrics.stamp = "window", progress.windows
     optimization.begin_window(window)
 
+    train_batch = optimization.replay_batch if optimization.graphs else optimization.train_batch
     batch_end = None  # the last batch's hook waits for the update
     for position, batch in enumerate(window.batches):
         batch_idx = progress.batches + position
@@ -81,7 +88,7 @@ def train_window(run: Run, optimization: Optimization, window: Window) -> None:
             with unseen(run):
                 optimization.train_batch(batch)
             continue
-        outputs = optimization.train_batch(batch)
+        outputs = train_batch(batch)
         if batch is window.batches[-1]:
             batch_end = (outputs, batch.data, batch_idx)
         else:

@@ -58,6 +58,8 @@ class Board:
         self.batch: Batch | None = None
         self.stamp = 0
         self.suffix = ""
+        #: While a compiled step runs, the arguments for `log` collect here.
+        self.postponed: list[Any] | None = None
 
     def log(
         self,
@@ -69,6 +71,7 @@ class Board:
         reduce_fx: Any,
         batch_size: Value | None,
         add_dataloader_idx: bool,
+        is_copy: bool = False,
     ) -> None:
         if self.muted:
             return
@@ -100,7 +103,7 @@ class Board:
                 )
             on_epoch = False
 
-        value = _checked(name, value)
+        value = _checked(name, value, is_copy)
         weight = self._weight(name, batch_size, needed=on_epoch or self.group.size > 1)
         if on_epoch:
             if epoch_name not in tally.meters:
@@ -234,9 +237,11 @@ def _as_meter(step: _Step) -> Meter:
     return meter
 
 
-def _checked(name: str, value: Any) -> Value:
+def _checked(name: str, value: Any, is_copy: bool = False) -> Value:
     """Return a number, or a scalar tensor that later changes to the original cannot reach."""
     if isinstance(value, Tensor) and value.numel() == 1 and not value.is_complex():
+        if is_copy and value.dim() == 0 and value.is_floating_point():
+            return value
         value = value.detach() if value.dim() == 0 else value.detach().reshape(())
         kept: Tensor = value.clone() if value.is_floating_point() else value.float()
         return kept

@@ -1,0 +1,1 @@
+"""Replay whole steps as CUDA graphs, where that cannot change their result."""

@@ -1,0 +1,85 @@
+"""Graphs and compiled steps under DDP, on real processes."""
+
+import pytest
+import torch
+from torch.nn.functional import softplus
+
+from fitlib import CaptureError
+from tests.conformance.pool import Pool
+from tests.speed.runs import Device, Noisy, Validated, counts, mostly_replayed
+from tests.speed.test_capture import ByHand, Gan, overflowing
+from tests.speed.test_compile import Noting
+from tests.toys import loader
+
+
+class Picky(Noisy):
+    """Rank 1 runs eagerly, and skips batches."""
+
+    def training_step(self, batch):
+        loss = self.loss(batch)
+        return None if self.global_rank == 1 and loss > 1 else loss
+
+
+class Gathering(Noisy):
+    def loss(self, batch):
+        return super().loss(batch) + softplus(self.all_gather(batch[0])).mean()
+
+
+CASES = {
+    "uneven ranks": (Validated, {"data": loader(100), "val": loader(68), "gradient_clip_val": 0.1}),
+    "accumulated": (Noisy, {"data": loader(250), "accumulate_grad_batches": 2}),
+    "fp16": (Noisy, {"data": loader(96), "plugins": overflowing, "max_epochs": 4}),
+    "minimize": (Gan, {"data": loader(100), "gradient_clip_val": 0.1}),
+    "by hand": (ByHand, {"data": loader(96)}),
+}
+
+
+def case(name, device):
+    make, options = CASES[name]
+    assert mostly_replayed(Device(device, ranks=2).compare(make, **options))
+
+
+def one_rank_falls_back(device):
+    fitter = Device(device, ranks=2).compare(Picky, True, loader(96))
+    assert mostly_replayed(fitter) == (fitter.global_rank == 0)
+
+
+def collective(device):
+    with pytest.raises(CaptureError, match="talks to other ranks"):
+        Device(device, ranks=2).fit(Gathering, "strict", loader(96))
+
+
+def compiled(device):
+    ranks, backend = Device(device, ranks=2), Noting()
+    fitter = ranks.compare(Noisy, "strict", loader(96), compile={"backend": backend})
+    assert len(backend.graphs) == 2  # one for each of the two fits
+    assert counts(fitter).replayed > 12
+
+
+@pytest.fixture(scope="module")
+def pool():
+    ranks = Pool(2)
+    yield ranks
+    ranks.close()
+
+
+@pytest.mark.xdist_group("graphs on two ranks")
+@pytest.mark.parametrize("name", [*CASES, "one_rank_falls_back", "compiled", "collective"])
+def test_two_ranks_end_as_they_do_eagerly(pool, gpu, name):
+    function, arguments = ("case", {"name": name}) if name in CASES else (name, {})
+    failures = pool.run("tests.speed.test_ranks", function, {"device": gpu.name, **arguments})
+    assert not failures, "\n".join(failures)
+
+
+def nccl():
+    assert mostly_replayed(Device("cuda", ranks=1).compare(Noisy, strategy="ddp", devices=1))
+    assert torch.distributed.get_backend() == "nccl"
+
+
+@pytest.mark.gpu
+def test_nccl_runs_between_graphs():
+    ranks = Pool(1)
+    try:
+        assert ranks.run("tests.speed.test_ranks", "nccl", {}) == []
+    finally:
+        ranks.close()

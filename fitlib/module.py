@@ -319,6 +319,8 @@ class FitModule(ModuleHooks, DataHooks, HasHyperparameters):
 
     @property
     def device(self) -> torch.device:
+        if self._run and self._run.state.stage and self._run.strategy.reads_shards:
+            return self._run.strategy.root_device  # the shards may be offloaded
         for tensor in itertools.chain(self.parameters(), self.buffers()):
             return tensor.device
         return self._run.strategy.root_device if self._run else torch.device("cpu")

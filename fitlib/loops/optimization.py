@@ -24,6 +24,7 @@ from fitlib.run import Run
 from fitlib.settings import check_clipping
 from fitlib_strategies import Strategy
 from fitlib_strategies.graphs.optimizers import CapturableSteps
+from fitlib_strategies.sharded.graph import weightless
 
 __all__ = ["Optimization", "OptimizerHandle", "check_loss", "unwrap"]
 
@@ -231,7 +232,11 @@ class Optimization(ABC):
             scaled = self._with_loss_scale(precision.scale, scaled).to(loss.dtype)
         if not self.window.batches[self.position].filler:
             run.hooks.call("on_before_backward", scaled)
-        run.strategy.backward(scaled, propagate, final, only)
+        if factor:
+            run.strategy.backward(scaled, propagate, final, only)
+        else:
+            with weightless(scaled):
+                run.strategy.backward(scaled, propagate, final, only)
 
     def _with_loss_scale(self, call: Callable[..., T], *args: Any) -> T:
         """Call the precision plugin. A graph gets its loss scale from the device."""

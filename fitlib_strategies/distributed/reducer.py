@@ -37,6 +37,8 @@ class _Bucket:
             if (grad := parameter.grad) is None:
                 view.zero_()
             else:
+                if grad is view:  # zeroed in place, and needed if the bucket must leave again
+                    parameter.grad = grad.clone()
                 torch.mul(grad.detach().to_dense(), 1 / ranks, out=view)
         self.work = dist.all_reduce(self.flat, async_op=True)
 
@@ -74,10 +76,6 @@ class Reducer:
         self._expected, self._arrived = self._arrived, [False] * len(self._parameters)
         for home, expected in zip(self._homes, self._expected, strict=True):
             self._buckets[home].awaited += expected
-        for bucket in self._buckets:
-            for parameter, view in zip(bucket.parameters, bucket.views, strict=True):
-                if (grad := parameter.grad) is not None and grad is view:
-                    parameter.grad = grad.clone()  # zeroed in place, and the bucket will travel
         try:
             yield
         finally:

@@ -19,6 +19,7 @@ from fitlib.hooks import Hooks, overrides
 from fitlib.logger import Logger
 from fitlib.loops import calls
 from fitlib.module import FitModule
+from fitlib.profiling import profiler_for
 from fitlib.run import Run, State
 from fitlib.settings import Settings
 from fitlib.view import RunView
@@ -35,7 +36,6 @@ _INSTEAD = {
     "barebones": "Set logger and the three enable_* arguments to False.",
     "enable_autolog_hparams": "Use save_hyperparameters(logger=False).",
     "gpus": 'Use accelerator="gpu" and devices.',
-    "profiler": "Run fit inside torch.profiler.profile().",
     "resume_from_checkpoint": "Use fit(ckpt_path=...).",
 }
 
@@ -86,6 +86,7 @@ class Fitter(Settings, RunView):
         reload_dataloaders_every_n_epochs: int = 0,
         compile: bool | Mapping[str, Any] = False,
         cuda_graph: bool | str = False,
+        profiler: Any = None,
         **unknown: Any,
     ) -> None:
         given = locals()
@@ -110,6 +111,9 @@ class Fitter(Settings, RunView):
             ),
             wiring.build_loggers(logger, self.default_root_dir, discard=bool(fast_dev_run)),
         )
+        self.profiler = profiler_for(profiler)
+        if self.profiler is not None:
+            self._run.callbacks.insert(0, self.profiler)
         self._configured_by: FitModule | None = None
         self._check_speed_flags()
 

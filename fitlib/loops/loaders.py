@@ -77,9 +77,15 @@ def estimated_windows(run: Run) -> int | float:
     if settings.max_epochs not in (None, -1):
         length = next((feed.length() for feed in feeds(run, "train")), 0)
         if length is not None:
-            per_epoch = math.ceil(length / settings.accumulate_grad_batches)
-            limits.append(per_epoch * (settings.max_epochs or 0))
+            limits.append(_windows_in_epochs(run, length, settings.max_epochs or 0))
     return min(limits)
+
+
+def _windows_in_epochs(run: Run, length: int, epochs: int) -> int:
+    for callback in run.callbacks:
+        if size_in := getattr(callback, "get_accumulate_grad_batches", None):
+            return sum(math.ceil(length / size_in(epoch)) for epoch in range(epochs))
+    return math.ceil(length / run.fitter.accumulate_grad_batches) * epochs
 
 
 def _build(run: Run, kind: str) -> list[Feed]:

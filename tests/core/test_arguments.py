@@ -14,7 +14,7 @@ from tests.toys import Regression, loader, quiet_fitter, samples
     [
         ({"max_epoch": 3}, 'Did you mean "max_epochs"'),
         ({"resume_from_checkpoint": "a"}, r"fit\(ckpt_path="),
-        ({"profiler": "simple"}, "torch.profiler"),
+        ({"barebones": True}, "enable_"),
         ({"max_epochs": 1.5}, "max_epochs=1.5 must be an integer"),
         ({"max_epochs": True}, "must be an integer"),
         ({"max_steps": -2}, "max_steps=-2 must be -1 or more"),

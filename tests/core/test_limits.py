@@ -13,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fitlib import Fitter, seed_everything
+from fitlib.callbacks import GradientAccumulationScheduler
 from fitlib.loops import agenda, calls
 from tests.toys import Regression, assert_same_weights, loader, quiet_fitter
 
@@ -244,3 +245,9 @@ def test_the_seed_decides_a_run_with_shuffling_and_dropout():
 
     assert torch.equal(trained(1), trained(1))
     assert not torch.equal(trained(1), trained(2))
+
+
+def test_the_estimate_of_updates_follows_an_accumulation_schedule():
+    fitter = quiet_fitter(max_epochs=4, callbacks=GradientAccumulationScheduler({1: 3, 3: 2}))
+    fitter.fit(Regression(), loader(38))
+    assert fitter.estimated_stepping_batches == fitter.global_step == 10 + 4 + 4 + 5

@@ -3,16 +3,15 @@
 from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
 
-import torch
-import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from fitlib_strategies.background import DefaultOnCUDA
-from fitlib_strategies.distributed.reducer import Reducer, in_buckets
+from fitlib_strategies.distributed.reducer import Reducer
+from fitlib_strategies.distributed.replicas import SharedBuffers, broadcast, require_same_layout
 from fitlib_strategies.graphs.recorder import Capturable
 from fitlib_strategies.hardware import Hardware
+from fitlib_strategies.nested import tensors_in
 from fitlib_strategies.parallel import ParallelStrategy
 
 __all__ = ["DDPStrategy"]
@@ -49,10 +48,9 @@ class DDPStrategy(ParallelStrategy, Capturable):
     def _forget_module(self) -> None:
         self._reducers: dict[tuple[int, ...], Reducer] = {}
         self._overlapped: list[Optimizer] = []
-        self._buffers: list[tuple[nn.Module, str]] = []
+        self._buffers: SharedBuffers | None = None
         self._sparse: set[Tensor] = set()
         self._replicated: set[Tensor] = set()
-        self._plain_norms: list[tuple[nn.Module, str, nn.Module]] = []
 
     def configure(self, hardware: Hardware) -> None:
         super().configure(hardware)
@@ -62,40 +60,26 @@ class DDPStrategy(ParallelStrategy, Capturable):
             raise ValueError("sync_batchnorm=True needs GPUs: torch has no CPU kernel for it.")
 
     def setup_module(self, module: nn.Module) -> None:
-        if any(map(is_lazy, module.parameters())):
-            raise ValueError(
-                "Lazy layers would get other weights on each rank. Run one batch through the "
-                "module first."
-            )
+        require_same_layout(tensors_in(module.state_dict(keep_vars=True)), self.group)
         super().setup_module(module)
-        if self.sync_batchnorm:
-            self._plain_norms = [
-                (parent, name, child)
-                for parent in module.modules()
-                for name, child in parent.named_children()
-                if isinstance(child, (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d))
-            ]
-            for parent, name, norm in self._plain_norms:
-                setattr(parent, name, nn.SyncBatchNorm.convert_sync_batchnorm(norm))
+        self._buffers = SharedBuffers(module, self.sync_batchnorm)
         self.lockstep |= any(isinstance(each, nn.SyncBatchNorm) for each in module.modules())
-
-        saved = module.state_dict().keys()
-        buffers = [name.rpartition(".") for name, _ in module.named_buffers() if name in saved]
-        self._buffers = [(module.get_submodule(path), name) for path, _, name in buffers]
         tables = (m for m in module.modules() if isinstance(m, (nn.Embedding, nn.EmbeddingBag)))
         self._sparse = {table.weight for table in tables if table.sparse}
         self._replicated = set(module.parameters())
-        self._replicate([*module.parameters(), *self._current_buffers()])
+        self._broadcast([*module.parameters(), *self._buffers.current()], "the initial weights")
 
     def setup_optimizers(self, optimizers: Sequence[Optimizer], manual: bool) -> None:
-        self._replicate([p for p in _parameters(optimizers) if p not in self._replicated])
+        others = [p for p in _parameters(optimizers) if p not in self._replicated]
+        require_same_layout(others, self.group)
+        self._broadcast(others, "the initial weights")
         self._overlapped = [] if manual else list(optimizers)
 
     def teardown(self, module: nn.Module) -> None:
         for reducer in self._reducers.values():
             reducer.close()
-        for parent, name, norm in self._plain_norms:  # they share their weights and statistics
-            setattr(parent, name, norm.train(getattr(parent, name).training))
+        if self._buffers is not None:
+            self._buffers.close()
         self._forget_module()
         super().teardown(module)
 
@@ -126,11 +110,8 @@ class DDPStrategy(ParallelStrategy, Capturable):
 
     def end_window(self, module: nn.Module) -> None:
         # Now, so that validation and checkpoints see one module, and a save changes nothing.
-        if self.broadcast_buffers and self._buffers:
-            self._broadcast(self._current_buffers(), "the buffers")
-
-    def _current_buffers(self) -> list[Tensor]:
-        return [getattr(owner, name) for owner, name in self._buffers]
+        if self.broadcast_buffers and self._buffers is not None:
+            self._broadcast(self._buffers.current(), "the buffers")
 
     def _reducer(self, parameters: Iterable[Tensor]) -> Reducer:
         """Find the reducer of the trainable parameters, which change when layers are unfrozen."""
@@ -150,26 +131,8 @@ class DDPStrategy(ParallelStrategy, Capturable):
             total = sum(grads[1:], grads[0]) / self.group.size
             parameter.grad = total.to(parameter.device)
 
-    def _replicate(self, tensors: list[Tensor]) -> None:
-        layouts = self.group.gather([(t.shape, t.dtype) for t in tensors], "the module's layout")
-        for rank, layout in enumerate(layouts):
-            if layout != layouts[0]:
-                raise ValueError(
-                    f"The module has other parameters or buffers on rank {rank} than on rank 0. "
-                    "All ranks must build the same module."
-                )
-        self._broadcast(tensors, "the initial weights")
-
     def _broadcast(self, tensors: list[Tensor], purpose: str) -> None:
-        assert self.group.world is not None
-        with torch.no_grad(), self.group.world.waiting(purpose):
-            for bucket in in_buckets([t for t in tensors if not t.is_sparse], self.bucket_bytes):
-                flat = torch.cat([tensor.reshape(-1) for tensor in bucket])
-                dist.broadcast(flat.view(torch.uint8), 0)
-                pieces = flat.split([tensor.numel() for tensor in bucket])
-                for tensor, piece in zip(bucket, pieces, strict=True):
-                    if self.group.rank > 0:
-                        tensor.copy_(piece.view(tensor.shape))
+        broadcast(tensors, self.group, purpose, self.bucket_bytes)
 
 
 def _parameters(optimizers: Sequence[Optimizer]) -> list[Tensor]:

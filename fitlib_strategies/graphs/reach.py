@@ -238,7 +238,7 @@ class Reach:
         namespace = getattr(value, "__dict__", None)
         if not isinstance(namespace, dict):
             return
-        holders, stock = [namespace], False
+        holders, stock = [namespace], callable(value) and is_library(kind.__module__)
         if isinstance(value, nn.Module):
             holders += [namespace[name] for name in _MEMBERS if isinstance(namespace[name], dict)]
             stock = any(_package(k) == "torch" for k in kind.__mro__ if k is not nn.Module)

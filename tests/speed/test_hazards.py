@@ -242,6 +242,13 @@ def test_a_hook_inside_the_step_stops_the_capture_and_is_never_skipped(gpu):
     assert len(fitter.callbacks[0].norms) == 24
 
 
+def test_a_plain_function_as_a_hook_is_judged_too(gpu):
+    def hooks():
+        return {"on_after_backward": lambda fitter: SEEN.append(1)}
+
+    check_refusal(gpu, Noisy, "changes SEEN", callbacks=hooks)
+
+
 def test_validation_falls_back_on_its_own(gpu):
     class Collecting(Noisy):
         def validation_step(self, batch):

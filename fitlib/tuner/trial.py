@@ -16,6 +16,7 @@ from fitlib.data.feed import has_state, layers
 from fitlib.data.order import samplers_of
 from fitlib.datamodule import FitDataModule
 from fitlib.fitter import Fitter
+from fitlib.logger import Loggers
 from fitlib.module import FitModule
 from fitlib.optimizers import parameters_of
 from fitlib.run import Run
@@ -74,7 +75,7 @@ def run_trial(
         {"num_sanity_val_steps": 0, "min_epochs": None, "min_steps": None} | settings
     )
     precision, undo = copy.deepcopy(strategy.precision_plugin.state_dict()), contextlib.ExitStack()
-    trial._run = Run(trial, strategy, [_Guard(original.module, undo), watcher], [])
+    trial._run = Run(trial, strategy, [_Guard(original.module, undo), watcher], Loggers())
     trial._configured_by = job.module
     with seeds.preserved(strategy), undo, warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)  # the real run gives those that matter

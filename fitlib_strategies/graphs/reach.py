@@ -7,6 +7,7 @@ object that was found. That holds for branches which have not run yet, and for c
 import collections
 import contextlib
 import functools
+import inspect
 import io
 import itertools
 import pickle
@@ -30,6 +31,7 @@ __all__ = ["Reach", "Watched"]
 #: Of a longer container, only the length and the ends are watched.
 _MOST_ITEMS = 1024
 _MOST_BYTES = 1 << 16
+_MOST_OBJECTS = 200_000
 #: Python and torch call these unasked.
 _IMPLICIT = {"forward", "backward", "training", "__call__", "__getattr__", "__setattr__"}
 _IMPLICIT |= {"__getitem__", "__setitem__", "__iter__", "__next__", "__enter__", "__exit__"}
@@ -58,6 +60,8 @@ class Reach:
         self.variables: dict[str, Line] = {}
         #: Where the code uses a file or the clock.
         self.outside: Line | None = None
+        #: False if there was too much to look at.
+        self.complete = True
         self._device, self._names = device, set(_IMPLICIT)
         self._own_lines: dict[str, Line] = {}
         self._seen: dict[int, Any] = {}
@@ -73,9 +77,12 @@ class Reach:
             watch = functools.partial(self._watch_result, read, Label(name, name))
             self._waiting.append((name, None, watch, Label(name, name)))
         while self._queue:
-            while self._queue:
-                self._visit(*self._queue.pop())
-            self._take_up_mentioned()
+            self._visit(*self._queue.pop())
+            if len(self._seen) > _MOST_OBJECTS:
+                self.complete = False
+                break
+            if not self._queue:
+                self._take_up_mentioned()
 
     def line_of(self, path: str) -> Line | None:
         """Find a line that mentions a part of a path, if possible one in the user's own package."""
@@ -180,14 +187,14 @@ class Reach:
         self.codes[label.name].add(code)
         found = mentions(code)
         self._names |= found.attributes.keys()
-        self.attributes = found.attributes | self.attributes
-        self.variables = found.variables | self.variables
+        own = self._is_own(function, code.co_filename)
+        _add_new(self.attributes, found.attributes)
+        _add_new(self.variables, found.variables)
+        if own:
+            _add_new(self._own_lines, found.variables | found.attributes)
         if found.computes_names and owner is not None:
             self._classes_with_computed_names.append(owner)
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
-        own = "-packages" not in code.co_filename or _package(function) in self._own
-        if own:
-            self._own_lines = found.variables | found.attributes | self._own_lines
         for name, line in found.variables.items():
             label, value = Label(name, name), open if name == "open" else None
             if name in cells:
@@ -195,7 +202,9 @@ class Reach:
                     value = self.guard.attributes.add(label, cells[name], "cell_contents")
             elif name in scope:
                 value = self.guard.items.add(label, scope, name)
-            self._queue.append((value, label))
+            # The globals of a large package lead to all of it, so only its file is followed.
+            if own or name in cells or (inspect.isfunction(value) and value.__globals__ is scope):
+                self._queue.append((value, label))
             used = [(value, line)]
             if isinstance(value, types.ModuleType):
                 used = [(vars(value).get(each), at) for each, at in found.attributes.items()]
@@ -204,6 +213,10 @@ class Reach:
                     self.outside = self.outside or at
         defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
         self._queue += [(each, Label(f"a default of {code.co_name}", "")) for each in defaults]
+
+    def _is_own(self, thing: Any, file: str) -> bool:
+        """Whether it is the user's: not installed, or from the package of a module or callback."""
+        return "-packages" not in file or _package(thing) in self._own
 
     def _class(self, kind: type, label: Label, called: bool = False) -> None:
         for base in kind.__mro__:
@@ -256,6 +269,11 @@ class Reach:
                     self._queue.append((watch(), inner))
                 else:
                     self._waiting.append((name, value, watch, inner))
+
+
+def _add_new(table: dict[str, Line], more: dict[str, Line]) -> None:
+    for name, line in more.items():
+        table.setdefault(name, line)
 
 
 def _package(thing: Any) -> str:

@@ -32,6 +32,10 @@ _MOST_KINDS = 256
 
 _OUTSIDE = Hazard("uses a file or the clock", "Move that to a hook such as on_train_batch_end.")
 SPARSE = Hazard("has sparse gradients", "Build the embedding with sparse=False.")
+_TOO_MUCH = Hazard(
+    "can reach more Python objects than can be watched",
+    "Keep data sets and other large structures out of the attributes that the step uses.",
+)
 _NO_REPEATS = Hazard(
     f"got {_MOST_KINDS} kinds of batches, and none often enough",
     "Pad batches to a few shapes, and keep text and Python numbers out of them.",
@@ -174,7 +178,9 @@ class GraphedStep:
         parameters = self._subject.parameters()
         if list(map(id, parameters)) != list(map(id, self._gradients.parameters)):
             self._gradients, self._kinds = FixedGradients(parameters), {}
-        if reach.outside is not None:
+        if not reach.complete:
+            self._refuse(_TOO_MUCH)
+        elif reach.outside is not None:
             self._refuse(_OUTSIDE._replace(line=reach.outside))
         elif (hazard := self._subject.hazard(reach)) is not None:
             self._refuse(hazard)

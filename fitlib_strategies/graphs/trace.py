@@ -114,7 +114,7 @@ class Trace(TorchDispatchMode):
         if isinstance(value, (list, tuple)):
             return [self.describe(each, scalars) for each in value]
         if isinstance(value, dict):
-            return {key: self.describe(each, scalars) for key, each in value.items()}
+            return {k: self.describe(v, scalars) for k, v in value.items() if v is not None}
         numbers = (int, float, complex, str, torch.dtype, np.generic, np.ndarray)
         return repr(value) if isinstance(value, numbers) else type(value)
 
@@ -150,7 +150,7 @@ class Trace(TorchDispatchMode):
             return _COPIES if lands_here else _READS
         if not here:
             return None
-        if name == "lift_fresh" and self._device.type != "cpu":
+        if name == "lift_fresh" and self._device.type != "cpu" and here[0].numel():
             return _COPIES
         if any(self._on_host(tensor) and tensor.numel() > 1 for tensor in tensors):
             return _COPIES

@@ -359,3 +359,18 @@ def test_a_transformer_is_captured(gpu):
 
     data = list(torch.randint(7, (12, 2, 8)))
     assert mostly_replayed(gpu.compare(Attending, "strict", data, precision="bf16-mixed"))
+
+
+def test_the_code_of_a_large_package_is_followed_only_as_far_as_the_model_goes(gpu):
+    from transformers import BertConfig, BertForMaskedLM
+
+    class Masked(Noisy):
+        def __init__(self):
+            super().__init__()
+            sizes = {"vocab_size": 7, "hidden_size": 8, "intermediate_size": 8}
+            self.net = BertForMaskedLM(BertConfig(num_hidden_layers=1, num_attention_heads=1, **sizes))
+
+        def loss(self, batch):
+            return self.net(batch, labels=batch).loss
+
+    assert mostly_replayed(gpu.compare(Masked, "strict", list(torch.randint(7, (8, 2, 4)))))

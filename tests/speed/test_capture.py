@@ -368,7 +368,9 @@ def test_the_code_of_a_large_package_is_followed_only_as_far_as_the_model_goes(g
         def __init__(self):
             super().__init__()
             sizes = {"vocab_size": 7, "hidden_size": 8, "intermediate_size": 8}
-            self.net = BertForMaskedLM(BertConfig(num_hidden_layers=1, num_attention_heads=1, **sizes))
+            self.net = BertForMaskedLM(
+                BertConfig(num_hidden_layers=1, num_attention_heads=1, **sizes)
+            )
 
         def loss(self, batch):
             return self.net(batch, labels=batch).loss

@@ -137,6 +137,7 @@ class Interpreting(Strategy):
         ({"compile": "max-autotune"}, TypeError, "a dict of torch.compile's"),
         ({"compile": {"mod": "default"}}, ValueError, 'Did you mean "mode"'),
         ({"compile": True, "strategy": Interpreting()}, ValueError, "cannot run compiled"),
+        ({"cuda_graph": True, "strategy": "fsdp"}, ValueError, "FSDPStrategy cannot"),
         ({"cuda_graph": "yes"}, ValueError, "strict"),
         ({"cuda_graph": True}, ValueError, "needs a CUDA device"),
         ({"cuda_graph": True, "strategy": Interpreting()}, ValueError, "Interpreting cannot"),

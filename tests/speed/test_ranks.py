@@ -1,5 +1,7 @@
 """Graphs and compiled steps under DDP, on real processes."""
 
+import warnings
+
 import pytest
 import torch
 from torch.nn.functional import softplus
@@ -9,7 +11,7 @@ from tests.conformance.pool import Pool
 from tests.speed.runs import Device, Noisy, Validated, counts, mostly_replayed
 from tests.speed.test_capture import ByHand, Gan, overflowing
 from tests.speed.test_compile import Noting
-from tests.toys import loader
+from tests.toys import Regression, assert_same_weights, loader, quiet_fitter
 
 
 class Picky(Noisy):
@@ -56,6 +58,20 @@ def compiled(device):
     assert counts(fitter).replayed > 12
 
 
+def compiled_alone(strategy):
+    """The weights are those of the uncompiled run, and the loss is in a compiled graph."""
+    backend, trained = Noting(), []
+    for flag in (False, {"backend": backend}):
+        fitter = quiet_fitter(strategy=strategy, accelerator="cpu", max_epochs=2, compile=flag)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The .grad attribute")
+            fitter.fit(Regression(), loader(36), loader(12))
+        trained.append(fitter.model)
+    assert_same_weights(*trained)
+    for operator in ("linear", "mse_loss"):
+        assert any(operator in code for code in backend.graphs)
+
+
 @pytest.fixture(scope="module")
 def pool():
     ranks = Pool(2)
@@ -68,6 +84,13 @@ def pool():
 def test_two_ranks_end_as_they_do_eagerly(pool, gpu, name):
     function, arguments = ("case", {"name": name}) if name in CASES else (name, {})
     failures = pool.run("tests.speed.test_ranks", function, {"device": gpu.name, **arguments})
+    assert not failures, "\n".join(failures)
+
+
+@pytest.mark.xdist_group("graphs on two ranks")
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_compile_combines_with_a_parallel_strategy(pool, strategy):
+    failures = pool.run("tests.speed.test_ranks", "compiled_alone", {"strategy": strategy})
     assert not failures, "\n".join(failures)
 
 

@@ -1,13 +1,15 @@
 """fitlib trains PyTorch modules: exactly, quickly, and in code that is small enough to read."""
 
 import os
+import sys
+from typing import TYPE_CHECKING
 
 # Installed, callbacks/ and loggers/ lie inside this package. In a checkout they lie beside it.
 _checkout = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 if not os.path.isdir(os.path.join(__path__[0], "callbacks")):
     __path__.append(_checkout)
 
-from fitlib import callbacks, loggers
+from fitlib import callbacks, loggers, migration, plugins, strategies, utilities
 from fitlib.callback import Callback
 from fitlib.checkpoint.weights import WeightsReport, load_weights
 from fitlib.data.padding import PadToLengths
@@ -16,11 +18,20 @@ from fitlib.fitter import Fitter
 from fitlib.logger import Logger
 from fitlib.module import FitModule
 from fitlib.seeds import seed_everything
+from fitlib.utilities import rank_zero_only
 from fitlib_strategies import CheckpointError, Strategy, available_strategies, register_strategy
 from fitlib_strategies.graphs.hazard import CaptureError
-from fitlib_strategies.ranks import rank_zero_only
 
 __version__ = "0.1.0"
+
+# Lightning's names, so that its code runs after `import fitlib as L`.
+Trainer = Fitter
+LightningModule = FitModule
+LightningDataModule = FitDataModule
+pytorch = sys.modules[__name__]
+
+if not TYPE_CHECKING:
+    __getattr__ = migration.names_missing_from(__name__)
 
 __all__ = [
     "Callback",
@@ -29,16 +40,22 @@ __all__ = [
     "FitDataModule",
     "FitModule",
     "Fitter",
+    "LightningDataModule",
+    "LightningModule",
     "Logger",
     "PadToLengths",
     "Strategy",
+    "Trainer",
     "WeightsReport",
     "__version__",
     "available_strategies",
     "callbacks",
     "load_weights",
     "loggers",
+    "plugins",
     "rank_zero_only",
     "register_strategy",
     "seed_everything",
+    "strategies",
+    "utilities",
 ]

@@ -2,10 +2,11 @@
 
 import inspect
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from types import CodeType, FunctionType
 from typing import Any, cast
 
+from fitlib import migration
 from fitlib.console import warn
 from fitlib_strategies.advice import did_you_mean
 
@@ -25,46 +26,32 @@ _SAME_WORD = {
     "config": "configure",
 }
 
-_REMOVED = {
-    "training_epoch_end": "on_train_epoch_end, keeping any outputs in an attribute",
-    "validation_epoch_end": "on_validation_epoch_end, keeping any outputs in an attribute",
-    "test_epoch_end": "on_test_epoch_end, keeping any outputs in an attribute",
-    "training_step_end": "on_train_batch_end",
-    "validation_step_end": "on_validation_batch_end",
-    "test_step_end": "on_test_batch_end",
-    "on_epoch_start": "on_train_epoch_start",
-    "on_epoch_end": "on_train_epoch_end",
-    "on_batch_start": "on_train_batch_start",
-    "on_batch_end": "on_train_batch_end",
-    "configure_sharded_model": "configure_model",
-    **{
-        f"init_{stage}_tqdm": "get_metrics to change the line, or subclass ProgressBar"
-        for stage in ("sanity", "train", "validation", "test", "predict")
-    },
-}
-
 #: Names that lie close to a hook's, and that modules often give to methods of their own.
 _ORDINARY = ("save_checkpoint", "load_checkpoint", "loss_weights", "exception")
 
 
-def check_spelling(thing: object, base: type, hooks: Iterable[str]) -> None:
-    """Raise for near misses of a hook's name, and warn of less certain ones."""
+def check_spelling(thing: object, base: type, hooks: Collection[str]) -> None:
+    """Raise for outdated hooks and near misses of a name, and warn of less certain ones."""
     own = [kind for kind in type(thing).__mro__ if kind not in base.__mro__]
     methods = dict.fromkeys(
         name for kind in own for name, value in vars(kind).items() if inspect.isfunction(value)
     )
     # A method that another one mentions is a helper, whatever its name.
-    mentioned = {name for kind in own for f in _functions(kind) for name in _names(f.__code__)}
+    functions = [function for kind in own for function in _functions(kind)]
+    mentioned = {name for f in functions for name in _names(f.__code__) if name != f.__name__}
     unused = [hook for hook in hooks if hook not in methods]
     title, mistakes = type(thing).__name__, []
     for name in methods:
+        is_hook = name in hooks or name == "backward"
+        if is_hook and (problem := migration.outdated_signature(getattr(thing, name))):
+            raise TypeError(f"{title}.{name} {problem}")
         if name.startswith("_") or name in mentioned or name in _ORDINARY or hasattr(base, name):
             continue
         distances = {hook: _distance(name, hook) for hook in unused}
         closest = min(unused, key=distances.__getitem__, default="")
         distance = distances.get(closest, len(name))
-        if name in _REMOVED:
-            mistakes.append(f"{title}.{name} is no hook. Use {_REMOVED[name]}.")
+        if name in migration.HOOKS:
+            mistakes.append(f"{title}.{name} is no hook. Use {migration.HOOKS[name]}.")
         elif distance <= _certain_within(name):
             mistakes.append(f'{title}.{name} is no hook. Did you mean "{closest}"?')
         elif name.startswith("on_") or (distance <= 2 and len(name) > 10):

@@ -73,7 +73,7 @@ def test_none_skips_a_batch():
     ("name", "method", "message"),
     [
         ("training_step", lambda self: None, r"training_step\(self, batch, batch_idx\)"),
-        ("training_step", lambda self, b, i, optimizer_idx: None, "wrong arguments"),
+        ("training_step", lambda self, b, i, extra: None, "wrong arguments"),
         ("training_step", lambda self, dataloader_iter: None, "the Fitter fetches the batches"),
         ("on_train_epoch_end", lambda self, outputs: None, r"on_train_epoch_end\(self\)"),
         ("setup", lambda self: None, r"setup\(self, stage\)"),

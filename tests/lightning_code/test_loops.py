@@ -1,83 +1,18 @@
 """One module, written once, under fitlib and under Lightning itself."""
 
-import types
-
 import lightning
 import pandas
 import pytest
 import torch
-import torchmetrics
-from torch.nn import functional as F
-from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader
 
 import fitlib
 from fitlib.callback import CALLBACK_HOOKS
 from fitlib.module_hooks import ModuleHooks
-from tests.toys import assert_same_weights, loader, network, samples
+from tests.lightning_code.kits import OURS, THEIRS, UNADVISED, module_class, trainer
+from tests.toys import assert_same_weights, loader, samples
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
-
-OURS = types.SimpleNamespace(
-    Module=fitlib.FitModule,
-    DataModule=fitlib.FitDataModule,
-    Trainer=fitlib.Fitter,
-    callbacks=fitlib.callbacks,
-    loggers=fitlib.loggers,
-)
-THEIRS = types.SimpleNamespace(
-    Module=lightning.LightningModule,
-    DataModule=lightning.LightningDataModule,
-    Trainer=lightning.Trainer,
-    callbacks=lightning.pytorch.callbacks,
-    loggers=lightning.pytorch.loggers,
-)
-
-
-def trainer(kit, **options):
-    off = ("logger", "enable_progress_bar", "enable_model_summary", "enable_checkpointing")
-    return kit.Trainer(**dict.fromkeys(off, False) | {"accelerator": "cpu"} | options)
-
-
-def module_class(kit):
-    class Module(kit.Module):
-        def __init__(self, interval="epoch"):
-            super().__init__()
-            self.net, self.interval = network(), interval
-            self.error = torchmetrics.MeanAbsoluteError()
-
-        def training_step(self, batch, batch_idx):
-            loss = F.mse_loss(self.net(batch[0]), batch[1])
-            self.log("loss", loss)
-            self.log("both", loss, on_step=True, on_epoch=True)
-            self.log("seen", float(len(batch[0])), on_step=False, on_epoch=True, reduce_fx="sum")
-            return loss
-
-        def validation_step(self, batch, batch_idx, dataloader_idx=0):
-            outputs = self.net(batch[0])
-            self.log("val_loss", F.mse_loss(outputs, batch[1]))
-            self.log("worst", outputs.max(), reduce_fx="max")
-            if dataloader_idx == 0:
-                self.error.update(outputs, batch[1])
-                self.log("error", self.error)
-
-        def test_step(self, batch, batch_idx, dataloader_idx=0):
-            self.log("test_loss", F.mse_loss(self.net(batch[0]), batch[1]))
-
-        def predict_step(self, batch, batch_idx, dataloader_idx=0):
-            return self.net(batch[0])
-
-        def configure_optimizers(self):
-            optimizer = torch.optim.SGD(self.parameters(), 0.1, momentum=0.5)
-            config = {"scheduler": lr_scheduler.StepLR(optimizer, 1, 0.8)}
-            if self.interval == "plateau":
-                plateau = lr_scheduler.ReduceLROnPlateau(optimizer, "max", 0.5, patience=0)
-                config = {"scheduler": plateau, "monitor": "val_loss"}
-            else:
-                config["interval"] = self.interval
-            return {"optimizer": optimizer, "lr_scheduler": config}
-
-    return Module
+pytestmark = UNADVISED
 
 
 def recording(base, names, calls, who):
@@ -91,7 +26,7 @@ def recording(base, names, calls, who):
     return type(who, (base,), {name: hook(name) for name in names})
 
 
-def hook_calls(kit, fn, **options):
+def hook_calls(L, fn, **options):
     # `on_before_zero_grad` moves to where gradients are cleared, and `on_window_end` is new.
     apart = {"on_before_zero_grad", "on_window_end"}
     shared = ["prepare_data", "setup", "teardown"]
@@ -100,7 +35,7 @@ def hook_calls(kit, fn, **options):
     names |= {"training_step", "validation_step", "test_step", "predict_step"}
     names |= {"configure_optimizers", "configure_gradient_clipping"}
 
-    class Data(kit.DataModule):
+    class Data(L.LightningDataModule):
         def train_dataloader(self):
             return loader(16)
 
@@ -110,10 +45,12 @@ def hook_calls(kit, fn, **options):
         test_dataloader = predict_dataloader = val_dataloader
 
     calls = []
-    module = recording(module_class(kit), names - apart, calls, "module")()
-    callback = recording(kit.callbacks.Callback, set(CALLBACK_HOOKS) - apart, calls, "callback")()
+    module = recording(module_class(L), names - apart, calls, "module")()
+    callback = recording(
+        L.pytorch.callbacks.Callback, set(CALLBACK_HOOKS) - apart, calls, "callback"
+    )()
     data = recording(Data, shared + transfer, calls, "data")()
-    getattr(trainer(kit, callbacks=[callback], **options), fn)(module, datamodule=data)
+    getattr(trainer(L, callbacks=[callback], **options), fn)(module, datamodule=data)
     return calls
 
 
@@ -131,7 +68,7 @@ def hook_calls(kit, fn, **options):
     ],
 )
 def test_hooks_fire_in_the_same_order(fn, options):
-    ours, theirs = (hook_calls(kit, fn, **options) for kit in (OURS, THEIRS))
+    ours, theirs = (hook_calls(L, fn, **options) for L in (OURS, THEIRS))
     assert ours == theirs
 
 
@@ -149,9 +86,9 @@ def test_hooks_fire_in_the_same_order(fn, options):
     ],
 )
 def test_weights_and_logs_are_the_same(interval, loaders, options):
-    def run(kit, folder):
-        module, logger = module_class(kit)(interval), kit.loggers.CSVLogger(folder)
-        fitter = trainer(kit, logger=logger, **{"log_every_n_steps": 1} | options)
+    def run(L, folder):
+        module, logger = module_class(L)(interval), L.pytorch.loggers.CSVLogger(folder)
+        fitter = trainer(L, logger=logger, **{"log_every_n_steps": 1} | options)
         fitter.fit(module, loader(32), [loader(10), loader(7)][:loaders])
         table = pandas.read_csv(f"{logger.log_dir}/metrics.csv")
         return module, table, (fitter.global_step, fitter.current_epoch), fitter.callback_metrics
@@ -167,8 +104,8 @@ def test_weights_and_logs_are_the_same(interval, loaders, options):
 @pytest.mark.parametrize("fn", ["validate", "test", "predict"])
 def test_evaluation_returns_the_same(fn, loaders):
     ours, theirs = (
-        getattr(trainer(kit), fn)(module_class(kit)(), [loader(10), loader(7)][:loaders])
-        for kit in (OURS, THEIRS)
+        getattr(trainer(L), fn)(module_class(L)(), [loader(10), loader(7)][:loaders])
+        for L in (OURS, THEIRS)
     )
     torch.testing.assert_close(ours, theirs, rtol=1e-5, atol=1e-6)
 
@@ -177,27 +114,30 @@ def test_evaluation_returns_the_same(fn, loaders):
     "options", [{}, {"val_check_interval": 2}, {"check_val_every_n_epoch": 2}, {"min_epochs": 9}]
 )
 def test_early_stopping_stops_at_the_same_step(options):
-    def last_step(kit):
-        stopper = kit.callbacks.EarlyStopping("val_loss", min_delta=0.02, patience=2)
-        fitter = trainer(kit, callbacks=[stopper], max_epochs=30, **options)
-        fitter.fit(module_class(kit)(), loader(), loader())
+    def last_step(L):
+        stopper = L.pytorch.callbacks.EarlyStopping("val_loss", min_delta=0.02, patience=2)
+        fitter = trainer(L, callbacks=[stopper], max_epochs=30, **options)
+        fitter.fit(module_class(L)(), loader(), loader())
         return fitter.global_step
 
     assert last_step(OURS) == last_step(THEIRS) < 120
 
 
 def test_lightnings_own_callbacks_and_loggers_are_refused():
-    for options in ({"callbacks": lightning.Callback()}, {"logger": THEIRS.loggers.CSVLogger(".")}):
+    for options in (
+        {"callbacks": lightning.Callback()},
+        {"logger": THEIRS.pytorch.loggers.CSVLogger(".")},
+    ):
         with pytest.raises(TypeError, match="import fitlib's in its place"):
             fitlib.Fitter(**options)
 
 
 def test_learning_rates_are_logged_under_the_same_names_and_steps():
-    def rates(kit, folder):
-        logger = kit.loggers.CSVLogger(folder)
-        monitor = kit.callbacks.LearningRateMonitor(log_momentum=True, log_weight_decay=True)
-        fitter = trainer(kit, logger=logger, callbacks=[monitor], max_epochs=2, log_every_n_steps=2)
-        fitter.fit(module_class(kit)("step"), loader(), loader())
+    def rates(L, folder):
+        logger = L.pytorch.loggers.CSVLogger(folder)
+        monitor = L.pytorch.callbacks.LearningRateMonitor(log_momentum=True, log_weight_decay=True)
+        fitter = trainer(L, logger=logger, callbacks=[monitor], max_epochs=2, log_every_n_steps=2)
+        fitter.fit(module_class(L)("step"), loader(), loader())
         table = pandas.read_csv(f"{logger.log_dir}/metrics.csv").set_index("step")
         return table.filter(like="lr-").dropna()
 

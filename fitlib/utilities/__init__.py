@@ -1,0 +1,40 @@
+"""Small functions and types, under the names that Lightning code imports."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from fitlib import migration
+from fitlib.hparams import AttributeDict
+from fitlib.utilities import exceptions, types
+from fitlib.utilities.grads import grad_norm
+from fitlib.utilities.rank_zero import (
+    rank_zero_debug,
+    rank_zero_deprecation,
+    rank_zero_info,
+    rank_zero_only,
+    rank_zero_warn,
+)
+from fitlib_strategies.nested import move_to_device
+
+__all__ = [
+    "AttributeDict",
+    "exceptions",
+    "grad_norm",
+    "move_data_to_device",
+    "rank_zero_debug",
+    "rank_zero_deprecation",
+    "rank_zero_info",
+    "rank_zero_only",
+    "rank_zero_warn",
+    "types",
+]
+
+
+def move_data_to_device(batch: Any, device: torch.device | str) -> Any:
+    """Move the tensors in any nesting, as the default `transfer_batch_to_device` does."""
+    return move_to_device(batch, torch.device(device))
+
+
+if not TYPE_CHECKING:
+    __getattr__ = migration.names_missing_from(__name__)

@@ -1,0 +1,30 @@
+"""Gradient norms to log."""
+
+import torch
+from torch import Tensor, nn
+
+__all__ = ["grad_norm"]
+
+
+def grad_norm(
+    module: nn.Module, norm_type: float | str, group_separator: str = "/"
+) -> dict[str, Tensor]:
+    """Return the norm of each parameter's gradient and of all together, for `self.log_dict`.
+
+    Call it in `on_before_optimizer_step`. The values stay on the device.
+    """
+    order = float(norm_type)
+    if not order > 0:
+        raise ValueError(f'norm_type={norm_type!r} must be a number above 0, or "inf".')
+    stem, norms = f"grad_{order}_norm", {}
+    for name, parameter in module.named_parameters():
+        if (gradient := parameter.grad) is not None:
+            gradient = gradient.coalesce().values() if gradient.is_sparse else gradient
+            norm = torch.linalg.vector_norm(gradient.detach(), order)
+            whole = norm.full_tensor() if hasattr(norm, "full_tensor") else norm  # under FSDP
+            norms[stem + group_separator + name] = whole
+    if norms:
+        device = next(iter(norms.values())).device
+        together = torch.stack([norm.to(device) for norm in norms.values()])
+        norms[f"{stem}_total"] = torch.linalg.vector_norm(together, order)
+    return norms

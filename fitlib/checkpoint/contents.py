@@ -90,11 +90,11 @@ def _assemble(run: Run, weights_only: bool, exact: bool) -> dict[str, Any]:
         if not module.automatic_optimization:  # the user may be accumulating across windows
             checkpoint["fitlib"]["gradients"] = strategy.gradient_state(module)
     checkpoint["state_dict"] = strategy.module_state(module)
-    for key, owner in zip(HYPERPARAMETERS, (module, run.datamodule), strict=True):
+    for prefix, owner in (("", module), ("datamodule_", run.datamodule)):
         if owner is not None and owner.hparams:
-            checkpoint[key] = dict(owner.hparams)
-    if module._hparams_name is not None:
-        checkpoint["hparams_name"] = module._hparams_name
+            checkpoint[f"{prefix}hyper_parameters"] = dict(owner.hparams)
+        if owner is not None and owner._hparams_name is not None:
+            checkpoint[f"{prefix}hparams_name"] = owner._hparams_name
     run.hooks.call("on_save_checkpoint", checkpoint)
     return checkpoint
 

@@ -1,22 +1,49 @@
 """Open a checkpoint file of this or an earlier format."""
 
+import contextlib
+import pickle
 from typing import Any
 
 from fitlib.checkpoint.plain import unloaded_in, unpack
+from fitlib.checkpoint.stand_ins import load_with_stand_ins
 from fitlib_strategies import CheckpointError, CheckpointIO, DamagedCheckpointError
 from fitlib_strategies.sharded.files import read_shards
 
-__all__ = ["FORMAT_VERSION", "HYPERPARAMETERS", "open_checkpoint", "require_loaded"]
+__all__ = [
+    "FORMAT_VERSION",
+    "HYPERPARAMETERS",
+    "is_lightnings",
+    "open_checkpoint",
+    "require_loaded",
+]
 
 FORMAT_VERSION = 1
 HYPERPARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters")
+
+
+def is_lightnings(checkpoint: dict[str, Any]) -> bool:
+    return "pytorch-lightning_version" in checkpoint and "format_version" not in checkpoint.get(
+        "fitlib", ()
+    )
+
+
+def _load(io: CheckpointIO, path: str, weights_only: bool) -> dict[str, Any]:
+    try:
+        return io.load_checkpoint(path, weights_only)
+    except DamagedCheckpointError:
+        raise
+    except CheckpointError:  # it holds objects, as Lightning's files often do
+        with contextlib.suppress(RuntimeError, ValueError, OSError, pickle.UnpicklingError):
+            if is_lightnings(contents := load_with_stand_ins(io, path)):
+                return contents
+        raise
 
 
 def open_file(
     io: CheckpointIO, path: str, weights_only: bool, lazy: bool = False, check: bool = True
 ) -> dict[str, Any]:
     """Read a checkpoint or any other saved dict. `read_shards` explains the last arguments."""
-    contents = io.load_checkpoint(path, weights_only)
+    contents = _load(io, path, weights_only)
     if isinstance(ours := contents.get("fitlib"), dict):
         if ours.get("format_version", 0) > FORMAT_VERSION:
             raise CheckpointError(

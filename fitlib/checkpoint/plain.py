@@ -9,7 +9,7 @@ import io
 import pathlib
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,7 +24,7 @@ __all__ = ["Unloaded", "pack", "snapshot", "unloaded_in", "unpack"]
 _TAG = "__fitlib__"
 _AS_THEY_ARE = {type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.Size}
 _DICTS = (dict, collections.OrderedDict, collections.Counter)
-_FACTORIES = {kind.__name__: kind for kind in (int, float, list, dict, set, str)}
+FACTORIES = {kind.__name__: kind for kind in (int, float, list, dict, set, str)}
 
 
 @dataclass(frozen=True)
@@ -49,14 +49,17 @@ def _array(dtype: str, shape: tuple[int, ...], data: Tensor) -> Any:
     return np.frombuffer(_to_bytes(data), np.dtype(dtype)).reshape(shape).copy()
 
 
-def _member(module: str, qualname: str, name: str) -> Any:
-    """Find an enum's member among what is imported already. An import could run any code."""
+def imported_enum(module: str, qualname: str) -> Mapping[str, enum.Enum]:
+    """Find an enum's members among what is imported already. An import could run any code."""
     found: Any = sys.modules.get(module)
     for part in qualname.split("."):
         found = getattr(found, "__dict__", {}).get(part)
-    if isinstance(found, enum.EnumMeta) and name in found.__members__:
-        return found.__members__[name]
-    return Unloaded(qualname, pickled=False, function=False)
+    return found.__members__ if isinstance(found, enum.EnumMeta) else {}
+
+
+def _member(module: str, qualname: str, name: str) -> Any:
+    missing = Unloaded(qualname, pickled=False, function=False)
+    return imported_enum(module, qualname).get(name, missing)
 
 
 _REBUILD: dict[str, Callable[..., Any]] = {
@@ -74,7 +77,7 @@ _REBUILD: dict[str, Callable[..., Any]] = {
     "simple_namespace": lambda items: types.SimpleNamespace(**items),
     "enum": _member,
     "attributes": AttributeDict,
-    "defaultdict": lambda factory, items: collections.defaultdict(_FACTORIES[factory], items),
+    "defaultdict": lambda factory, items: collections.defaultdict(FACTORIES[factory], items),
     "dict": dict,
 }
 
@@ -107,7 +110,7 @@ def _describe(value: Any) -> tuple[Any, ...] | None:
         return "enum", kind.__module__, kind.__qualname__, value.name
     if kind is AttributeDict:
         return "attributes", dict(value)
-    if kind is collections.defaultdict and value.default_factory in _FACTORIES.values():
+    if kind is collections.defaultdict and value.default_factory in FACTORIES.values():
         return "defaultdict", value.default_factory.__name__, dict(value)
     if kind in _DICTS:  # with keys that need packing themselves
         return "dict", list(value.items())
@@ -120,7 +123,7 @@ def _plain_key(key: Any) -> bool:
     return type(key) in _AS_THEY_ARE and key != _TAG
 
 
-def _map_values(mapping: dict[Any, Any], change: Callable[[Any], Any]) -> dict[Any, Any]:
+def map_values(mapping: dict[Any, Any], change: Callable[[Any], Any]) -> dict[Any, Any]:
     result = type(mapping)()
     for key, item in mapping.items():
         result[key] = change(item)
@@ -144,7 +147,7 @@ def pack(value: Any, on_object: Callable[[Any], None] | None = None) -> Any:
         if kind in (list, tuple):
             return kind(map(visit, item))
         if kind in _DICTS and all(map(_plain_key, item)):
-            return _map_values(item, visit)
+            return map_values(item, visit)
         if (described := _describe(item)) is not None:
             return {_TAG: described[0], "parts": visit(described[1:])}
         if on_object is not None:
@@ -173,7 +176,7 @@ def unpack(value: Any, weights_only: bool) -> Any:
         if kind not in _DICTS:
             return item
         if _TAG not in item:
-            return _map_values(item, visit)
+            return map_values(item, visit)
         if item[_TAG] != "object":
             return _REBUILD[item[_TAG]](*visit(item["parts"]))
         description, data, function = item["parts"]
@@ -196,7 +199,7 @@ def snapshot(value: Any) -> Any:
     if kind in (list, tuple):
         return kind(map(snapshot, value))
     if kind in _DICTS:
-        return _map_values(value, snapshot)
+        return map_values(value, snapshot)
     try:
         return value if callable(value) else copy.deepcopy(value)
     except (TypeError, RuntimeError):

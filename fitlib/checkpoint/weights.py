@@ -6,22 +6,27 @@ import inspect
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, is_dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from fitlib.checkpoint.opening import open_checkpoint, open_file, require_loaded
+from fitlib.checkpoint.plain import Unloaded, snapshot
 from fitlib.console import say
 from fitlib.hparams import AttributeDict
 from fitlib_strategies import CheckpointError, DamagedCheckpointError, TorchCheckpointIO, storage
 from fitlib_strategies.advice import did_you_mean, require
 from fitlib_strategies.storage import Location
 
-__all__ = ["WeightsReport", "build_module", "load_weights"]
+__all__ = ["WeightsReport", "build_datamodule", "build_module", "device_for", "load_weights"]
 
 M = TypeVar("M", bound=nn.Module)
+T = TypeVar("T")
+
+#: What LightningCLI adds to the hyperparameters.
+_LIGHTNING_CLI = ("_instantiator", "_class_path")
 
 
 @dataclass
@@ -116,19 +121,9 @@ def build_module(
 ) -> M:
     """Do the work of `FitModule.load_from_checkpoint`."""
     path = storage.absolute(path)
-    checkpoint = open_checkpoint(TorchCheckpointIO(), path, weights_only)
-    arguments = _arguments(kind, checkpoint, path, given)
-    for name, value in arguments.items():
-        require_loaded(value, name, path, f" Or pass {name}=... to load_from_checkpoint.")
-    try:
-        inspect.signature(kind.__init__).bind(None, **arguments)
-    except TypeError as error:
-        raise TypeError(
-            f"Cannot build {kind.__name__} from {path}: {error}. Pass it to load_from_checkpoint, "
-            "or call self.save_hyperparameters() in __init__ so that checkpoints keep it."
-        ) from None
-
-    module: Any = kind(**arguments)
+    checkpoint = open_checkpoint(TorchCheckpointIO(), path, weights_only is not False)
+    module: Any = _construct(kind, checkpoint, path, given)
+    require_loaded(checkpoint["state_dict"], "state_dict", path)
     module.configure_model()
     module.on_load_checkpoint(checkpoint)
     saved = [value for value in checkpoint["state_dict"].values() if isinstance(value, Tensor)]
@@ -146,13 +141,55 @@ def build_module(
     return built
 
 
+def build_datamodule(kind: type[T], path: Location, weights_only: bool, given: dict[str, Any]) -> T:
+    """Do the work of `FitDataModule.load_from_checkpoint`."""
+    path, key = storage.absolute(path), kind.__qualname__
+    checkpoint = open_checkpoint(TorchCheckpointIO(mapped=True), path, weights_only is not False)
+    datamodule = _construct(kind, checkpoint, path, given, prefix="datamodule_")
+    if key in checkpoint:
+        require_loaded(checkpoint[key], f'checkpoint["{key}"]', path)
+        cast("Any", datamodule).load_state_dict(snapshot(checkpoint[key]))
+    return datamodule
+
+
+def device_for(map_location: Any) -> torch.device:
+    """Return the one device that any of `torch.load`'s forms of `map_location` leads to."""
+    if callable(map_location):
+        return torch.device(getattr(map_location(torch.UntypedStorage(0), "cpu"), "device", "cpu"))
+    targets = set(map_location.values()) if isinstance(map_location, Mapping) else {map_location}
+    if len(targets) != 1:
+        raise ValueError(f"map_location={map_location!r} must lead to one device.")
+    return torch.device(targets.pop())
+
+
+def _construct(
+    kind: type[T], checkpoint: dict[str, Any], path: str, given: dict[str, Any], prefix: str = ""
+) -> T:
+    if given.pop("hparams_file", None) is not None:
+        raise TypeError("load_from_checkpoint has no hparams_file. Pass its values as keywords.")
+    saved = checkpoint.get(f"{prefix}hyper_parameters", {})
+    if isinstance(saved, Unloaded):  # all of them, as one OmegaConf object is
+        require_loaded(saved, f"{prefix}hyper_parameters", path)
+    saved = {name: value for name, value in saved.items() if name not in _LIGHTNING_CLI}
+    arguments = _arguments(kind, saved, checkpoint.get(f"{prefix}hparams_name"), path, given)
+    for name, value in arguments.items():
+        require_loaded(value, name, path, f" Or pass {name}=... to load_from_checkpoint.")
+    try:
+        inspect.signature(kind.__init__).bind(None, **arguments)
+    except TypeError as error:
+        raise TypeError(
+            f"Cannot build {kind.__name__} from {path}: {error}. Pass it to load_from_checkpoint, "
+            "or call self.save_hyperparameters() in __init__ so that checkpoints keep it."
+        ) from None
+    return kind(**arguments)
+
+
 def _arguments(
-    kind: type, checkpoint: dict[str, Any], path: str, given: dict[str, Any]
+    kind: type, saved: dict[str, Any], holder: Any, path: str, given: dict[str, Any]
 ) -> dict[str, Any]:
     _, *parameters = inspect.signature(kind.__init__).parameters.values()  # type: ignore[misc]
     names = [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-    saved = dict(checkpoint.get("hyper_parameters", {}))
-    if (holder := checkpoint.get("hparams_name")) in names:  # they came as one dict or namespace
+    if holder in names:  # they came as one dict or namespace
         inner = {name: value for name, value in given.items() if name not in names}
         outer = {name: value for name, value in given.items() if name in names}
         annotation = next(p.annotation for p in parameters if p.name == holder)

@@ -10,6 +10,7 @@ from torch import nn
 
 from fitlib.metrics import objects
 from fitlib.run import Run
+from fitlib_strategies.graphs.hazard import is_library
 
 __all__ = ["compiled_step"]
 
@@ -30,8 +31,13 @@ def _build(run: Run, name: str) -> Callable[..., Any]:
     options = {} if given is True else dict(given)
     if run.fitter.cuda_graph:  # a graph has one shape, and its kernels must not change under it
         options.setdefault("dynamic", False)
+    # Gathering shards breaks the graph, and torch starts no new one inside its own layers.
+    layers = run.module.modules() if run.strategy.reads_shards else ()
+    units = [m for m in layers if m._forward_pre_hooks and is_library(type(m).forward.__module__)]
     if name == "training_step" and not run.module.automatic_optimization:
-        return _with_compiled_networks(run.module, step, options)
+        # The whole would get one backward pass for everything up to the first `minimize`, which
+        # a second loss could not go through again once an optimizer has stepped.
+        return _with_compiled_layers([*_networks(run.module), *units], step, options)
 
     from torch.fx.experimental import sym_node
 
@@ -49,18 +55,14 @@ def _build(run: Run, name: str) -> Callable[..., Any]:
             run.host.deliver(metrics.log, *arguments)
         return outputs
 
-    return run_compiled
+    return _with_compiled_layers(units, run_compiled, options) if units else run_compiled
 
 
-def _with_compiled_networks(
-    module: nn.Module, step: Callable[..., Any], options: dict[str, Any]
+def _with_compiled_layers(
+    layers: list[nn.Module], step: Callable[..., Any], options: dict[str, Any]
 ) -> Callable[..., Any]:
-    """Compile the parts of a manual step.
-
-    The whole would get one backward pass for everything up to the first `minimize`, which a
-    second loss could not go through again once an optimizer has stepped.
-    """
-    networks = dict.fromkeys(n for n in _networks(module) if "forward" not in vars(n))
+    """Give some layers a compiled `forward` while the step runs."""
+    networks = dict.fromkeys(each for each in layers if "forward" not in vars(each))
     forwards = [(vars(each), _compile(each.forward, options)) for each in networks]
 
     def run_compiled(*arguments: Any) -> Any:

@@ -43,7 +43,7 @@ class ProgressBar(Callback):
         return dict(fitter.progress_bar_metrics)
 
 
-class _Count:
+class Count:
     """How far one pass over a loader has come."""
 
     def __init__(self, title: str, total: float, done: int = 0) -> None:
@@ -101,8 +101,8 @@ class TQDMProgressBar(ProgressBar):
         check_count("refresh_rate", refresh_rate, 0)
         self.refresh_rate = refresh_rate
         self.leave = leave
-        self._epoch: _Count | None = None
-        self._evaluation: _Count | None = None
+        self._epoch: Count | None = None
+        self._evaluation: Count | None = None
         self._line: _Line | None = None
         self._drawn_at = 0.0
 
@@ -111,7 +111,7 @@ class TQDMProgressBar(ProgressBar):
         if fitter.max_steps != -1:
             left = (fitter.max_steps - fitter.global_step) * fitter.accumulate_grad_batches
             total = min(total, fitter.batches_done + max(left, 0))
-        self._epoch = _Count(title, total, fitter.batches_done)
+        self._epoch = Count(title, total, fitter.batches_done)
         self._draw(fitter, module, self._epoch)
 
     def on_window_end(self, fitter: Fitter, module: FitModule) -> None:
@@ -162,17 +162,17 @@ class TQDMProgressBar(ProgressBar):
         self._close(keep=fitter.received_signal is None)  # a signal's notice has given the step
 
     def _begin(self, fitter: Fitter, module: FitModule, title: str, lengths: list[float]) -> None:
-        self._evaluation = _Count(title, sum(lengths))
+        self._evaluation = Count(title, sum(lengths))
         self._draw(fitter, module, self._evaluation)
 
-    def _advance(self, fitter: Fitter, module: FitModule, count: _Count, done: int) -> None:
+    def _advance(self, fitter: Fitter, module: FitModule, count: Count, done: int) -> None:
         before, count.done = count.done, done
         if self.refresh_rate and done // self.refresh_rate > before // self.refresh_rate:
             pause = _FILE_SECONDS if self._line is None else _SCREEN_SECONDS
             if time.monotonic() - self._drawn_at >= pause:
                 self._draw(fitter, module, count, final=True)
 
-    def _draw(self, fitter: Fitter, module: FitModule, count: _Count, final: bool = False) -> None:
+    def _draw(self, fitter: Fitter, module: FitModule, count: Count, final: bool = False) -> None:
         """Redraw the line on a screen. A log file gets only the lines that are `final`."""
         self._drawn_at = time.monotonic()
         if not (self.is_enabled and self.refresh_rate and fitter.is_global_zero):
@@ -185,8 +185,11 @@ class TQDMProgressBar(ProgressBar):
         if self._line is None:
             self._line = _Line(file=sys.stdout, position=0)
             self._show_warning, warnings.showwarning = warnings.showwarning, self._warn_above
-        self._line.text = count.line(values, _columns())
+        self._line.text = self._render(count, values, _columns())
         self._line.refresh()
+
+    def _render(self, count: Count, values: dict[str, Any], columns: int) -> str:
+        return count.line(values, columns)
 
     def _close(self, keep: bool) -> None:
         if self._line is not None:

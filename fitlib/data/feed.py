@@ -94,6 +94,11 @@ class Feed(ABC):
     def close(self) -> None:
         """Stop the workers."""
 
+    def skip(self, batches: int) -> None:
+        """Pass over an epoch's first batches, right after `begin`."""
+        for _ in range(batches):
+            self.take()
+
     def next_round(self) -> tuple[int, int] | None:
         """Count the samples of all ranks' next batches, and those ranks, if no talk is needed."""
         return None

@@ -161,6 +161,12 @@ class IndexedFeed(Feed):
             self._loaded = None
         return batch
 
+    def skip(self, batches: int) -> None:
+        for _ in range(batches):
+            if self._next is not None:
+                self._place, self._next = self._next.end, next(self._rounds, None)
+                next(self._tickets.rounds, None)
+
     def exhausted(self, peek: bool = False) -> bool:
         return self._next is None
 

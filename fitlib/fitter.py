@@ -10,7 +10,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from fitlib import wiring
+from fitlib import migration, wiring
 from fitlib.callback import Callback
 from fitlib.checkpoint import contents
 from fitlib.console import say, say_results, warn
@@ -30,14 +30,6 @@ from fitlib_strategies.graphs.recorder import Capturable
 from fitlib_strategies.storage import Location
 
 __all__ = ["Fitter"]
-
-#: What to do about arguments of Lightning's Trainer, old and new, that a Fitter lacks.
-_INSTEAD = {
-    "barebones": "Set logger and the three enable_* arguments to False.",
-    "enable_autolog_hparams": "Use save_hyperparameters(logger=False).",
-    "gpus": 'Use accelerator="gpu" and devices.',
-    "resume_from_checkpoint": "Use fit(ckpt_path=...).",
-}
 
 
 class Fitter(Settings, RunView):
@@ -92,7 +84,8 @@ class Fitter(Settings, RunView):
         given = locals()
         for name in unknown:
             known = inspect.signature(Fitter.__init__).parameters.keys() - {"self", "unknown"}
-            hint = f" {_INSTEAD[name]}" if name in _INSTEAD else did_you_mean(name, known)
+            instead = migration.ARGUMENTS.get(name)
+            hint = f" {instead}" if instead else did_you_mean(name, known)
             raise TypeError(f'Fitter has no argument "{name}".{hint}')
         super().__init__(
             **{field.name: given[field.name] for field in dataclasses.fields(Settings)}

@@ -19,6 +19,7 @@ from fitlib.hparams import HasHyperparameters
 from fitlib.logger import Logger, Loggers
 from fitlib.module_hooks import DataHooks, ModuleHooks
 from fitlib.optimizers import clear_gradients
+from fitlib.scripting import Scriptable
 from fitlib_strategies.ranks import process_rank
 from fitlib_strategies.storage import Location
 
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
 __all__ = ["FitModule"]
 
 
-class FitModule(ModuleHooks, DataHooks, HasHyperparameters):
+class FitModule(ModuleHooks, DataHooks, HasHyperparameters, Scriptable):
     """Override `training_step` and `configure_optimizers`, and pass the module to a `Fitter`."""
 
     #: Set it to False to call `minimize`, or backward and step, in `training_step` yourself.
@@ -255,7 +256,7 @@ class FitModule(ModuleHooks, DataHooks, HasHyperparameters):
     def load_from_checkpoint(
         cls,
         checkpoint_path: Location,
-        map_location: torch.device | str | None = None,
+        map_location: Any = None,
         *,
         strict: bool | None = None,
         weights_only: bool = True,
@@ -266,7 +267,7 @@ class FitModule(ModuleHooks, DataHooks, HasHyperparameters):
         It comes back on the CPU, or on the device `map_location`.
         """
         module = weights.build_module(cls, checkpoint_path, strict, weights_only, kwargs)
-        return module if map_location is None else module.to(torch.device(map_location))
+        return module if map_location is None else module.to(weights.device_for(map_location))
 
     def load_weights(
         self, source: Location | Mapping[str, Any], strict: bool = True, weights_only: bool = True

@@ -133,7 +133,8 @@ class Run:
         """Hand values that were read to the loggers. One named "step" replaces the step."""
         values = {name: meter.result() for name, meter in meters.items() if meter.logger}
         self.metrics.for_loggers.update(values)
+        epoch = {} if "step" in values else {"epoch": self.progress.epoch}  # one x axis a curve
         step = int(values.pop("step", step))
         if values:
             for logger in self.writing_loggers:
-                logger.log_metrics({"epoch": self.progress.epoch, **values}, step)
+                logger.log_metrics({**epoch, **values}, step)

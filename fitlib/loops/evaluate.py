@@ -17,7 +17,7 @@ from fitlib.loops.compiled import compiled_step
 from fitlib.loops.graphed import graphed_step
 from fitlib.metrics.meter import Meter
 from fitlib.run import Run
-from fitlib_strategies.nested import move_to_device
+from fitlib_strategies.reading import read_tensors
 
 __all__ = ["evaluate"]
 
@@ -96,7 +96,7 @@ def _run_loader(run: Run, stage: str, feed: Feed, loader_idx: int, collect: bool
                 outputs = graphs(on_data, data, loader_idx)
             hooks.call(batch_end, outputs, *arguments)
             if collect:
-                collected.append(move_to_device(outputs, torch.device("cpu")))
+                collected.append(read_tensors(outputs))
         if window.round_weights:
             rows.append(metrics.steps)
             metrics.steps = {}

@@ -1,5 +1,6 @@
 """fitlib trains PyTorch modules: exactly, quickly, and in code that is small enough to read."""
 
+import gc
 import os
 import sys
 from typing import TYPE_CHECKING
@@ -9,18 +10,25 @@ _checkout = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 if not os.path.isdir(os.path.join(__path__[0], "callbacks")):
     __path__.append(_checkout)
 
-from fitlib import callbacks, loggers, migration, plugins, strategies, utilities
-from fitlib.callback import Callback
-from fitlib.checkpoint.weights import WeightsReport, load_weights
-from fitlib.data.padding import PadToLengths
-from fitlib.datamodule import FitDataModule
-from fitlib.fitter import Fitter
-from fitlib.logger import Logger
-from fitlib.module import FitModule
-from fitlib.seeds import seed_everything
-from fitlib.utilities import rank_zero_only
-from fitlib_strategies import CheckpointError, Strategy, available_strategies, register_strategy
-from fitlib_strategies.graphs.hazard import CaptureError
+# Imports make no garbage, and one search for it among torch's objects takes as long as they do.
+_collects = gc.isenabled()
+gc.disable()
+try:
+    from fitlib import callbacks, loggers, migration, plugins, strategies, utilities
+    from fitlib.callback import Callback
+    from fitlib.checkpoint.weights import WeightsReport, load_weights
+    from fitlib.data.padding import PadToLengths
+    from fitlib.datamodule import FitDataModule
+    from fitlib.fitter import Fitter
+    from fitlib.logger import Logger
+    from fitlib.module import FitModule
+    from fitlib.seeds import seed_everything
+    from fitlib.utilities import rank_zero_only
+    from fitlib_strategies import CheckpointError, Strategy, available_strategies, register_strategy
+    from fitlib_strategies.graphs.hazard import CaptureError
+finally:
+    if _collects:
+        gc.enable()
 
 __version__ = "0.1.0"
 

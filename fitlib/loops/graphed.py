@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from fitlib.console import warn
 from fitlib.hooks import overrides
+from fitlib.logger import Logger
 from fitlib.optimizers import parameters_of
 from fitlib.run import Run
 from fitlib_strategies.graphs.hazard import CaptureError, Hazard
@@ -34,12 +35,13 @@ _IN_A_BUFFER = (
     "set with .fill_(). Anything that happens only in some steps belongs in such a hook."
 )
 _IN_A_HOOK = "Move that to a hook outside the step, such as on_train_batch_end."
+_LOGGER_CALLS = [n for n in dir(Logger) if n.startswith("log_") and callable(getattr(Logger, n))]
 #: Attributes of the Fitter or the module that a step cannot use, with the fix.
 _FORBIDDEN = {
     **dict.fromkeys(("global_step", "batches_done"), _IN_A_BUFFER),
     **dict.fromkeys(("is_last_batch", "callback_metrics", "logged_metrics"), _IN_A_HOOK),
     **dict.fromkeys(("progress_bar_metrics", "reduced_metrics", "save_checkpoint"), _IN_A_HOOK),
-    **dict.fromkeys(("log_metrics", "experiment"), _IN_A_HOOK),
+    **dict.fromkeys(["experiment", *_LOGGER_CALLS], _IN_A_HOOK),
 }
 
 

@@ -10,6 +10,7 @@ from torch.optim import lr_scheduler
 
 from fitlib import Callback
 from fitlib.callbacks import ModelCheckpoint
+from fitlib.tasks import Supervised
 from fitlib_strategies import MixedPrecision
 from fitlib_strategies.graphs import steps
 from tests.speed.runs import Noisy, Validated, counts, layers, mostly_replayed
@@ -376,3 +377,14 @@ def test_the_code_of_a_large_package_is_followed_only_as_far_as_the_model_goes(g
             return self.net(batch, labels=batch).loss
 
     assert mostly_replayed(gpu.compare(Masked, "strict", list(torch.randint(7, (8, 2, 4)))))
+
+
+def test_a_ready_made_task_is_captured(gpu):
+    def make():
+        return Supervised(
+            layers(), nn.MSELoss(), lambda weights: optim.SGD(weights, 0.125, fused=True)
+        )
+
+    fitter = gpu.compare(make, "strict", None, loader(32))
+    assert mostly_replayed(fitter)
+    assert mostly_replayed(fitter, "validation_step")

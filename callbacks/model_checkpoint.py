@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fitlib.callback import Checkpoint
-from fitlib.callbacks import monitoring
+from fitlib.callbacks import monitoring, uploads
 from fitlib.callbacks.file_names import check_template, fill_template, folder_depth
 from fitlib.checkpoint.finding import written_at
 from fitlib.console import say, shorten, warn
@@ -226,6 +226,11 @@ class ModelCheckpoint(Checkpoint):
     def on_train_end(self, fitter: Fitter, module: FitModule) -> None:
         if not self._last_is_current:
             self._save(fitter, rank=False)
+        for path in self._kept:
+            uploads.offer(fitter, path, True, *self._aliases(path))
+        if self.last_model_path:
+            uploads.offer(fitter, self.last_model_path, True, "last")
+            uploads.offer(fitter, self.last_model_path, "all", "last")
         if self.monitor and self.save_top_k and not self._kept and not _is_trial(fitter):
             warn(
                 f'No best checkpoint was saved: training ended before "{self.monitor}" was checked.'
@@ -276,8 +281,10 @@ class ModelCheckpoint(Checkpoint):
             self._kept, self._ranked_at_step, self.last_model_path = before
             raise
         self._saved_at = time.monotonic()
-        if path is not None and self.verbose:
-            say(f"Saved {shorten(path)}.")
+        if path is not None:
+            uploads.offer(fitter, path, "all", *self._aliases(path))
+            if self.verbose:
+                say(f"Saved {shorten(path)}.")
         displaced = (
             before[0].keys() - self._in_use(fitter) - {self._resumed_from, self._last_path()}
         )
@@ -319,6 +326,9 @@ class ModelCheckpoint(Checkpoint):
         if self.monitor is None:
             return list(reversed(scores))
         return sorted(scores, key=lambda path: monitoring.badness(scores[path] or 0.0, self.mode))
+
+    def _aliases(self, path: str) -> list[str]:
+        return ["best"] if self.monitor and path == self.best_model_path else []
 
     def _is_free(self, path: str, taken: set[str]) -> bool:
         """The folder alone cannot tell, as a file may still be on its way in the background."""

@@ -29,8 +29,9 @@ class GAN(FitModule):
             *(nn.Linear(256, 128), nn.LeakyReLU(0.2), nn.Linear(128, 10)),
         )
 
-    def forward(self, digits: Tensor) -> Tensor:
-        noise = torch.randn(len(digits), NOISE, device=self.device, dtype=self.dtype)
+    def forward(self, digits: Tensor, noise: Tensor | None = None) -> Tensor:
+        if noise is None:
+            noise = torch.randn(len(digits), NOISE, device=self.device, dtype=self.dtype)
         logits = self.generator(torch.cat([noise, 4 * one_hot(digits, 10)], dim=1))
         return (logits - 2).sigmoid().view(-1, 1, 28, 28)  # it starts dark, as most pixels are
 
@@ -58,6 +59,15 @@ class GAN(FitModule):
         for scheduler in self.lr_schedulers():  # in manual optimization, the module steps them
             scheduler.step()
 
+        # The same noise in each epoch, from a generator of its own so that training is unchanged.
+        noise = torch.randn(100, NOISE, generator=torch.Generator().manual_seed(0))
+        digits = torch.arange(10, device=self.device).repeat(10)
+        self.eval()
+        with torch.no_grad():
+            samples = self(digits, noise.to(self.device, self.dtype))
+        self.train()
+        self.loggers.log_image("samples", samples, columns=10)
+
     def configure_optimizers(self) -> tuple[list[Adam], list[LambdaLR]]:
         optimizers = [
             Adam(self.generator.parameters(), lr=1.5e-3, betas=(0.5, 0.99)),
@@ -70,6 +80,9 @@ class GAN(FitModule):
 def main() -> None:
     parser = flag_parser(__doc__, epochs=40, precision="bf16-mixed")
     parser.add_argument("--accumulate", type=int, default=2, help="batches per update (default: 2)")
+    parser.add_argument(
+        "--logger", nargs="+", default="csv", help="such as tensorboard (default: csv)"
+    )
     flags = parser.parse_args()
     seed_everything(flags.seed)
     train, _ = load_digits(flags.data)
@@ -81,6 +94,7 @@ def main() -> None:
         precision=flags.precision,
         accumulate_grad_batches=flags.accumulate,
         max_epochs=flags.epochs,
+        logger=flags.logger,
         default_root_dir=flags.out,
     )
     loader = DataLoader(train, batch_size=50, shuffle=True, drop_last=True)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from fitlib.callback import Callback, Checkpoint, FunctionCallback
-from fitlib.callbacks import ModelCheckpoint, ModelSummary, ProgressBar, TQDMProgressBar
+from fitlib.callbacks import ModelCheckpoint, ModelSummary, ProgressBar, TextReport, TQDMProgressBar
 from fitlib.logger import DummyLogger, Logger, Loggers
 from fitlib.loggers import Tracker
 from fitlib.loggers.registry import logger_for
@@ -125,7 +125,8 @@ def _as_callbacks(given: Any, argument: str) -> list[Callback]:
 
 
 def _savers_last(callbacks: list[Callback]) -> list[Callback]:
-    return sorted(callbacks, key=lambda callback: isinstance(callback, Checkpoint))
+    """And just before them the report, which shows what the monitors have found."""
+    return sorted(callbacks, key=lambda c: (isinstance(c, Checkpoint), isinstance(c, TextReport)))
 
 
 def _listed(given: Any) -> list[Any]:

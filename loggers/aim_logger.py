@@ -63,7 +63,7 @@ class AimLogger(Tracker):
         if self._run_name or run.hash != run_id:
             run.name = self._run_name or os.path.basename(self.log_dir)
         if self._artifacts_uri or run.artifacts_uri is None:
-            run.set_artifacts_uri(self._artifacts_uri or f"file://{self.local_dir}/artifacts")
+            run.set_artifacts_uri(self._artifacts_uri or f"file://{self.local_dir}/aim_artifacts")
         if self.clock is not None:
             run["status"] = "running"
         self.native = run

@@ -58,7 +58,7 @@ class CSVLogger(Tracker):
 
     def _start(self, rewind: Rewind | None) -> Writer:
         writer = super()._start(rewind)
-        if writer.trouble is None:
+        if self.native is not None and writer.trouble is None:
             self._rows = len(self.native)
         return writer
 

@@ -23,6 +23,7 @@ from fitlib_strategies import storage
 __all__ = ["EventFiles", "NativeWriter"]
 
 _NAME = "events.out.tfevents."
+_SINGLE = f"{_NAME}0."
 _LARGEST_UPLOAD = 1 << 20
 
 
@@ -56,6 +57,11 @@ class EventFiles:
                 if len(whole) > _LARGEST_UPLOAD:
                     self._path = None
             self._waiting = []
+
+    def replace(self, name: str, summary: Any) -> None:
+        """Keep a summary in a file of its own, for a page that heeds only a tag's first event."""
+        event = Event(wall_time=time.time(), summary=summary)
+        _replace(storage.join(self._folder, _SINGLE + name), _header() + _framed(event))
 
     def begin(self) -> None:
         """Mark the start of a fresh run, as TensorBoard heeds only the marks after the first."""
@@ -101,7 +107,7 @@ class EventFiles:
 
     def _paths(self) -> list[str]:
         names = (name for name in storage.children(self._folder) if name.startswith(_NAME))
-        return [storage.join(self._folder, name) for name in names]
+        return [storage.join(self._folder, name) for name in names if _SINGLE not in name]
 
     def _begin_file(self) -> None:
         name = f"{_NAME}{time.time():.6f}.{os.getpid()}"  # TensorBoard reads in the order of names

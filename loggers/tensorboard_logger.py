@@ -55,9 +55,10 @@ class TensorBoardLogger(Tracker):
 
         values = {name: "None" if value is None else value for name, value in flat(params).items()}
         # Without the first of the three summaries, the page shows every scalar as a metric.
-        self._write(hparams(values, {})[1], 0, time.time())
+        self.native.files.replace("hparams", hparams(values, {})[1])
 
     def write_media(self, media: Media) -> None:
+        from tensorboardX.proto.event_pb2 import Event
         from tensorboardX.proto.summary_pb2 import Summary
         from tensorboardX.summary import histogram_raw, text
 
@@ -78,7 +79,7 @@ class TensorBoardLogger(Tracker):
             )
         else:
             summary = text(media.name, media.encode().decode())
-        self._write(summary, media.step, media.time)
+        self.native.files.write([Event(wall_time=media.time, step=media.step, summary=summary)])
 
     def rewind(self, state: dict[str, Any], until: float) -> None:
         if state["run_id"] == self._folder.id:
@@ -96,10 +97,5 @@ class TensorBoardLogger(Tracker):
         summary = summary_pb2.Summary()
         plugin = summary.value.add(tag="_hparams_/session_end_info").metadata.plugin_data
         plugin.plugin_name, plugin.content = "hparams", data.SerializeToString()
-        self._write(summary, 0, time.time())
+        self.native.files.replace("status", summary)
         self.native.close()
-
-    def _write(self, summary: Any, step: int, when: float) -> None:
-        from tensorboardX.proto.event_pb2 import Event
-
-        self.native.files.write([Event(wall_time=when, step=step, summary=summary)])

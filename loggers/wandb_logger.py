@@ -24,6 +24,7 @@ _SETTINGS = {
     "x_disable_stats": True,
     "x_disable_meta": True,
     "x_disable_machine_info": True,
+    "x_transaction_log_flush_interval": 1.0,  # a kill loses what is not flushed, by default 15 s
 }
 _EXIT_CODES = {"finished": 0, "interrupted": 255}
 

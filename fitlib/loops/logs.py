@@ -12,7 +12,6 @@ from typing import Any
 
 from fitlib import console, seeds
 from fitlib.checkpoint import restore
-from fitlib.logger import Loggers
 from fitlib.recording.transcript import Transcript
 from fitlib.run import Run
 from fitlib.settings import Settings
@@ -26,7 +25,7 @@ _transcripts: dict[Run, Transcript] = {}
 @contextlib.contextmanager
 def listening(run: Run) -> Iterator[None]:
     """For the length of a call, tell the loggers the step and keep what is said."""
-    recorders = [*run.loggers, *([run.loggers] if isinstance(run.loggers, Loggers) else [])]
+    recorders = [*run.loggers, run.loggers]
     for recorder in recorders if run.state.fn != "predict" else ():  # it has no steps
         recorder.clock = functools.partial(_step, run)
     try:

@@ -13,7 +13,7 @@ import numpy as np
 from torch import Tensor
 
 from fitlib.recording.names import encodable
-from fitlib.recording.secrets import HIDDEN, is_secret, scrub
+from fitlib.recording.secrets import HIDDEN, is_secret, known_secrets, scrub
 
 __all__ = ["bounded", "flat", "plain"]
 
@@ -21,8 +21,12 @@ _DEEPEST = 20
 _LONGEST = 1000
 
 
-def plain(value: Any, inside: tuple[int, ...] = ()) -> Any:
+def plain(value: Any) -> Any:
     """Return dicts, lists, numbers and text with no credentials. The rest becomes its `repr`."""
+    return _plain(value, (), known_secrets())
+
+
+def _plain(value: Any, inside: tuple[int, ...], known: list[str]) -> Any:
     if id(value) in inside or len(inside) > _DEEPEST:
         return "..."
     inside += (id(value),)
@@ -33,19 +37,19 @@ def plain(value: Any, inside: tuple[int, ...] = ()) -> Any:
     if isinstance(value, numbers.Real):
         return int(value) if isinstance(value, numbers.Integral) else float(value)
     if isinstance(value, (str, os.PathLike)):
-        return scrub(encodable(os.fsdecode(value)))
+        return scrub(encodable(os.fsdecode(value)), known)
     if isinstance(value, argparse.Namespace):
         value = vars(value)
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, Mapping):
         return {
-            encodable(str(name)): HIDDEN if _hidden(name, each) else plain(each, inside)
+            encodable(str(name)): HIDDEN if _hidden(name, each) else _plain(each, inside, known)
             for name, each in value.items()
         }
     if isinstance(value, Sequence) and not isinstance(value, (bytes, bytearray, range)):
-        return [plain(each, inside) for each in value]
-    return scrub(encodable(repr(value)[:_LONGEST]))
+        return [_plain(each, inside, known) for each in value]
+    return scrub(encodable(repr(value)[:_LONGEST]), known)
 
 
 def _hidden(name: Any, value: Any) -> bool:

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Sequence
 
-__all__ = ["HIDDEN", "is_secret", "scrub", "scrub_command"]
+__all__ = ["HIDDEN", "is_secret", "known_secrets", "scrub", "scrub_command"]
 
 HIDDEN = "***"
 
@@ -27,15 +27,19 @@ def is_secret(name: str) -> bool:
     return bool(_SECRET.search(words)) and not _VOCABULARY.search(words)
 
 
-def scrub(text: str) -> str:
-    """Hide logins in URLs, `password=...` and the like, and the values of secret variables."""
+def known_secrets() -> list[str]:
+    """List the values of environment variables that are named like secrets."""
+    return [value for name, value in os.environ.items() if len(value) >= 8 and is_secret(name)]
+
+
+def scrub(text: str, known: Sequence[str] | None = None) -> str:
+    """Hide logins in URLs, `password=...` and the like, and the `known_secrets`."""
     text = _URL_USER.sub(HIDDEN, text)
     for found in reversed(list(_ASSIGNED.finditer(text))):
         if is_secret(found[1]) or re.search(r"(?i)(^sig|signature)$", found[1]):
             text = text[: found.start(2)] + HIDDEN + text[found.end(2) :]
-    for name in os.environ if len(text) >= 8 else ():
-        if len(value := os.environ.get(name, "")) >= 8 and value in text and is_secret(name):
-            text = text.replace(value, HIDDEN)
+    for secret in known_secrets() if known is None else known:
+        text = text.replace(secret, HIDDEN)
     return text
 
 

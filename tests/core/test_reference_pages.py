@@ -9,6 +9,7 @@ import pytest
 from fitlib import FitModule, Fitter, loggers
 from fitlib.callback import CALLBACK_HOOKS
 from fitlib.callbacks import EarlyStopping, LearningRateMonitor, ModelSummary, TQDMProgressBar
+from fitlib.callbacks.periodic import Periodic
 
 DOCS = pathlib.Path(__file__).parents[2] / "docs"
 
@@ -23,6 +24,7 @@ PAGES = {
     "hooks.md": {name for name in CALLBACK_HOOKS if not re.match("on_(test|predict)", name)},
     "logging.md": arguments(FitModule.log),
     "loggers.md": {name for name in dir(loggers.Loggers) if name.startswith("log_")},
+    "monitors.md": arguments(*Periodic.__subclasses__()),
     "trackers.md": arguments(*loggers.Tracker.__subclasses__()[:6]),
     "callbacks.md": arguments(EarlyStopping, LearningRateMonitor, ModelSummary, TQDMProgressBar),
 }

@@ -1,9 +1,11 @@
+import io
 from pathlib import Path
 
 import numpy as np
 import torch
 from PIL import Image
 from sklearn.neighbors import KNeighborsClassifier
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.examples.digits import printed, real_digits
 
@@ -24,12 +26,15 @@ def updates_of_each_optimizer(samples):
 
 
 def test_a_short_run_accumulates_in_bf16_and_begins_to_draw_the_right_digits(run_example):
-    output = run_example("gan.py", "--epochs", 4)
+    output = run_example("gan.py", "--epochs", 4, "--logger", "tensorboard")
 
     samples = printed("Samples", output)
     assert "bf16-mixed" in output
     assert updates_of_each_optimizer(samples) == [4 * 80 // 2] * 2  # 80 batches in an epoch
     assert share_recognized(samples) > 0.4  # chance is 0.1
+    grids = EventAccumulator(str(Path(samples).parent), {"images": 0}).Reload().Images("samples")
+    assert [grid.step for grid in grids] == [39, 79, 119, 159]
+    assert share_recognized(io.BytesIO(grids[-1].encoded_image_string)) > 0.4
 
 
 def test_two_processes_share_the_work_and_write_one_grid(run_example):

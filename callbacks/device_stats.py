@@ -1,0 +1,59 @@
+"""Watch the memory of the device and of the process."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import sys
+from typing import TYPE_CHECKING
+
+import torch
+
+from fitlib.callbacks.periodic import Periodic
+from fitlib.module import FitModule
+
+if TYPE_CHECKING:
+    from fitlib.fitter import Fitter
+
+__all__ = ["DeviceStatsMonitor"]
+
+
+class DeviceStatsMonitor(Periodic):
+    """Logs `memory/..._gib`, each from the rank where it is largest."""
+
+    def on_window_end(self, fitter: Fitter, module: FitModule) -> None:
+        if self._is_due(fitter):
+            mine = _of_process() | _of_device(fitter.strategy.root_device)
+            ranks = fitter.strategy.group.gather(mine, "the memory in use")
+            most = {name: max(each.get(name, 0) for each in ranks) for name in mine}
+            self._publish(fitter, {f"memory/{name}_gib": n / 2**30 for name, n in most.items()})
+
+
+def _of_device(device: torch.device) -> dict[str, int]:
+    if device.type == "cuda":
+        return {
+            "allocated": torch.cuda.memory_allocated(device),
+            "peak_allocated": torch.cuda.max_memory_allocated(device),
+            "reserved": torch.cuda.memory_reserved(device),
+            "total": torch.cuda.get_device_properties(device).total_memory,
+        }
+    if device.type == "mps":
+        held = torch.mps.driver_allocated_memory()
+        return {"allocated": torch.mps.current_allocated_memory(), "reserved": held}
+    if device.type == "xla":
+        with contextlib.suppress(RuntimeError, KeyError):  # not every back end of XLA tells
+            told = sys.modules["torch_xla.core.xla_model"].get_memory_info(device)
+            return {"allocated": told["bytes_used"], "total": told["bytes_limit"]}
+    return {}
+
+
+def _of_process() -> dict[str, int]:
+    found = {}
+    with contextlib.suppress(OSError), open("/proc/self/statm") as pages:
+        found["host"] = int(pages.read().split()[1]) * mmap.PAGESIZE
+    if sys.platform != "win32":
+        import resource
+
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        found["peak_host"] = peak * (1 if sys.platform == "darwin" else 1024)
+    return found

@@ -1,0 +1,76 @@
+"""Watch gradients and weights. Where they are shards, the strategy puts them together."""
+
+from __future__ import annotations
+
+import fnmatch
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from fitlib.callbacks.periodic import Periodic
+from fitlib.module import FitModule
+from fitlib.optimizers import parameters_of
+from fitlib.settings import check_count
+from fitlib_strategies.advice import did_you_mean
+
+if TYPE_CHECKING:
+    from fitlib.fitter import Fitter
+
+__all__ = ["GradientNormMonitor", "WeightHistograms"]
+
+
+class GradientNormMonitor(Periodic):
+    """Logs the 2-norm of each update's gradient before clipping, as `grad_norm/total`.
+
+    `depth` adds one for each group of parameters whose names agree in that many parts, and -1 for
+    each parameter. With several optimizers, the totals are `total_0`, `total_1` and so on.
+    """
+
+    def __init__(self, depth: int = 0, *, every_n_steps: int | None = None) -> None:
+        super().__init__(every_n_steps)
+        check_count("depth", depth, -1)
+        self.depth = depth
+        self._norms: dict[str, Tensor] = {}
+
+    def on_before_optimizer_step(
+        self, fitter: Fitter, module: FitModule, optimizer: Optimizer
+    ) -> None:
+        if not self._is_due(fitter):
+            return
+        parameters, several = parameters_of(optimizer), len(fitter.optimizers) > 1
+        total = f"total_{fitter.optimizers.index(optimizer)}" if several else "total"
+        groups: dict[str, list[Tensor]] = {}
+        stepped = set(map(id, parameters))
+        for name, parameter in module.named_parameters() if self.depth else ():
+            if id(parameter) in stepped:
+                part = name if self.depth < 0 else ".".join(name.split(".")[: self.depth])
+                groups.setdefault(part, []).append(parameter)
+        for name, group in [*groups.items(), (total, parameters)]:
+            if (norm := fitter.strategy.gradient_norm(group)) is not None:
+                self._norms[f"grad_norm/{name}"] = norm.detach().clone()
+
+    def on_window_end(self, fitter: Fitter, module: FitModule) -> None:
+        norms, self._norms = self._norms, {}
+        self._publish(fitter, {name: float(norm) for name, norm in norms.items()})
+
+
+class WeightHistograms(Periodic):
+    """Logs a histogram `weights/NAME` of each trainable parameter whose name matches `pattern`."""
+
+    def __init__(self, pattern: str = "*", *, every_n_steps: int | None = 500) -> None:
+        super().__init__(every_n_steps)
+        self.pattern = pattern
+
+    def on_train_start(self, fitter: Fitter, module: FitModule) -> None:
+        names = [name for name, _ in module.named_parameters()]
+        if not any(fnmatch.fnmatchcase(name, self.pattern) for name in names):
+            raise ValueError(
+                f'WeightHistograms: pattern="{self.pattern}" matches no parameter.'
+                f'{did_you_mean(self.pattern, names)} Use * for any text, as in "*.weight".'
+            )
+
+    def on_window_end(self, fitter: Fitter, module: FitModule) -> None:
+        for name, parameter in module.named_parameters() if self._is_due(fitter) else ():
+            if parameter.requires_grad and fnmatch.fnmatchcase(name, self.pattern):
+                fitter.loggers.log_histogram(f"weights/{name}", fitter.strategy.whole(parameter))

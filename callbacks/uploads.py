@@ -1,0 +1,19 @@
+"""Hand checkpoints to the loggers that ask for them with `log_model`."""
+
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from fitlib.fitter import Fitter
+
+__all__ = ["offer"]
+
+
+def offer(fitter: Fitter, path: str, log_model: bool | str, *aliases: str) -> None:
+    """Let each logger with that setting take the file, as soon as it has been written."""
+    for logger in fitter.loggers if fitter.is_global_zero else ():
+        if logger.log_model == log_model:
+            take = functools.partial(logger.log_checkpoint, path, aliases, fitter.loggers.step)
+            fitter.strategy.checkpoint_io.then(take)

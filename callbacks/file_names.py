@@ -33,7 +33,11 @@ def folder_depth(template: str) -> int:
 
 
 def fill_template(
-    template: str, values: Mapping[str, float], insert_names: bool, strict: bool = True
+    template: str,
+    values: Mapping[str, float],
+    insert_names: bool,
+    strict: bool = True,
+    equals: str = "=",
 ) -> str:
     """Only a slash in the template's own text makes a folder. One in a metric's name does not."""
     parts = []
@@ -51,5 +55,5 @@ def fill_template(
             shown = str(value)
         else:
             shown = format(int(value) if name in _COUNTERS or spec.endswith("d") else value, spec)
-        parts.append(_UNSAFE.sub("_", f"{name}={shown}" if insert_names else shown))
+        parts.append(_UNSAFE.sub("_", name + equals + shown if insert_names else shown))
     return "".join(parts)

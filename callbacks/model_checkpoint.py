@@ -39,6 +39,9 @@ class ModelCheckpoint(Checkpoint):
     """
 
     CHECKPOINT_NAME_LAST = "last"
+    CHECKPOINT_JOIN_CHAR = "-"
+    CHECKPOINT_EQUALS_CHAR = "="
+    STARTING_VERSION = 1
     FILE_EXTENSION = ".ckpt"
 
     def __init__(
@@ -47,9 +50,10 @@ class ModelCheckpoint(Checkpoint):
         filename: str | None = None,
         monitor: str | None = None,
         verbose: bool = False,
-        save_last: bool | None = None,
+        save_last: bool | str | None = None,
         save_top_k: int = 1,
         *,
+        save_on_exception: bool = False,
         save_weights_only: bool = False,
         mode: str = "min",
         auto_insert_metric_name: bool = True,
@@ -61,6 +65,7 @@ class ModelCheckpoint(Checkpoint):
     ) -> None:
         monitoring.check_mode(mode)
         check_template(filename or "")
+        save_last = True if save_last == "link" else save_last  # a link could fall behind
         check_flag("save_last", save_last)
         check_count("save_top_k", save_top_k, -1)
         check_count("every_n_train_steps", every_n_train_steps or 0, 0)
@@ -75,6 +80,7 @@ class ModelCheckpoint(Checkpoint):
         self.verbose = verbose
         self.save_last = save_last
         self.save_top_k = save_top_k
+        self.save_on_exception = save_on_exception
         self.save_weights_only = save_weights_only
         self.mode = mode
         self.auto_insert_metric_name = auto_insert_metric_name
@@ -161,9 +167,10 @@ class ModelCheckpoint(Checkpoint):
         self, metrics: Mapping[str, Any], filename: str | None = None, ver: int | None = None
     ) -> str:
         """Return the path for some values, which include `epoch` and `step`."""
-        template = filename or self.filename or "{epoch}-{step}"
-        name = fill_template(template, metrics, self.auto_insert_metric_name, strict=False)
-        name += ("" if ver is None else f"-v{ver}") + self.FILE_EXTENSION
+        join, equals = self.CHECKPOINT_JOIN_CHAR, self.CHECKPOINT_EQUALS_CHAR
+        template = filename or self.filename or "{epoch}" + join + "{step}"
+        name = fill_template(template, metrics, self.auto_insert_metric_name, False, equals)
+        name += ("" if ver is None else f"{join}v{ver}") + self.FILE_EXTENSION
         return storage.join(self.dirpath, name) if self.dirpath else name
 
     # When to save
@@ -171,6 +178,10 @@ class ModelCheckpoint(Checkpoint):
     def setup(self, fitter: Fitter, module: FitModule, stage: str) -> None:
         if stage != "fit" or _is_trial(fitter):
             return
+        if "{" in self.CHECKPOINT_NAME_LAST:
+            raise ValueError("CHECKPOINT_NAME_LAST is one fixed name, so it takes no fields.")
+        if self.save_on_exception and fitter.world_size > 1:
+            warn("save_on_exception saves only at a signal here: an error puts ranks out of step.")
         self.dirpath = self.dirpath or storage.absolute(storage.join(fitter.log_dir, "checkpoints"))
         if fitter.global_step == 0:  # a new run, or a resumed one whose state comes next
             self._forget_files()
@@ -241,6 +252,17 @@ class ModelCheckpoint(Checkpoint):
             self._save(fitter, rank=False, force_last=True)
             fitter.strategy.checkpoint_io.teardown()  # a write in the background may yet fail
             say(f"Saved {shorten(self.last_model_path)}.")
+        elif self.save_on_exception and fitter.world_size == 1 and not _is_trial(fitter):
+            self._save_after_error(fitter)
+
+    def _save_after_error(self, fitter: Fitter) -> None:
+        """Write a file that is not ranked, and so is never removed."""
+        trained = fitter.state.fn == "fit" and fitter.global_step > 0
+        if trained and fitter.global_step != self._ranked_at_step:
+            path = self._free_name(_values(fitter), self._in_use(fitter))
+            fitter.save_checkpoint(path, weights_only=self.save_weights_only)
+            self._save(fitter, rank=False)
+            say(f"Saved {shorten(path)}.")
 
     def _epoch_is_due(self, fitter: Fitter) -> bool:
         return bool(self.every_n_epochs) and (fitter.current_epoch + 1) % self.every_n_epochs == 0
@@ -300,13 +322,12 @@ class ModelCheckpoint(Checkpoint):
             and not self.save_on_train_epoch_end
         ):
             return None  # the score is that of earlier weights
-        values = fitter.reduced_metrics()
+        values = _values(fitter)
         score = None
         if self.monitor is not None:
             score = monitoring.read_monitor(fitter, self, self.monitor, values)
             if score is None:
                 return None
-        values |= {"epoch": fitter.current_epoch, "step": fitter.global_step}
         fill_template(self.filename or "", values, False, not fitter.awaits_first_validation)
         if _is_trial(fitter):
             return None
@@ -316,9 +337,7 @@ class ModelCheckpoint(Checkpoint):
         staying = ranked if self.save_top_k == -1 else ranked[: self.save_top_k]
         if "" not in staying:
             return None
-        names = (self.format_checkpoint_name(values, ver=n or None) for n in itertools.count())
-        taken = (self._in_use(fitter) - self._kept.keys()).union(staying)
-        path = next(name for name in names if self._is_free(name, taken))
+        path = self._free_name(values, (self._in_use(fitter) - self._kept.keys()).union(staying))
         self._kept = {old: v for old, v in self._kept.items() if old in staying} | {path: score}
         return path
 
@@ -329,6 +348,11 @@ class ModelCheckpoint(Checkpoint):
 
     def _aliases(self, path: str) -> list[str]:
         return ["best"] if self.monitor and path == self.best_model_path else []
+
+    def _free_name(self, values: Mapping[str, float], taken: set[str]) -> str:
+        versions = itertools.chain([None], itertools.count(self.STARTING_VERSION))
+        names = (self.format_checkpoint_name(values, ver=version) for version in versions)
+        return next(name for name in names if self._is_free(name, taken))
 
     def _is_free(self, path: str, taken: set[str]) -> bool:
         """The folder alone cannot tell, as a file may still be on its way in the background."""
@@ -377,6 +401,11 @@ class ModelCheckpoint(Checkpoint):
         """Ask rank 0, as other machines may not see its disk."""
         answer = self._group.rank == 0 and question()
         return self._group.broadcast(answer, "a look into the checkpoint folder")
+
+
+def _values(fitter: Fitter) -> dict[str, float]:
+    """A monitor or a file's name may use the counters too, unless their names are logged."""
+    return {"epoch": fitter.current_epoch, "step": fitter.global_step} | fitter.reduced_metrics()
 
 
 def _is_trial(fitter: Fitter) -> bool:

@@ -1,6 +1,7 @@
 """TensorBoard, through tensorboardX."""
 
 import time
+from collections.abc import Mapping
 from typing import Any
 
 from fitlib.loggers.tracker import Tracker
@@ -28,11 +29,21 @@ class TensorBoardLogger(Tracker):
         name: str | None = "lightning_logs",
         version: int | str | None = None,
         *,
+        log_graph: bool = False,
+        default_hp_metric: bool = True,
         prefix: str = "",
         log_model: bool | str = False,
     ) -> None:
+        if log_graph:
+            raise ValueError("log_graph=True is not supported: no graph is traced. Leave it out.")
         super().__init__(save_dir, name, version, prefix, log_model)
         self.interval = self.interval if storage.is_local(self.save_dir) else 30.0
+
+    def log_hyperparams(self, params: Any, metrics: Mapping[str, Any] | None = None) -> None:
+        """The HParams page shows every scalar, so `metrics` are logged like any others."""
+        super().log_hyperparams(params)
+        if metrics:
+            self.log_metrics(metrics)
 
     def open(self, run_id: str | None) -> None:
         from fitlib.loggers.event_files import EventFiles, NativeWriter

@@ -197,7 +197,7 @@ def test_a_run_that_ends_before_its_first_score_says_so():
         ({"save_top_k": -2}, "save_top_k=-2"),
         ({"every_n_train_steps": 1.5}, "must be an integer"),
         ({"every_n_epochs": -1}, "0 or more"),
-        ({"save_last": "link"}, "True or False"),
+        ({"save_last": "yes"}, "True or False"),
         ({"train_time_interval": 30}, "no duration"),
         ({"filename": "{epoch"}, "no valid template"),
         ({"filename": "{}"}, "has no name"),

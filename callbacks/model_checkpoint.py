@@ -291,13 +291,13 @@ class ModelCheckpoint(Checkpoint):
         try:
             paths = [] if path is None else [path]
             if paths and self.save_weights_only:
-                fitter.save_checkpoint(paths.pop(), weights_only=True)
+                fitter.save_checkpoint(paths.pop(), weights_only=True, background=True)
             # Of callbacks that share a folder, each brings the others' `last.ckpt` up to date.
             owners = self._neighbours(fitter) if paths else [self]
             if force_last or any(each.save_last or each._keeps_last for each in owners):
                 paths.append(self._claim_last(fitter))
             if paths:
-                fitter.save_checkpoint(list(dict.fromkeys(paths)))
+                fitter.save_checkpoint(list(dict.fromkeys(paths)), background=True)
             self._keeps_last |= force_last
         except BaseException:
             self._kept, self._ranked_at_step, self.last_model_path = before

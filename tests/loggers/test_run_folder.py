@@ -127,7 +127,7 @@ def test_csv_and_tensorboard_write_and_resume_at_a_url(protocol, request, tmp_pa
     assert (readers.run_folder(tmp_path) / "rank_0.log").read_text().count("Starting fit") == 2
 
 
-def test_tensorboard_keeps_values_that_count_other_steps_and_shows_a_changed_run(tmp_path):
+def test_tensorboard_keeps_values_that_count_other_steps(tmp_path):
     class PerBatch(Regression):
         def validation_step(self, batch, batch_idx):
             self.log_dict(
@@ -139,7 +139,8 @@ def test_tensorboard_keeps_values_that_count_other_steps_and_shows_a_changed_run
     folder = fit("tensorboard", module=PerBatch(), epochs=3).log_dir
     [events] = Path(folder).glob("*tfevents.[1-9]*")
     events.write_bytes(events.read_bytes()[:-5])  # as a kill would leave it
-    fit("tensorboard", f"{folder}/checkpoints/step=6.ckpt", PerBatch())
+    [ckpt] = (p for p in Path(folder).glob("checkpoints/*") if torch.load(p)["global_step"] == 6)
+    fit("tensorboard", ckpt, PerBatch())
     scalars = readers.tensorboard(tmp_path).scalars
     assert [step for step, _ in scalars["loss"]] == [*range(8)]
     assert [step for step, _ in scalars["batch"]] == [*range(104, 112)]

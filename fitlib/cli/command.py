@@ -1,0 +1,119 @@
+"""The `fitlib` command. Only `fit`, `validate`, `test` and `predict` need jsonargparse."""
+
+import argparse
+import dataclasses
+import json
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+import fitlib
+from fitlib import cli
+from fitlib.cli import doctor, export, inspection
+from fitlib.cli.mistakes import ConfigError, reporting
+from fitlib.cli.stored import Stored, checkpoint_at, open_stored
+from fitlib_strategies.advice import did_you_mean
+
+__all__ = ["main"]
+
+RUNS = {
+    "fit": "Train from a config, or continue the run in a folder.",
+    "validate": "Run validation_step on all batches.",
+    "test": "Run test_step on all batches.",
+    "predict": "Run predict_step on all batches, and save the results.",
+}
+_TOOLS = {
+    "inspect": "Verify a checkpoint, and show what it holds.",
+    "export": "Write a checkpoint's weights as a safetensors file.",
+    "doctor": "Say which devices, strategies and loggers work here, and why others do not.",
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    first = words[0] if words else "--help"
+    try:
+        with reporting("fitlib"):
+            if first in (*_TOOLS, "-h", "--help", "--version"):
+                options = _parser().parse_args(words or [first])
+                print(options.run(options))
+            elif first in RUNS or first.startswith("-"):
+                if "" not in sys.path:  # as for `python -m`, so that class paths find local files
+                    sys.path.insert(0, "")
+                cli.FitCLI(args=words, parser_kwargs={"prog": "fitlib"})
+            else:
+                raise unknown_command(first, [*RUNS, *_TOOLS])
+    except KeyboardInterrupt:
+        raise SystemExit(128 + signal.SIGINT) from None
+    except BrokenPipeError:  # the reader, such as `head`, has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def unknown_command(word: str, commands: Sequence[str]) -> ConfigError:
+    hint = did_you_mean(word, commands)
+    if word in ("resume", "continue", "train"):
+        hint = " Use `fit CONFIG` to train, and `fit FOLDER` to continue a run."
+    return ConfigError(f'There is no command "{word}".{hint} Choose from: {", ".join(commands)}.')
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("fitlib", epilog="Each command has its own --help.")
+    parser.add_argument("--version", action="version", version=f"fitlib {fitlib.__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    parsers = {
+        name: commands.add_parser(name, help=text, description=text)
+        for name, text in (RUNS | _TOOLS).items()
+    }
+    for name, run in (("inspect", _inspect), ("export", _export), ("doctor", _doctor)):
+        parsers[name].set_defaults(run=run)
+    for each in (parsers["inspect"], parsers["export"]):
+        each.add_argument("checkpoint", help="A file or a URL. A folder stands for its newest.")
+        each.add_argument(
+            "--weights_only",
+            type=str.lower,
+            choices=["true", "false"],
+            default="true",
+            help="false lets the file run code as it is loaded.",
+        )
+    for each in (parsers["inspect"], parsers["doctor"]):
+        each.add_argument("--json", action="store_true", help="Print JSON.")
+    parsers["inspect"].add_argument("--tensors", action="store_true", help="List each tensor.")
+    add = parsers["export"].add_argument
+    add("output", help="The .safetensors file to write.")
+    add("--prefix", default="", help="Keep only this submodule, and drop its name from the keys.")
+    add("--dtype", choices=["float32", "bfloat16", "float16"], help="Convert floating tensors.")
+    add("--overwrite", action="store_true", help="Replace the output if it exists.")
+    return parser
+
+
+def _opened(options: argparse.Namespace) -> Stored:
+    return open_stored(checkpoint_at(options.checkpoint), options.weights_only == "true")
+
+
+def _inspect(options: argparse.Namespace) -> str:
+    facts = inspection.describe(_opened(options))
+    return _as_json(facts) if options.json else inspection.as_text(facts, options.tensors)
+
+
+def _export(options: argparse.Namespace) -> str:
+    export.check_target(options.checkpoint, options.output, options.overwrite)
+    dtype = options.dtype and getattr(torch, options.dtype)
+    return export.export(_opened(options), options.output, options.prefix, dtype)
+
+
+def _doctor(options: argparse.Namespace) -> str:
+    findings = list(doctor.examine())
+    if not options.json:
+        return doctor.as_text(findings)
+    return _as_json(
+        {"versions": doctor.versions(), "findings": [*map(dataclasses.asdict, findings)]}
+    )
+
+
+def _as_json(values: Any) -> str:
+    """JSON has no NaN and no infinity, so they become text."""
+    return json.dumps(json.loads(json.dumps(values), parse_constant=str), indent=2)

@@ -1,0 +1,182 @@
+"""jsonargparse's parser, with fitlib's classes and its way of reading values."""
+
+import functools
+import inspect
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn
+
+import jsonargparse
+from jsonargparse import Namespace
+from jsonargparse.typing import class_from_function
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from fitlib.callback import Callback
+from fitlib.cli import complaints, yaml_values
+from fitlib.fitter import Fitter
+from fitlib.logger import Logger
+from fitlib_strategies import CheckpointIO, Precision, Strategy
+
+__all__ = ["FitArgumentParser", "LightningArgumentParser"]
+
+jsonargparse.set_loader("fitlib", yaml_values.load_value, (yaml_values.TextError,))
+jsonargparse.set_dumper("fitlib", yaml_values.dump)
+# Otherwise a class path with a mistake would reach an argument without annotation as a dict.
+jsonargparse.set_parsing_settings(instantiate_subclass_spec_in_any=True)
+
+
+def _fitter_parts(
+    strategy: Strategy | str = "auto",
+    devices: int | list[int] | str = "auto",
+    plugins: Precision | CheckpointIO | list[Precision | CheckpointIO] | None = None,
+    logger: bool | Logger | list[Logger | str] | str | None = None,
+    callbacks: Callback | list[Callback] | None = None,
+) -> None:
+    """Arguments of the Fitter, with the types that a config can hold, in the order to try them."""
+
+
+class _Witness:
+    error: Exception | None = None
+
+    def __call__(self, kind: Any, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return kind(*args, **kwargs)
+        except Exception as error:
+            self.error = error
+            raise
+
+
+class FitArgumentParser(jsonargparse.ArgumentParser):
+    """What `FitCLI.add_arguments_to_parser` gets. It raises `ArgumentError`, and never exits."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        defaults = {"parser_mode": "fitlib", "env_prefix": "FITLIB", "allow_abbrev": False}
+        super().__init__(*args, **{**defaults, **kwargs, "exit_on_error": False})
+        #: The class or base class of each key that stands for an object.
+        self.sections: dict[str, Any] = {}
+        #: Those of them for which the config chooses the class.
+        self.choices: set[str] = set()
+        self.callback_keys: list[str] = []
+        #: The keys of the optimizers and schedulers, and whether each is linked to an argument.
+        self.described: dict[type, dict[str, bool]] = {Optimizer: {}, LRScheduler: {}}
+
+    def add_class(
+        self,
+        kind: Callable[..., Any],
+        nested_key: str,
+        subclass_mode: bool = False,
+        required: bool = True,
+    ) -> list[str]:
+        """Add the arguments of a module, data module or callback, or of a function that makes one.
+
+        With `subclass_mode`, the config chooses a subclass by its class path.
+        """
+        made: Any = kind if isinstance(kind, type) else class_from_function(kind)
+        self.sections[nested_key] = made
+        if issubclass(made, Callback):
+            self.callback_keys.append(nested_key)
+        if subclass_mode:
+            self.choices.add(nested_key)
+            self.add_subclass_arguments(made, nested_key, required=required, fail_untyped=False)
+            return [nested_key]
+        return [*self.add_class_arguments(made, nested_key, fail_untyped=False, sub_configs=True)]
+
+    def add_lightning_class_args(
+        self,
+        lightning_class: Callable[..., Any],
+        nested_key: str,
+        subclass_mode: bool = False,
+        required: bool = True,
+    ) -> list[str]:
+        """Another name for `add_class`."""
+        return self.add_class(lightning_class, nested_key, subclass_mode, required)
+
+    def add_fitter(self, kind: Callable[..., Fitter], nested_key: str) -> None:
+        """Add the Fitter's arguments. The objects among them are built, but the Fitter is not."""
+        made: Any = kind if isinstance(kind, type) else class_from_function(kind)
+        self.sections[nested_key] = made
+        parts, own = (inspect.signature(each).parameters for each in (_fitter_parts, kind))
+        self.add_class_arguments(
+            made, nested_key, skip={*parts}, instantiate=False, fail_untyped=False
+        )
+        passes_on = any(each.kind is each.VAR_KEYWORD for each in own.values())
+        lacking: set[Any] = set() if passes_on else parts.keys() - own.keys()
+        self.add_function_arguments(
+            _fitter_parts, nested_key, as_group=False, skip=lacking, fail_untyped=False
+        )
+        given = {name: own[name].default for name in parts.keys() & own.keys()}
+        self.set_defaults(
+            {f"{nested_key}.{k}": v for k, v in given.items() if v is not inspect.Parameter.empty}
+        )
+
+    def add_optimizer_args(
+        self,
+        optimizer_class: type[Optimizer] | tuple[type[Optimizer], ...] = (Optimizer,),
+        nested_key: str = "optimizer",
+        link_to: str = "AUTOMATIC",
+    ) -> None:
+        """Add the arguments of one optimizer class, or a choice among a tuple's subclasses.
+
+        It replaces `configure_optimizers`, unless `link_to` names an argument that is to get its
+        description, for `instantiate_class`.
+        """
+        self._add_described(Optimizer, optimizer_class, nested_key, link_to, "params")
+
+    def add_lr_scheduler_args(
+        self,
+        lr_scheduler_class: type[LRScheduler] | tuple[type[LRScheduler], ...] = (LRScheduler,),
+        nested_key: str = "lr_scheduler",
+        link_to: str = "AUTOMATIC",
+    ) -> None:
+        """As `add_optimizer_args`, for a scheduler."""
+        self._add_described(LRScheduler, lr_scheduler_class, nested_key, link_to, "optimizer")
+
+    def description_of(self, key: str, config: Namespace) -> dict[str, Any] | None:
+        """Return the optimizer or scheduler under a key as `instantiate_class` takes it."""
+        return _described(self.sections[key], config.get(key))
+
+    def build(self, config: Namespace) -> Namespace:
+        """As `instantiate`, but raise a constructor's own error, which that buries in its own."""
+        witness = _Witness()
+        try:
+            built: Namespace = self.instantiate(config, instantiators=[(witness, object, True)])
+            return built
+        except Exception:
+            if witness.error is None:
+                raise
+        raise witness.error
+
+    def parse_args(self, args: Any = None, *more: Any, **options: Any) -> Any:
+        # For `--model.part.name null`, jsonargparse hands the `str` of None to the model's parser.
+        if "namespace" in options and isinstance(args, list) and len(args) == 1:
+            args = [re.sub(r"^([^=]+)=None$", r"\1=null", args[0])]
+        return super().parse_args(args, *more, **options)
+
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        known = [name[2:] for action in self._actions for name in action.option_strings]
+        super().error(complaints.unknown_key(message, known), ex)
+
+    def _add_described(self, base: type, kinds: Any, key: str, link_to: str, first: str) -> None:
+        self.sections[key] = kinds
+        options: dict[str, Any] = {"instantiate": False, "fail_untyped": False, "skip": {first}}
+        if isinstance(kinds, tuple):
+            self.choices.add(key)
+            self.add_subclass_arguments(kinds, key, **options)
+        else:
+            self.add_class_arguments(kinds, key, sub_configs=True, **options)
+        self.described[base][key] = link_to != "AUTOMATIC"
+        if link_to != "AUTOMATIC":
+            self.link_arguments(key, link_to, functools.partial(_described, kinds))
+
+
+def _described(kinds: Any, values: Namespace | Mapping[str, Any] | None) -> dict[str, Any] | None:
+    if values is None:
+        return None
+    plain = values.as_dict() if isinstance(values, Namespace) else dict(values)
+    if isinstance(kinds, tuple):
+        return plain
+    return {"class_path": f"{kinds.__module__}.{kinds.__qualname__}", "init_args": plain}
+
+
+LightningArgumentParser = FitArgumentParser

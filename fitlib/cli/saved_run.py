@@ -1,0 +1,102 @@
+"""Continue or evaluate a run from its folder."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from fitlib.callbacks import ModelCheckpoint
+from fitlib.cli.mistakes import ConfigError
+from fitlib.cli.saving import Origin
+from fitlib.cli.stored import newest_first, open_stored
+from fitlib.console import say, shorten
+from fitlib.fitter import Fitter
+from fitlib.loggers import Tracker
+from fitlib.loggers.run_folder import read_text
+from fitlib_strategies import CheckpointError, storage
+
+__all__ = ["SavedRun"]
+
+
+class SavedRun:
+    """The folder may have been moved or renamed, and newer runs may lie beside it."""
+
+    def __init__(self, folder: str) -> None:
+        self.folder = storage.absolute(folder)
+        self.origin = Origin.of(self.folder) or Origin()
+        self.config = storage.join(self.folder, self.origin.config)
+        if not storage.exists(self.config):
+            names = [storage.join(self.folder, name) for name in storage.children(self.folder)]
+            runs = [
+                shorten(name) for name in names if os.path.basename(name).startswith("version_")
+            ]
+            hint = f" Name one run, such as {runs[-1]}." if runs else ""
+            raise ConfigError(f"{folder}: It has no {self.origin.config}, so it is no run.{hint}")
+
+    def advice(self) -> str:
+        """Say how to go on if the config needs the classes of the script that saved it."""
+        script = self.origin.script
+        if not script.endswith(".py") or script.endswith(os.path.join("fitlib", "__main__.py")):
+            return ""
+        return f"\nThis run was started by {script}. Give its folder to that script."
+
+    @contextlib.contextmanager
+    def in_its_directory(self) -> Iterator[None]:
+        """Let relative paths mean what they did, unless the project may have moved with the run."""
+        then = self.origin.working_directory
+        if self.folder != self.origin.folder or then == os.getcwd() or not os.path.isdir(then):
+            yield
+            return
+        say(f"Working in {then}, as this run did.")
+        with contextlib.chdir(then):
+            yield
+
+    def attach(self, fitter: Fitter, training: bool) -> None:
+        """Point the Fitter at this run's checkpoints, and for training its logs too."""
+        for saver in _savers(fitter):
+            then = self.origin.folder
+            if saver.dirpath is None:
+                saver.dirpath = storage.join(self.folder, "checkpoints")
+            elif then and storage.is_inside(storage.join(saver.dirpath, "x"), then):
+                saver.dirpath = self.folder + saver.dirpath.removeprefix(then)
+        if training and isinstance(fitter.logger, Tracker):
+            fitter.logger.continue_in(self.folder)
+        elif training and not (fitter.logger and fitter.logger.log_dir):
+            fitter.default_root_dir = self.folder
+
+    def checkpoint(self, fitter: Fitter, training: bool) -> str:
+        """Return the `ckpt_path` to use if the user gives none."""
+        savers = _savers(fitter)
+        monitored = None if training else next((each for each in savers if each.monitor), None)
+        files = [
+            path
+            for saver in savers
+            for path in storage.files_below(str(saver.dirpath), saver.folder_depth)
+            if path.endswith(saver.FILE_EXTENSION)
+        ]
+        run_id = read_text(storage.join(self.folder, ".run_id"))
+        if run_id and not all(storage.is_inside(path, self.folder) for path in files):
+            # Other runs may share the `dirpath`, so its newest file need not be this run's.
+            for path in newest_first(files):
+                if (callbacks := _callbacks_if_of_run(path, run_id)) is not None:
+                    state = callbacks.get(monitored.state_key, {}) if monitored else {}
+                    return str(state.get("best_model_path") or path)
+        elif files or len(savers) < len(fitter.checkpoint_callbacks):
+            return "best" if monitored else "last"
+        raise ConfigError(
+            f"{shorten(self.folder)}: This run has no checkpoint. To start it anew, use "
+            f"fit --config {shorten(self.config)}"
+        )
+
+
+def _callbacks_if_of_run(path: str, run_id: str) -> dict[str, Any] | None:
+    with contextlib.suppress(CheckpointError):
+        checkpoint = open_stored(path).contents
+        loggers = checkpoint.get("fitlib", {}).get("loggers", ())
+        if any(state.get("run_id") == run_id for _, state in loggers):
+            return dict(checkpoint["callbacks"])
+    return None
+
+
+def _savers(fitter: Fitter) -> list[ModelCheckpoint]:
+    return [each for each in fitter.checkpoint_callbacks if isinstance(each, ModelCheckpoint)]

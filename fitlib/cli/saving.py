@@ -1,0 +1,143 @@
+"""Save the resolved config with a run."""
+
+import itertools
+import json
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from jsonargparse import ArgumentParser, Namespace
+
+from fitlib.callback import Callback
+from fitlib.cli import yaml_values
+from fitlib.fitter import Fitter
+from fitlib.loggers.run_folder import read_text, write_text
+from fitlib.module import FitModule
+from fitlib.recording.secrets import HIDDEN, is_secret, scrub
+from fitlib_strategies import storage
+from fitlib_strategies.cluster import precompiling
+
+__all__ = ["SaveConfigCallback"]
+
+_ORIGIN_FILE = ".origin.json"
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What continuing a run needs beside its config: where and by what it was last started."""
+
+    config: str = "config.yaml"
+    folder: str = ""
+    working_directory: str = ""
+    script: str = ""
+
+    @classmethod
+    def of(cls, folder: str) -> "Origin | None":
+        try:
+            return cls(**json.loads(read_text(storage.join(folder, _ORIGIN_FILE)) or ""))
+        except (ValueError, TypeError):
+            return None
+
+
+class SaveConfigCallback(Callback):
+    """Writes the config into `fitter.log_dir`, on rank 0, before the first step.
+
+    No file is lost. A `fit` moves the run's earlier config to `config.1.yaml`, or with `overwrite`
+    drops it. Any other config that finds the name taken is saved as `config.test.yaml` or the like.
+    """
+
+    def __init__(
+        self,
+        parser: ArgumentParser,
+        config: Namespace,
+        config_filename: str = "config.yaml",
+        overwrite: bool = False,
+        *,
+        save_to_log_dir: bool = True,
+    ) -> None:
+        if not save_to_log_dir and type(self).save_config is SaveConfigCallback.save_config:
+            raise ValueError("save_to_log_dir=False saves nothing, unless save_config is defined.")
+        self.parser, self.config, self.config_filename = parser, config, config_filename
+        self.overwrite, self.save_to_log_dir = overwrite, save_to_log_dir
+        self.already_saved = False
+
+    def setup(self, fitter: Fitter, module: FitModule, stage: str) -> None:
+        if self.already_saved or not fitter.is_global_zero or fitter.fast_dev_run or precompiling():
+            return
+        if self.save_to_log_dir:
+            with storage.explained(f"Cannot save the config in {fitter.log_dir}"):
+                self._write(storage.absolute(fitter.log_dir), stage)
+        self.save_config(fitter, module, stage)
+        self.already_saved = True
+
+    def save_config(self, fitter: Fitter, module: FitModule, stage: str) -> None:
+        """Override it to send `self.config` elsewhere too. It is called once, on rank 0."""
+
+    def _write(self, folder: str, stage: str) -> None:
+        values = _for_saving(resolved_values(self.parser, self.config))
+        is_json = self.config_filename.endswith(".json")
+        text = json.dumps(values, indent=2) + "\n" if is_json else yaml_values.dump(values)
+        origin, (stem, extension) = Origin.of(folder), os.path.splitext(self.config_filename)
+
+        def names(stem: str) -> Iterator[str]:
+            return (f"{stem}{f'.{n}' if n else ''}{extension}" for n in itertools.count())
+
+        def holds_other(name: str) -> bool:
+            if not storage.exists(path := storage.join(folder, name)):
+                return False
+            with storage.reading(path) as file:
+                return file.read() != text.encode()
+
+        if origin is not None and stage == "fit":
+            name = origin.config
+            if holds_other(name) and not self.overwrite:
+                earlier = itertools.islice(names(os.path.splitext(name)[0]), 1, None)
+                paths = (storage.join(folder, each) for each in earlier)
+                storage.copy(
+                    storage.join(folder, name), next(p for p in paths if not storage.exists(p))
+                )
+        elif self.overwrite and origin is None:
+            name = self.config_filename
+        else:  # with no logger, the folder may be the one that holds the user's own config
+            choices = itertools.chain([self.config_filename], names(f"{stem}.{stage}"))
+            name = next(each for each in choices if not holds_other(each))
+        write_text(storage.join(folder, name), text)
+        if stage == "fit":
+            origin = Origin(name, folder, os.getcwd(), sys.argv[0])
+            write_text(storage.join(folder, _ORIGIN_FILE), json.dumps(asdict(origin)))
+
+
+def resolved_values(parser: ArgumentParser, config: Namespace) -> dict[str, Any]:
+    """Return the config as plain values, with every default written out."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r"(?s).*Unable to serialize")
+        text = parser.dump(config, "fitlib", skip_unset=False, skip_validation=True)
+    return dict(yaml_values.load(text)[0])
+
+
+def is_hidden(name: object, value: object) -> bool:
+    """Whether this value of a saved config has lost a credential."""
+    if not (isinstance(value, str) and HIDDEN in value):
+        return False
+    restored = value.replace(HIDDEN, "x")
+    return bool(_for_saving(restored, name) != restored)
+
+
+def _for_saving(value: Any, name: object = "") -> Any:
+    """Hide credentials, and leave out the defaults that are objects, which then apply again."""
+    if isinstance(value, dict):
+        return {key: _for_saving(item, key) for key, item in value.items() if not _is_object(item)}
+    if isinstance(value, list):
+        return [_for_saving(item, name) for item in value]
+    if isinstance(value, str) and value:
+        return HIDDEN if is_secret(str(name)) else scrub(value)
+    return value
+
+
+def _is_object(value: Any) -> bool:
+    if isinstance(value, list):
+        return any(map(_is_object, value))
+    return isinstance(value, str) and value.startswith("Unable to serialize instance")

@@ -1,0 +1,95 @@
+"""Open and verify a checkpoint of any kind, or a file of weights, without a module."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from fitlib.checkpoint.finding import written_at
+from fitlib.checkpoint.opening import open_file
+from fitlib.console import shorten
+from fitlib_strategies import DamagedCheckpointError, TorchCheckpointIO, storage
+from fitlib_strategies.advice import require
+from fitlib_strategies.sharded.shard import StoredTensor
+
+__all__ = ["Stored", "checkpoint_at", "is_folder", "newest_first", "open_stored", "whole"]
+
+
+@dataclass
+class Stored:
+    #: The checkpoint itself, and then its shards.
+    files: list[str]
+    #: A file of weights alone is here as if it were a checkpoint's `state_dict`.
+    contents: dict[str, Any]
+
+    @property
+    def tensors(self) -> dict[str, Tensor | StoredTensor]:
+        state = self.contents["state_dict"]
+        return {k: v for k, v in state.items() if isinstance(v, (Tensor, StoredTensor))}
+
+
+class _Listing(TorchCheckpointIO):
+    def __init__(self) -> None:
+        super().__init__(mapped=True)
+        self.opened: list[str] = []
+
+    def load_checkpoint(self, path: str, weights_only: bool = True) -> dict[str, Any]:
+        self.opened.append(path)
+        return super().load_checkpoint(path, weights_only)
+
+
+def open_stored(path: str, weights_only: bool = True) -> Stored:
+    """Raise unless all of its files are whole. Tensors stay on disk until they are used."""
+    io, path = _Listing(), storage.absolute(path)
+    if path.partition("?")[0].endswith(".safetensors"):
+        return Stored([path], {"state_dict": _safetensors(path)})
+    contents = open_file(io, path, weights_only, lazy=True)
+    if not isinstance(contents.get("state_dict"), Mapping):
+        if not any(isinstance(value, Tensor) for value in contents.values()):
+            raise DamagedCheckpointError(
+                f'Cannot load {path}: it has no "state_dict" and no tensors, but the keys '
+                f"{', '.join(map(repr, list(contents)[:8]))}."
+            )
+        contents = {"state_dict": contents}
+    return Stored(io.opened, contents)
+
+
+def whole(tensor: Tensor | StoredTensor) -> Tensor:
+    if isinstance(tensor, StoredTensor):
+        return tensor.whole()
+    return tensor.detach().dequantize() if tensor.is_quantized else tensor.detach().to_dense()
+
+
+def checkpoint_at(path: str) -> str:
+    """Return a file as it is, and for a folder the newest checkpoint in it or its `checkpoints`."""
+    if not is_folder(path):
+        return path
+    if path.rstrip("/").endswith(".shards"):
+        return path.rstrip("/").removesuffix(".shards")
+    for folder in (path, storage.join(path, "checkpoints")):
+        if found := [each for each in storage.files_below(folder) if each.endswith(".ckpt")]:
+            return newest_first(found)[0]
+    raise FileNotFoundError(f"There is no .ckpt file in {shorten(path)} or in its checkpoints.")
+
+
+def is_folder(path: str) -> bool:
+    if path.startswith(("http://", "https://")):
+        return False
+    with storage.explained(f"Cannot read {path}"):
+        found, name = storage.filesystem(path)
+        return bool(found.isdir(name))
+
+
+def newest_first(paths: Iterable[str]) -> list[str]:
+    def time(path: str) -> float:
+        return written_at(path) or storage.files_below(storage.parent(path))[path]
+
+    return sorted(paths, key=time, reverse=True)
+
+
+def _safetensors(path: str) -> dict[str, Tensor]:
+    safetensors = require("safetensors.torch", "safetensors")
+    with storage.explained(f"Cannot load {path}"), storage.reading(path) as file:
+        return dict(safetensors.load_file(os.fspath(file.name)))

@@ -1,0 +1,108 @@
+"""A mistake names its file, line and key, with no traceback."""
+
+from pathlib import Path
+
+import pytest
+
+DATA = "parts.Data\n"
+CALLBACK = "fitter.callbacks[1]"
+#: What is replaced, by what, and how the message goes on after the file's name.
+IN_A_FILE = [
+    ("max_epochs", "max_epoch", ':2: fitter.max_epoch: There is no such argument. Did you mean "m'),
+    ("epochs: 2", "epochs: 2.5", ":2: fitter.max_epochs: It takes an integer or null, but got 2.5"),
+    ("epochs: 2", "epochs: -5", ":2: fitter.max_epochs: max_epochs=-5 must be -1 or more."),
+    ("accelerator: cpu", "strategy: dpp", ':3: fitter.strategy: strategy="dpp" is unknown. Did'),
+    ("patience: 50", "patience: x", f":13: {CALLBACK}.init_args.patience: It takes an integer"),
+    ("patience", "patiense", f":13: {CALLBACK}.init_args.patiense: There is no such argument. Did"),
+    ("patience: 50", "mode: mini", f':13: {CALLBACK}.init_args.mode: mode="mini" is unknown.'),
+    ("        monitor: val_loss\n", "", f":11: {CALLBACK}.init_args: It needs a value for monitor"),
+    (
+        "EarlyStopping",
+        "EarlyStop",
+        f":10: {CALLBACK}.class_path: fitlib.callbacks has no EarlyStop.",
+    ),
+    ("model:", "modle:", ':14: modle: There is no such argument. Did you mean "model"?'),
+    ("tests.cli.parts.Net", "nope.Net", ":15: model.class_path: There is no module nope."),
+    ("parts.Net", "parts.Data", ":15: model.class_path: tests.cli.parts.Data is no FitModule."),
+    ("1e-2", "0,01", ':17: model.init_args.lr: It takes a number, but got "0,01".'),
+    ("lr: 1e-2", "note: no", ":17: model.init_args.note: It takes text or null, but got false. If"),
+    (DATA, f"{DATA}  count: 4\n", ":21: data.count: It cannot stand beside class_path."),
+    (DATA, f"{DATA}  init_args: {{count: -40}}\n", ":21: data.init_args.count: Cannot make -40"),
+    (DATA, f"{DATA}ckpt_path: lost.ckpt\n", ":21: ckpt_path: There is no checkpoint at"),
+    (
+        DATA,
+        f"{DATA}devices: 1\n",
+        ':21: devices: There is no such argument. Did you mean "fitter.d',
+    ),
+    (DATA, f"{DATA}trainer: {{}}\n", ":21: trainer: It is another name for fitter."),
+    (DATA, f"{DATA}lr_scheduler: ConstantLR\n", ":21: lr_scheduler: lr_scheduler needs an optim"),
+    (DATA, f"{DATA}config: config.yaml\n", ":21: config: Configs build on others past the limit"),
+    (DATA, f"{DATA}5: 6\n", ":21: 5: There is no such argument."),
+]
+
+
+@pytest.mark.parametrize(("old", "new", "message"), IN_A_FILE)
+def test_a_mistake_in_a_file(fitlib, config, old, new, message):
+    config.write_text(config.read_text().replace(old, new, 1))
+    error = fitlib.exits("fit config.yaml", 2)
+    assert error.startswith(f"config.yaml{message}"), error
+    assert "\n" not in error
+
+
+ASSEMBLED = "fit --model tests.cli.parts.Assembled"
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (
+            "fit config.yaml --model.lrr 3",
+            "command line: model.lrr: There is no such argument. Did",
+        ),
+        ("fit config.yaml --model.lr x", 'command line: model.lr: It takes a number, but got "x"'),
+        ("fit config.yaml --trainer.max_epochs x", "command line: trainer.max_epochs: It takes"),
+        ("fit config.yaml --fitter.max_epochs", "command line: argument --fitter.max_epochs: exp"),
+        (f"{ASSEMBLED} --model.activation Tanh", "command line: model: It needs a value for width"),
+        ("fit", "There is no model."),
+        ("fit lost.yaml", "lost.yaml: There is no such config or run folder."),
+        ("fit list.yaml", "list.yaml: A config has keys such as"),
+        ("fit --config .", ".: Cannot read the config: Is a directory."),
+        ("fti", 'There is no command "fti". Did you mean "fit"?'),
+        ("--model.lr 3 fit", "A command must come first."),
+    ],
+)
+def test_a_mistake_on_the_command_line(fitlib, config, line, message):
+    Path("list.yaml").write_text("- 1\n")
+    assert fitlib.exits(line, 2).startswith(message)
+
+
+def test_the_file_that_has_the_mistake_is_named_among_several(fitlib, config):
+    Path("parts").mkdir()
+    Path("parts/more.yaml").write_text("model: model.json\n")
+    Path("parts/model.json").write_text('{"init_args":\n  {"lr": "fast"}}')
+    error = fitlib.exits("fit config.yaml -c parts/more.yaml", 2)
+    assert error.startswith("parts/model.json:2: model.init_args.lr: It takes a number")
+
+
+@pytest.mark.filterwarnings("ignore:EarlyStopping", "ignore:The config's optimizer")
+def test_a_mistake_that_shows_only_in_training(fitlib, config):
+    error = fitlib.exits("fit config.yaml --optimizer Adam --optimizer.lr -1e-3", 2)
+    assert error.startswith("command line: optimizer.lr: Invalid learning rate: -0.001")
+    config.write_text(config.read_text().replace("    monitor: val_loss", "    monitor: val_los"))
+    assert fitlib.exits("fit config.yaml", 2).startswith(
+        f"config.yaml:12: {CALLBACK}.init_args.mon"
+    )
+
+
+def test_a_bug_in_the_users_code_keeps_its_traceback(fitlib):
+    with pytest.raises(ValueError, match="a bug") as caught:
+        fitlib(
+            "fit --model tests.cli.parts.Buggy --data tests.cli.parts.Data --fitter.max_epochs 1"
+        )
+    assert caught.traceback[-1].name == "training_step"
+
+
+def test_a_variable_shows_the_traceback_of_a_mistake(fitlib, monkeypatch):
+    monkeypatch.setenv("FITLIB_TRACEBACK", "1")
+    with pytest.raises(ValueError, match="There is no model"):
+        fitlib("fit")

@@ -6,7 +6,7 @@ import torch
 
 from fitlib import migration
 from fitlib.hparams import AttributeDict
-from fitlib.utilities import exceptions, types
+from fitlib.utilities import exceptions, model_summary, types
 from fitlib.utilities.grads import grad_norm
 from fitlib.utilities.rank_zero import (
     rank_zero_debug,
@@ -21,6 +21,7 @@ __all__ = [
     "AttributeDict",
     "exceptions",
     "grad_norm",
+    "model_summary",
     "move_data_to_device",
     "rank_zero_debug",
     "rank_zero_deprecation",

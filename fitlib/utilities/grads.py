@@ -2,6 +2,9 @@
 
 import torch
 from torch import Tensor, nn
+from torch.linalg import vector_norm
+
+from fitlib.module import FitModule
 
 __all__ = ["grad_norm"]
 
@@ -11,20 +14,23 @@ def grad_norm(
 ) -> dict[str, Tensor]:
     """Return the norm of each parameter's gradient and of all together, for `self.log_dict`.
 
-    Call it in `on_before_optimizer_step`. The values stay on the device.
+    Call it in `on_before_optimizer_step`, on every rank. The values stay on the device.
     """
     order = float(norm_type)
     if not order > 0:
         raise ValueError(f'norm_type={norm_type!r} must be a number above 0, or "inf".')
+    run = module._run if isinstance(module, FitModule) else None
     stem, norms = f"grad_{order}_norm", {}
     for name, parameter in module.named_parameters():
         if (gradient := parameter.grad) is not None:
+            if run is not None:  # it may be sharded
+                gradient = run.strategy.whole(gradient)
+            elif hasattr(gradient, "full_tensor"):
+                gradient = gradient.full_tensor()
             gradient = gradient.coalesce().values() if gradient.is_sparse else gradient
-            norm = torch.linalg.vector_norm(gradient.detach(), order)
-            whole = norm.full_tensor() if hasattr(norm, "full_tensor") else norm  # under FSDP
-            norms[stem + group_separator + name] = whole
+            norms[stem + group_separator + name] = vector_norm(gradient.detach(), order)
     if norms:
         device = next(iter(norms.values())).device
         together = torch.stack([norm.to(device) for norm in norms.values()])
-        norms[f"{stem}_total"] = torch.linalg.vector_norm(together, order)
+        norms[f"{stem}_total"] = vector_norm(together, order)
     return norms

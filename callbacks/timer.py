@@ -1,0 +1,94 @@
+"""Measure how long each stage takes, and stop training after a time."""
+
+from __future__ import annotations
+
+import time
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+from fitlib import settings
+from fitlib.callback import Callback
+from fitlib.console import say
+from fitlib.module import FitModule
+from fitlib_strategies.advice import unknown_choice
+
+if TYPE_CHECKING:
+    from fitlib.fitter import Fitter
+
+__all__ = ["Timer"]
+
+_STAGES = ("train", "validate", "test")
+
+
+class Timer(Callback):
+    """Stops at the first `"step"` or `"epoch"` that ends after `duration`, if one is given.
+
+    The time of training includes its validation, and counts on after a resume.
+    """
+
+    def __init__(
+        self,
+        duration: str | timedelta | dict[str, int] | None = None,
+        interval: str = "step",
+        verbose: bool = True,
+    ) -> None:
+        if interval not in ("step", "epoch"):
+            raise unknown_choice("interval", interval, ["step", "epoch"])
+        self.duration = None if duration is None else settings.duration("duration", duration)
+        self.interval = interval
+        self.verbose = verbose
+        self._started: dict[str, float] = {}
+        self._ended: dict[str, float] = {}
+        self._before_resume = 0.0
+
+    def start_time(self, stage: str = "train") -> float | None:
+        """Return when the stage last began, by `time.monotonic`."""
+        if stage not in _STAGES:
+            raise unknown_choice("stage", stage, _STAGES)
+        return self._started.get(stage)
+
+    def end_time(self, stage: str = "train") -> float | None:
+        return None if self.start_time(stage) is None else self._ended.get(stage)
+
+    def time_elapsed(self, stage: str = "train") -> float:
+        start, earlier = self.start_time(stage), self._before_resume if stage == "train" else 0.0
+        return (
+            earlier if start is None else earlier + self._ended.get(stage, time.monotonic()) - start
+        )
+
+    def time_remaining(self, stage: str = "train") -> float | None:
+        if self.duration is None:
+            return None
+        return self.duration.total_seconds() - self.time_elapsed(stage)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"time_elapsed": {stage: self.time_elapsed(stage) for stage in _STAGES}}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._before_resume = state_dict["time_elapsed"]["train"]
+
+    def on_train_start(self, fitter: Fitter, module: FitModule) -> None:
+        stage = str(fitter.state.stage)
+        self._started[stage] = time.monotonic()
+        self._ended.pop(stage, None)
+        if fitter.training:
+            self._stop_if_late(fitter)
+
+    def on_train_end(self, fitter: Fitter, module: FitModule) -> None:
+        self._ended[str(fitter.state.stage)] = time.monotonic()
+
+    on_validation_start = on_test_start = on_train_start
+    on_validation_end = on_test_end = on_train_end
+
+    def on_window_end(self, fitter: Fitter, module: FitModule) -> None:
+        if self.interval == "step":
+            self._stop_if_late(fitter)
+
+    def on_train_epoch_end(self, fitter: Fitter, module: FitModule) -> None:
+        self._stop_if_late(fitter)
+
+    def _stop_if_late(self, fitter: Fitter) -> None:
+        if (left := self.time_remaining()) is not None and left <= 0 and not fitter.should_stop:
+            fitter.should_stop = True
+            if self.verbose:
+                say(f"Timer: {self.duration} has passed.")

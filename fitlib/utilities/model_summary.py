@@ -1,0 +1,110 @@
+"""A table of a module's layers."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parameter import is_lazy
+
+from fitlib import seeds
+from fitlib.console import table
+from fitlib.module import FitModule
+from fitlib.settings import check_count
+from fitlib_strategies import Strategy
+from fitlib_strategies.nested import tensors_in
+
+__all__ = ["ModelSummary", "summarize"]
+
+
+class ModelSummary:
+    """Print it to see the layers down to `max_depth`, or with -1 all of them.
+
+    With an `example_input_array` on the module, it has each layer's input and output sizes.
+    """
+
+    def __init__(self, model: FitModule, max_depth: int = 1) -> None:
+        check_count("max_depth", max_depth, -1)
+        layers = {
+            name: layer
+            for name, layer in model.named_modules()
+            if name and (max_depth == -1 or name.count(".") < max_depth)
+        }
+        strategy = _strategy_of(model)
+        sizes = _trace_sizes(strategy, model, layers)
+        #: The heading, and a row for each layer.
+        self.rows = [["Name", "Type", "Params", "Mode", *(["In", "Out"] if sizes else [])]]
+        for name, layer in layers.items():
+            mode, count = "train" if layer.training else "eval", _count(layer.parameters())
+            shapes = sizes.get(name, ["?", "?"]) if sizes else []
+            self.rows.append([name, type(layer).__name__, f"{count:,}", mode, *shapes])
+        built = [parameter for parameter in model.parameters() if not is_lazy(parameter)]
+        self.total_parameters = _count(built)
+        self.trainable_parameters = _count(p for p in built if p.requires_grad)
+        #: In megabytes.
+        self.model_size = sum(p.numel() * p.element_size() for p in built) / 1e6
+        ranks = f" and {strategy.group.size - 1} more rank(s)" if strategy.group.size > 1 else ""
+        self.totals = (
+            f"{self.total_parameters:,} parameters ({self.trainable_parameters:,} trainable, "
+            f"{self.model_size:.1f} MB) on {strategy.root_device}{ranks}, "
+            f"{strategy.precision_plugin.precision}"
+        )
+
+    def __repr__(self) -> str:
+        return f"{table(self.rows, right=[2])}\n{self.totals}" if self.rows[1:] else self.totals
+
+
+def summarize(lightning_module: FitModule, max_depth: int = 1) -> ModelSummary:
+    return ModelSummary(lightning_module, max_depth)
+
+
+def _strategy_of(module: FitModule) -> Strategy:
+    """Outside a Fitter's call, the module runs where it is."""
+    if module._run is not None and module._run.state.status == "running":
+        return module._run.strategy
+    strategy = Strategy()
+    strategy.root_device = module.device
+    return strategy
+
+
+def _count(parameters: Iterable[nn.Parameter]) -> int:
+    return sum(parameter.numel() for parameter in parameters if not is_lazy(parameter))
+
+
+def _trace_sizes(
+    strategy: Strategy, module: FitModule, layers: dict[str, nn.Module]
+) -> dict[str, list[str]]:
+    """Run the example through the module, in eval mode and without a trace in the run."""
+    example = getattr(module, "example_input_array", None)
+    if example is None:
+        return {}
+    sizes = {}
+    names = {layer: name for name, layer in layers.items()}
+
+    def record(layer: nn.Module, inputs: Any, outputs: Any) -> None:
+        shapes = ([str(list(t.shape)) for t in tensors_in(side)] for side in (inputs, outputs))
+        sizes[names[layer]] = [" ".join(side) or "?" for side in shapes]
+
+    def forward(example: Any) -> None:
+        if isinstance(example, Mapping):
+            module(**example)
+        else:
+            module(*example if isinstance(example, (list, tuple)) else [example])
+
+    modes = [(layer, layer.training) for layer in module.modules()]
+    scripted = torch.jit.ScriptModule  # these take no hooks
+    hooks = [
+        layer.register_forward_hook(record) for layer in names if not isinstance(layer, scripted)
+    ]
+    try:
+        for layer, _ in modes:
+            layer.training = False
+        with torch.no_grad(), seeds.preserved(strategy):
+            example = strategy.precision_plugin.convert_input(strategy.batch_to_device(example))
+            strategy.run_step(forward, example)
+    finally:
+        for hook in hooks:
+            hook.remove()
+        for layer, training in modes:
+            layer.training = training
+    return sizes

@@ -4,7 +4,8 @@ import os
 from typing import Any
 
 from fitlib.callback import Checkpoint
-from fitlib.checkpoint.opening import open_checkpoint
+from fitlib.checkpoint import lightning
+from fitlib.checkpoint.opening import is_lightnings, open_checkpoint
 from fitlib.checkpoint.restore import check_resumable
 from fitlib.console import say, shorten, warn
 from fitlib.run import Run
@@ -41,12 +42,15 @@ def load_requested(
     if fit:
         if not _resumable(checkpoint):
             raise CheckpointError(
-                f"Cannot resume from {path}: it holds weights only, and no fitlib training state. "
+                f"Cannot resume from {path}: it holds weights only, and no training state. "
                 "To start from them, call module.load_weights(path) and then fit(module)."
             )
         check_resumable(checkpoint, path)
         where = f"epoch {checkpoint['epoch']}, step {checkpoint['global_step']}"
         say(f"Resuming from {shorten(path)} ({where}).")
+        if is_lightnings(checkpoint):
+            say("Lightning wrote it, so shuffling and random numbers start anew.")
+            lightning.adopt(run, checkpoint)
     else:
         say(f"Using the weights in {shorten(path)}.")
     run.ckpt_path = path
@@ -76,6 +80,8 @@ def _checkpoints_of(saver: Checkpoint, run: Run) -> dict[str, float]:
 
 
 def _resumable(checkpoint: dict[str, Any]) -> bool:
+    if is_lightnings(checkpoint):
+        return lightning.is_resumable(checkpoint)
     return "progress" in checkpoint.get("fitlib", ()) and "optimizer_states" in checkpoint
 
 

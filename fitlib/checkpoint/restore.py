@@ -4,8 +4,9 @@ from collections.abc import Callable, Container
 from typing import Any
 
 from fitlib import seeds
+from fitlib.checkpoint import lightning
 from fitlib.checkpoint.contents import param_group_settings
-from fitlib.checkpoint.opening import HYPERPARAMETERS, require_loaded
+from fitlib.checkpoint.opening import HYPERPARAMETERS, is_lightnings, require_loaded
 from fitlib.checkpoint.plain import Unloaded, snapshot
 from fitlib.console import say, warn
 from fitlib.hooks import callback_keys
@@ -27,7 +28,7 @@ def check_resumable(checkpoint: Checkpoint, path: str) -> None:
     for key, value in checkpoint.items():
         if key not in HYPERPARAMETERS:
             require_loaded(value, f'checkpoint["{key}"]', path)
-    if not checkpoint["fitlib"]["exact"]:
+    if not is_lightnings(checkpoint) and not checkpoint["fitlib"]["exact"]:
         warn(
             f"The resumed run may differ from the unbroken one: {path} was saved in the middle "
             "of a window or a validation, which never ended."
@@ -81,8 +82,12 @@ def training(
     state, rank = checkpoint["fitlib"], run.strategy.group.rank
     if lost := sorted(checkpoint["callbacks"].keys() - callback_keys(run.callbacks).keys()):
         say(f"The saved state of these callbacks is unused, as none is here: {', '.join(lost)}.")
-    agenda = [Task(*task) for task in state["progress"]["agenda"]]
-    run.progress = progress = Progress(**state["progress"] | {"agenda": agenda})
+    if foreign := is_lightnings(checkpoint):
+        run.progress = progress = lightning.progress(run, checkpoint)
+        lightning.repeat_unfreezing(run, checkpoint)
+    else:
+        agenda = [Task(*task) for task in state["progress"]["agenda"]]
+        run.progress = progress = Progress(**state["progress"] | {"agenda": agenda})
     if progress.loaded_in_epoch and run.fitter.reload_dataloaders_every_n_epochs:
         epoch, progress.epoch = progress.epoch, progress.loaded_in_epoch
         reload_loaders()
@@ -94,9 +99,13 @@ def training(
     random = mine.get("random") or seeds.capture(run.strategy)
     run.random_at["epoch"] = mine.get("random_at_epoch") or random
     _repeat_opening_hooks(run, as_loaded)
-    run.metrics.resume(run.module, [each["metrics"] for each in state["ranks"]])
     (feed,) = run.feeds["train"]
-    feed.resume([each["data"][0] for each in state["ranks"]])
+    if not foreign:
+        run.metrics.resume(run.module, [each["metrics"] for each in state["ranks"]])
+        feed.resume([each["data"][0] for each in state["ranks"]])
+    elif progress.in_epoch:
+        feed.begin(progress.epoch)
+        feed.skip(progress.batches)
     doubts = run.strategy.group.gather(feed.reading.doubts, "the place in the data")
     if (doubt := next((reason for rank in doubts for reason in rank), None)) is not None:
         warn(f"The resumed run may differ from the unbroken one: {doubt}")

@@ -41,6 +41,11 @@ def check_spelling(thing: object, base: type, hooks: Collection[str]) -> None:
     mentioned = {name for f in functions for name in _names(f.__code__) if name != f.__name__}
     unused = [hook for hook in hooks if hook not in methods]
     title, mistakes = type(thing).__name__, []
+    for name in getattr(thing, "_modules", ()):
+        if callable(getattr(base, name, None)):
+            raise TypeError(
+                f"{base.__name__}.{name} hides {title}'s layer of that name. Rename the layer."
+            )
     for name in methods:
         is_hook = name in hooks or name == "backward"
         if is_hook and (problem := migration.outdated_signature(getattr(thing, name))):

@@ -100,7 +100,7 @@ def parse(parser: FitArgumentParser, sources: Sources, run: SavedRun | None) -> 
         values = resolved_values(parser, config)
     resolved = list(ConfigFile("", values, {}).settings(values, (), ()))[1:]
     _check_credentials(resolved, sources)
-    _check_unannotated(resolved, sources, parser)
+    _check_nulls(resolved, sources, parser)
     return config
 
 
@@ -175,19 +175,25 @@ def _check_credentials(resolved: list[Setting], sources: Sources) -> None:
             raise setting.mistake("A credential was left out when it was saved. Give it again.")
 
 
-def _check_unannotated(
-    resolved: list[Setting], sources: Sources, parser: FitArgumentParser
-) -> None:
-    """jsonargparse passes None for an argument with neither an annotation nor a default."""
+def _check_nulls(resolved: list[Setting], sources: Sources, parser: FitArgumentParser) -> None:
+    """jsonargparse lets null pass for any type, and uses it for a missing unannotated argument."""
     for each in resolved:
-        if not isinstance(each.value, dict):
+        if not isinstance(each.value, dict) or each.names == ("fitter",):  # it checks its own
             continue
-        kind, arguments = parser.sections.get(each.key[0]) if not each.key[1:] else None, each.value
+        kind, arguments = None if each.key[1:] else parser.sections.get(each.key[0]), each.value
         if "class_path" in each.value and "init_args" in each.value:
             kind, arguments = _imported(each.value["class_path"]), each.value["init_args"]
-        for name in _required(kind):
-            if arguments.get(name, "") is None and not sources.mentions(*each.names, name):
-                cause = f'Parser key "{".".join(each.names)}":\n  It needs a value for {name}.'
+        for parameter in _parameters(kind):
+            if not isinstance(arguments, dict) or arguments.get(parameter.name, "") is not None:
+                continue
+            annotation, key = parameter.annotation, ".".join((*each.names, parameter.name))
+            if sources.mentions(key):
+                name = getattr(annotation, "__name__", annotation)
+                refused = parameter.default is not None and name in ("bool", "int", "float", "str")
+            else:
+                refused = annotation is parameter.empty and parameter.default is parameter.empty
+            if refused:
+                cause = f'Parser key "{key}":\n  It needs a value for {parameter.name}.'
                 raise complaints.explain(cause, sources.settings, sources.files)
 
 
@@ -198,8 +204,9 @@ def _imported(class_path: Any) -> Any:
         return None
 
 
-def _required(kind: Any) -> Iterator[str]:
+def _parameters(kind: Any) -> list[inspect.Parameter]:
     function = kind.__init__ if isinstance(kind, type) else kind  # type: ignore[misc]
-    for each in inspect.signature(function).parameters.values() if callable(function) else ():
-        if each.annotation is each.empty and each.default is each.empty:
-            yield each.name
+    try:
+        return list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError):  # it is no function, or a built-in one
+        return []

@@ -25,6 +25,7 @@ IN_A_FILE = [
     ("tests.cli.parts.Net", "nope.Net", ":15: model.class_path: There is no module nope."),
     ("parts.Net", "parts.Data", ":15: model.class_path: tests.cli.parts.Data is no FitModule."),
     ("1e-2", "0,01", ':17: model.init_args.lr: It takes a number, but got "0,01".'),
+    ("lr: 1e-2", "lr:", ":17: model.init_args.lr: It needs a value for lr."),
     ("lr: 1e-2", "note: no", ":17: model.init_args.note: It takes text or null, but got false. If"),
     (DATA, f"{DATA}  count: 4\n", ":21: data.count: It cannot stand beside class_path."),
     (DATA, f"{DATA}  init_args: {{count: -40}}\n", ":21: data.init_args.count: Cannot make -40"),

@@ -68,9 +68,8 @@ def explain(message: str, settings: Sequence[Setting], files: Sequence[str]) -> 
             cause = "There is no model. Give --model CLASS_PATH, or a config with a `model` key."
 
     for each in settings:
-        if each.names[:1] == names[:1] and (stray := _beside_class_path(each, settings)):
-            hint = did_you_mean(stray.key[-1], ["init_args"]) or " Arguments go under init_args."
-            return stray.mistake(f"It cannot stand beside class_path.{hint}")
+        if each.names[:1] == (names or each.names)[:1] and (flaw := _flaw(each, cause)):
+            return each.mistake(flaw)
 
     def fit(each: Setting) -> tuple[int, ...]:
         """The setting itself is best, then one inside it, then the closest that holds it."""
@@ -100,11 +99,19 @@ def explain(message: str, settings: Sequence[Setting], files: Sequence[str]) -> 
     return ConfigError(": ".join(filter(None, [*place, _reworded(cause, None)])))
 
 
-def _beside_class_path(setting: Setting, settings: Sequence[Setting]) -> Setting | None:
-    if not (isinstance(setting.value, dict) and "class_path" in setting.value):
-        return None
-    keys = [(*setting.key, key) for key in setting.value if key not in _OF_A_CLASS]
-    return next((each for each in settings if each.key in keys), None)
+def _flaw(setting: Setting, cause: str) -> str | None:
+    """Find what is wrong with the form of a setting. jsonargparse does not name the key then."""
+    name, value = setting.key[-1], setting.value
+    if cause == f'Spaces not allowed in keys: "{name}".':
+        return "A key has no spaces."
+    if name == "class_path" and not isinstance(value, str):
+        return "It takes the name of a class, as in package.module.Class."
+    if name == "init_args" and not isinstance(value, dict | None):
+        return "It takes keys with values."
+    if setting.beside_class_path and name not in _OF_A_CLASS:
+        hint = did_you_mean(name, ["init_args"]) or " Arguments go under init_args."
+        return f"It cannot stand beside class_path.{hint}"
+    return None
 
 
 def _innermost(message: str) -> tuple[list[str], str | None, str]:

@@ -37,15 +37,20 @@ class ConfigFile:
         return shorten(self.name) + (f":{line}" if line else "")
 
     def settings(
-        self, value: Any, path: KeyPath, key: KeyPath, owner: str | None = None
+        self, value: Any, path: KeyPath, key: KeyPath, inside: Setting | None = None
     ) -> Iterator[Setting]:
         """List the value at `path` in this file, which sets `key`, and all that is inside it."""
-        if isinstance(value, dict) and isinstance(value.get("class_path"), str):
-            owner = value["class_path"]
-        yield Setting(key, value, self.place(path), owner)
+        owner = _class_path(value) or (inside.owner if inside else None)
+        beside = inside is not None and _class_path(inside.value) is not None
+        yield (setting := Setting(key, value, self.place(path), owner, beside))
         if isinstance(value, (dict, list)):
             for name, item in value.items() if isinstance(value, dict) else enumerate(value):
-                yield from self.settings(item, (*path, name), (*key, name), owner)
+                yield from self.settings(item, (*path, name), (*key, name), setting)
+
+
+def _class_path(value: Any) -> str | None:
+    found = value.get("class_path") if isinstance(value, dict) else None
+    return found if isinstance(found, str) else None
 
 
 def is_config_name(value: object) -> bool:

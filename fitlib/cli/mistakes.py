@@ -14,6 +14,8 @@ from fitlib_strategies import CheckpointError, RankError
 __all__ = ["ConfigError", "Setting", "blaming", "is_refusal", "reporting"]
 
 _DELIBERATE = (ValueError, TypeError, OSError, ImportError, CheckpointError, RankError)
+#: These build the optimizers of a config, once training has begun.
+_BUILDERS = {"fitlib.cli.optimizers", "fitlib.cli.parser"}
 _FRAMEWORK = ("fitlib", "fitlib_strategies", "jsonargparse", "contextlib")
 
 
@@ -30,6 +32,7 @@ class Setting:
     place: str
     #: The class path of the object that it belongs to.
     owner: str | None = None
+    beside_class_path: bool = False
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -82,23 +85,28 @@ def blaming(
         if section := sections.get(kind):
             within += [each for each in settings if each.names[:1] == plain_names([section])]
         refused = is_refusal(error)
-        of_a_constructor = building or any(each.names[0] != "model" for each in within)
-        if not (refused or (within and of_a_constructor and not isinstance(error, TypeError))):
+        configured = building or not _BUILDERS.isdisjoint(_modules(error))
+        if not (refused or (within and configured and not isinstance(error, TypeError))):
             raise
         message = _message(error)
         if not refused:
             frame = traceback.extract_tb(error.__traceback__)[-1]
             message += f" ({type(error).__name__} at {frame.filename}:{frame.lineno})"
-        if culprit := _most_likely(within or settings, _message(error)) or next(iter(within), None):
+        culprit = _most_likely(within or settings, re.split(r"\.\s", _message(error))[0])
+        if culprit := culprit or _most_likely(within, _message(error)) or next(iter(within), None):
             raise culprit.mistake(message) from error
         raise
 
 
 def is_refusal(error: BaseException) -> bool:
     """Whether fitlib has raised the error on purpose, with none of the user's code in between."""
-    modules = [f.f_globals.get("__name__", "") for f, _ in traceback.walk_tb(error.__traceback__)]
+    modules = _modules(error)
     last = traceback.extract_tb(error.__traceback__)[-1].line or ""
     return last.startswith("raise") and all(m.partition(".")[0] in _FRAMEWORK for m in modules)
+
+
+def _modules(error: BaseException) -> list[str]:
+    return [f.f_globals.get("__name__", "") for f, _ in traceback.walk_tb(error.__traceback__)]
 
 
 def _message(error: BaseException) -> str:
@@ -119,9 +127,8 @@ def _being_built(error: BaseException) -> type | None:
     return None
 
 
-def _most_likely(settings: Sequence[Setting], message: str) -> Setting | None:
-    """Pick the setting that the message's first sentence speaks of. Of equals, the last counts."""
-    sentence = re.split(r"\.\s", message)[0]
+def _most_likely(settings: Sequence[Setting], sentence: str) -> Setting | None:
+    """Pick the setting that a message speaks of. Of equals, the last counts."""
 
     def evidence(setting: Setting) -> int:
         if isinstance(setting.value, dict) or not setting.names:

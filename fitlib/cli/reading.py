@@ -6,7 +6,7 @@ import inspect
 import os
 import pkgutil
 import warnings
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -92,7 +92,7 @@ def parse(parser: FitArgumentParser, sources: Sources, run: SavedRun | None) -> 
     try:
         config = _parsed(parser, sources)
     except ConfigError as error:
-        raise ConfigError(f"{error}{run.advice() if run else ''}") from error.__cause__
+        raise ConfigError(f"{error}{run.advice(str(error)) if run else ''}") from error.__cause__
     values = resolved_values(parser, config)
     if run is None and (saved := _from_checkpoint(values, sources)):
         sources.add(ConfigFile(values["ckpt_path"], saved, {}))

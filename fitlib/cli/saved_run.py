@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -33,10 +34,15 @@ class SavedRun:
             hint = f" Name one run, such as {runs[-1]}." if runs else ""
             raise ConfigError(f"{folder}: It has no {self.origin.config}, so it is no run.{hint}")
 
-    def advice(self) -> str:
+    def advice(self, mistake: str) -> str:
         """Say how to go on if the config needs the classes of the script that saved it."""
         script = self.origin.script
-        if not script.endswith(".py") or script.endswith(os.path.join("fitlib", "__main__.py")):
+        name = os.path.basename(script)
+        is_other = name.endswith(".py") and name not in (
+            "__main__.py",
+            os.path.basename(sys.argv[0]),
+        )
+        if not (is_other and mistake.startswith(shorten(self.config))):
             return ""
         return f"\nThis run was started by {script}. Give its folder to that script."
 

@@ -22,6 +22,7 @@ __all__ = ["Sources"]
 
 MAX_INCLUDES = 8
 
+_CLASS_NAME = re.compile(r"(\w+\.)*[A-Z]\w*")
 _FITTER_PARTS = {("fitter", name) for name in ("callbacks", "logger", "plugins", "strategy")}
 
 
@@ -93,7 +94,7 @@ class Sources:
             self._add_keys(ConfigFile("", None, {}), {key: value}, ())
         else:
             place, owners = "command line", [each.owner for each in self._chosen_for(key)]
-            owner = value if self._is_class((key,), value) else next(reversed(owners), None)
+            owner = value if _CLASS_NAME.fullmatch(value) else next(reversed(owners), None)
             self.settings.append(Setting((key,), value, place, owner))
             option, value = f"--{self._renamed(key)}", lightning_configs.translated_text(key, value)
             # argparse would take -1e-3 for an option, and an option may take several words.
@@ -109,6 +110,10 @@ class Sources:
             if value is None and plain_names([key]) in self._fixed:
                 continue  # a section whose lines are all commented out
             value = self._with_files(file, value, (*at, key), (str(key),))
+            if plain_names([key]) in self._fixed and not isinstance(value, dict):
+                raise Setting((key,), value, file.place((*at, key))).mistake(
+                    "It takes keys with values."
+                )
             if key in FITTER_KEYS:
                 value = lightning_configs.without_lightnings_defaults("Trainer", value)
             result[self._renamed(str(key))] = lightning_configs.translated(value)
@@ -128,9 +133,6 @@ class Sources:
 
     def _names_file(self, key: KeyPath, value: Any) -> bool:
         return plain_names(key) in self._objects and is_config_name(value)
-
-    def _is_class(self, key: KeyPath, value: str) -> bool:
-        return plain_names(key) in self._objects or key[-1].endswith(".class_path")
 
     def _chosen_for(self, key: str) -> list[Setting]:
         """List the earlier settings that may have chosen the class which this key belongs to."""

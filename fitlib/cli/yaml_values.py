@@ -208,6 +208,8 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str) -> TextError:
     advice = "Check the indentation, and put text with `:`, `#`, brackets or braces in quotes."
     if re.match(r" *\t", written):
         advice = "Indent with spaces, not tabs."
+    elif re.match(r" *\w+:\S", "".join(text.split("\n")[max(line - 1, 0) : line])):
+        advice = "In the line above, the colon needs a space after it."
     elif "quoted" in context and "\\" in written:
         advice = "Put a path with backslashes in single quotes."
     cause = " ".join(filter(None, [error.problem, context]))

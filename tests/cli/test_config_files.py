@@ -101,6 +101,7 @@ REFUSED = {
     "no-break space": ("a:\n\xa0\xa0b: 1\n", ":2: This line has a no-break space"),
     "empty": ("\n", ":1: The file is empty"),
     "fence": ("```yaml\na: 1\n```\n", ":1: It begins with a Markdown fence"),
+    "tight colon": ("a:\n  b:1\n  c: 2\n", ":3: .* line above, the colon needs a space"),
     "open quote": ("a: 'x\nb: 1\nc: 2\n", ":1: This is not valid YAML"),
     "backslash": ('a: 1\nb: "C:\\data"\n', ":2: .* single quotes"),
     "control character": ("a: 1\nb: \0\n", ":2: The character U.0000"),

@@ -21,6 +21,10 @@ IN_A_FILE = [
         "EarlyStop",
         f":10: {CALLBACK}.class_path: fitlib.callbacks has no EarlyStop.",
     ),
+    ("max_epochs", "max epochs", ":2: fitter.max epochs: A key has no spaces."),
+    ("fitter:", "fitter: 3\nother:", ":1: fitter: It takes keys with values."),
+    ("tests.cli.parts.Net", "5", ":15: model.class_path: It takes the name of a class"),
+    (DATA, f"{DATA}  init_args: 4\n", ":21: data.init_args: It takes keys with values."),
     ("model:", "modle:", ':14: modle: There is no such argument. Did you mean "model"?'),
     ("tests.cli.parts.Net", "nope.Net", ":15: model.class_path: There is no module nope."),
     ("parts.Net", "parts.Data", ":15: model.class_path: tests.cli.parts.Data is no FitModule."),
@@ -89,6 +93,11 @@ def test_the_file_that_has_the_mistake_is_named_among_several(fitlib, config):
 def test_a_mistake_that_shows_only_in_training(fitlib, config):
     error = fitlib.exits("fit config.yaml --optimizer Adam --optimizer.lr -1e-3", 2)
     assert error.startswith("command line: optimizer.lr: Invalid learning rate: -0.001")
+    more = (
+        "--model.width 2 --model.activation Tanh --data tests.cli.parts.Data --fitter.max_epochs 1"
+    )
+    error = fitlib.exits(f"{ASSEMBLED} {more} --model.optimizer Adam --model.optimizer.eps -3.5", 2)
+    assert error.startswith("command line: model.optimizer.eps: Invalid epsilon value")
     config.write_text(config.read_text().replace("    monitor: val_loss", "    monitor: val_los"))
     assert fitlib.exits("fit config.yaml", 2).startswith(
         f"config.yaml:12: {CALLBACK}.init_args.mon"

@@ -56,6 +56,7 @@ def test_hooks_links_and_added_arguments(base, key, monkeypatch):
 def test_the_command_points_to_the_script_whose_run_it_cannot_continue(fitlib, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["train.py", "fit"])
     FitCLI(Net, Data, trainer_defaults=QUIET)
+    monkeypatch.setattr(sys, "argv", ["fitlib"])
     assert "started by train.py" in fitlib.exits(f"fit {SAVED.parent}", 2)
 
 

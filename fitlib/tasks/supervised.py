@@ -95,11 +95,11 @@ class Supervised(Task):
     def on_test_epoch_start(self) -> None:
         self._copy_metrics()
 
-    def on_validation_end(self) -> None:
-        self._modules.pop("running_metrics", None)
+    def on_validation_epoch_end(self) -> None:
+        del self.running_metrics  # they are computed, and any weights of theirs must not be saved
 
-    def on_test_end(self) -> None:
-        self._modules.pop("running_metrics", None)
+    def on_test_epoch_end(self) -> None:
+        del self.running_metrics
 
     def _copy_metrics(self) -> None:
         """Give each loader its own, as submodules, where all ranks can find them."""

@@ -123,7 +123,7 @@ class TransformersTask(ScoredTask):
 
     def generate(self, batch: Mapping[str, Any]) -> list[list[int]]:
         """Return each sample's new tokens. A causal model goes on from those before its labels."""
-        options = {"return_dict_in_generate": False} | (self.generate_options or {})
+        options = (self.generate_options or {}) | {"return_dict_in_generate": False}
         if self._run is not None and self._run.state.status == "running":
             strategy = self.fitter.strategy
             options["synced_gpus"] = strategy.lockstep and strategy.group.size > 1
@@ -138,17 +138,17 @@ class TransformersTask(ScoredTask):
     def save_pretrained(self, folder: Location) -> None:
         """Write the model and the tokenizer for `from_pretrained`. Every rank must call it."""
         strategy = None if self._run is None else self._run.strategy
-        running = self._run is not None and self._run.state.status == "running"
-        state, whole = {}, {}
-        for name, value in self.model.state_dict(keep_vars=True).items():
-            if id(value) not in whole:  # tied weights stay one tensor, and so are written once
-                gather = strategy is not None and running and isinstance(value, nn.Parameter)
-                full = strategy.whole(value) if strategy is not None and gather else value
-                whole[id(value)] = full.detach().cpu()
-            state[name] = whole[id(value)]
+        live = self.model.state_dict(keep_vars=True)
+        whole = {}
+        for value in dict.fromkeys(live.values()):  # tied weights stay one, and are written once
+            gather = strategy is not None and isinstance(value, nn.Parameter)
+            full = strategy.whole(value) if strategy is not None and gather else value.detach()
+            whole[value] = full.cpu() if self.global_rank == 0 else None
         if self.global_rank == 0:
             with tempfile.TemporaryDirectory(prefix="fitlib-") as staged:
-                self.model.save_pretrained(staged, state_dict=state)
+                self.model.save_pretrained(
+                    staged, state_dict={k: whole[v] for k, v in live.items()}
+                )
                 if self.tokenizer is not None:
                     self.tokenizer.save_pretrained(staged)
                 _publish(staged, folder)

@@ -73,7 +73,7 @@ class BatchSizeSearch:
                 + (" Raise max_trials, or lower init_val." if bad > 1 else "")
             )
         if self.mode == "binsearch" and bad != math.inf:
-            return min(good, self._allowed(max(int((bad - 1) * (1 - self.margin)), 1)))
+            return self._allowed(max(int(good * (1 - self.margin)), 1))
         return good
 
     def _allowed(self, size: int) -> int:

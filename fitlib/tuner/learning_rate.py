@@ -1,6 +1,8 @@
 """Raise the learning rate from update to update, and see where the loss falls fastest."""
 
 import math
+import statistics
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +16,8 @@ from fitlib_strategies.advice import require
 
 __all__ = ["LearningRateCurve", "Sweep"]
 
-_SMOOTHING = 0.9
+#: The neighbours on each side that smooth a loss.
+_REACH = 4
 
 
 @dataclass
@@ -63,8 +66,8 @@ class Sweep(Callback):
         self._rates, self._threshold = rates, threshold
         self._groups: list[tuple[dict[str, Any], float]] = []
         self._loss: Tensor | float = 0.0
-        self._mean = 0.0
-        self.results: dict[str, list[float]] = {"lr": [], "loss": [], "raw_loss": []}
+        self._losses: list[float] = []
+        self._best = math.inf
 
     def on_fit_start(self, fitter: Fitter, module: FitModule) -> None:
         if len(fitter.optimizers) != 1:
@@ -85,26 +88,33 @@ class Sweep(Callback):
         self._set_rate()
 
     def on_window_end(self, fitter: Fitter, module: FitModule) -> None:
-        group, results = fitter.strategy.group, self.results
+        group = fitter.strategy.group
         loss = group.sum([float(self._loss)], "the loss of an update")[0] / group.size
         self._loss = 0.0
         if not math.isfinite(loss):
             fitter.should_stop = True
-        elif fitter.global_step > (done := len(results["lr"])):  # it was not skipped
-            self._mean = _SMOOTHING * self._mean + (1 - _SMOOTHING) * loss
-            smoothed = self._mean / (1 - _SMOOTHING ** (done + 1))
-            for name, value in (("lr", self._rates[done]), ("loss", smoothed), ("raw_loss", loss)):
-                results[name].append(value)
-            best, first = min(results["loss"]), results["loss"][0]
+        elif fitter.global_step > len(self._losses):  # it was not skipped
+            self._losses.append(loss)
+            recent = statistics.fmean(self._losses[-2 * _REACH :])
+            self._best = min(self._best, recent)
             # A loss that was all but solved has not diverged until it is back where it began.
-            limit = max(best + ((self._threshold or math.inf) - 1) * abs(best), first)
-            fitter.should_stop = smoothed > limit or done + 1 == len(self._rates)
+            limit = self._best + ((self._threshold or math.inf) - 1) * abs(self._best)
+            fitter.should_stop = recent > limit and recent > self._losses[0]
         self._set_rate()
 
+    def results(self) -> dict[str, list[float]]:
+        # From both sides, as a running mean would lag, and so suggest too high a rate.
+        smoothed = _around(statistics.fmean, _around(statistics.median, self._losses))
+        return {"lr": self._rates[: len(smoothed)], "loss": smoothed, "raw_loss": self._losses}
+
     def _set_rate(self) -> None:
-        rate = self._rates[min(len(self.results["lr"]), len(self._rates) - 1)]
+        rate = self._rates[min(len(self._losses), len(self._rates) - 1)]
         for group, ratio in self._groups:
             if isinstance(group["lr"], Tensor):
                 group["lr"].fill_(rate * ratio)
             else:
                 group["lr"] = rate * ratio
+
+
+def _around(summary: Callable[[list[float]], float], values: list[float]) -> list[float]:
+    return [summary(values[max(i - _REACH, 0) : i + _REACH + 1]) for i in range(len(values))]

@@ -142,7 +142,9 @@ def _described(reports: list[LoaderReport]) -> str:
         if each.error is not None:
             cause = f", which has the samples {each.indices}" if each.indices else ""
             cause = f", on the sample(s) {each.culprits}" if each.culprits else cause
-            frames = traceback.extract_tb(each.error.__traceback__)
+            stack = traceback.walk_tb(each.error.__traceback__)
+            theirs = (at for at in stack if not at[0].f_globals["__name__"].startswith("fitlib"))
+            frames = traceback.StackSummary.extract(theirs)
             lines = traceback.format_list(frames[-3:]) + traceback.format_exception_only(each.error)
             failures.append(f"\n{each.name} {result}{cause}:\n{''.join(lines).rstrip()}")
     return "\n".join([table(rows, right=range(1, 6)), *failures])

@@ -134,10 +134,10 @@ class Tuner:
             limit_val_batches=0,
             on_nonfinite="ignore",
         )
-        curve = LearningRateCurve(sweep.results, mode)
+        curve = LearningRateCurve(sweep.results(), mode)
         if (rate := curve.suggestion()) is None:
             warn(
-                f"The loss did not fall in {len(sweep.results['lr'])} updates, of which the first "
+                f"The loss did not fall in {len(curve.results['lr'])} updates, of which the first "
                 "10 do not count, so no rate is suggested. Try other limits, or more updates."
             )
         else:

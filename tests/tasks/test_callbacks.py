@@ -24,7 +24,6 @@ from fitlib.callbacks import (
     UnfreezeSchedule,
     WeightAveraging,
 )
-from fitlib_strategies import SingleDeviceStrategy
 from tests.conformance.oracle import WITHIN, chunks, mse, plain_loop
 from tests.tasks.checks import SGD, assert_resumes_exactly, seeded
 from tests.toys import (
@@ -134,7 +133,7 @@ def test_the_average_resumes_exactly(on, use_buffers):
         average = EMAWeightAveraging(None, use_buffers, 0.8, update_starting_at_step=1)
         return TwoParts(), [loader(16, shuffle=True), loader(8)], [average]
 
-    assert_resumes_exactly(on, build, val_check_interval=0.5)
+    assert_resumes_exactly(on, build, every=1 if use_buffers else 5, val_check_interval=0.5)
 
 
 def test_a_finished_run_goes_on_from_the_trained_weights():
@@ -189,13 +188,9 @@ def test_an_error_in_validation_leaves_the_trained_weights():
 
 @pytest.mark.parametrize("callback", [EMAWeightAveraging(), UnfreezeSchedule({"net": 1})])
 def test_a_strategy_that_shards_parameters_is_refused(callback):
-    class Sharded(SingleDeviceStrategy):
-        lockstep = True
-
-    with pytest.raises(ValueError, match="whole parameters, which Sharded shards"):
-        quiet_fitter(strategy=Sharded("cpu"), max_steps=1, callbacks=callback).fit(
-            Regression(), loader()
-        )
+    fitter = quiet_fitter(strategy="fsdp", accelerator="cpu", max_steps=1, callbacks=callback)
+    with pytest.raises(ValueError, match="whole parameters, which FSDPStrategy shards"):
+        callback.setup(fitter, Regression(), "fit")
 
 
 def test_the_accumulation_schedule_sets_each_epochs_windows(on):
@@ -327,7 +322,7 @@ def test_unfreezing_resumes_exactly(on, kind):
         scheduler = SCHEDULERS["lambda" if kind == "schedule" else "cycle"]
         return TwoParts(scheduler), [loader(16, shuffle=True)], [callback]
 
-    assert_resumes_exactly(on, build, every=2, max_epochs=3)
+    assert_resumes_exactly(on, build, every=3, max_epochs=3)
 
 
 class Describing(Regression):

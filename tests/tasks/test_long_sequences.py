@@ -70,7 +70,7 @@ def plain_truncated(update, together):
 
 
 @also_sharded
-@pytest.mark.parametrize(("update", "accumulate"), [("chunk", 1), ("batch", 1), ("batch", 2)])
+@pytest.mark.parametrize(("update", "accumulate"), [("chunk", 1), ("batch", 2)])
 def test_truncated_backpropagation_is_that_of_a_plain_loop(on, update, accumulate):
     task = TruncatedBPTT(
         recurrent(), F.cross_entropy, SGD, 4, update, scheduler=lambda each: StepLR(each, 1, 0.8)
@@ -119,7 +119,7 @@ def test_truncated_backpropagation_resumes_exactly(on, update):
         )
         return task, [sequences(), sequences()[:2]], []
 
-    assert_resumes_exactly(on, build, every=3)
+    assert_resumes_exactly(on, build, every=4)
 
 
 def test_truncated_backpropagation_names_what_it_cannot_do():

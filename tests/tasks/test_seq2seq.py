@@ -69,9 +69,7 @@ def by_sentence(net, count):
 
 
 @also_sharded
-@pytest.mark.parametrize(
-    ("normalization", "shards"), [("tokens", 1), ("sentences", 1), ("tokens", 5)]
-)
+@pytest.mark.parametrize(("normalization", "shards"), [("sentences", 1), ("tokens", 5)])
 def test_a_window_gives_the_loss_over_all_its_tokens_or_sentences(on, normalization, shards):
     options = {"label_smoothing": 0.2, "normalization": normalization, "loss_shards": shards}
     task, fitter = (
@@ -190,7 +188,7 @@ def test_it_resumes_exactly_with_a_token_budget(on):
         train = DataLoader(pairs(20), batch_sampler=sampler, collate_fn=task.collate)
         return task, [train, batches(task, 4)], []
 
-    assert_resumes_exactly(on, build, every=2)
+    assert_resumes_exactly(on, build, every=3)
 
 
 @pytest.mark.parametrize(

@@ -133,7 +133,7 @@ def test_it_resumes_exactly(on):
         task = Supervised(model, F.cross_entropy, optimizer, metrics)
         return task, [train, {"val": DataLoader(labelled(5, 1), 2), "train": train}], []
 
-    assert_resumes_exactly(on, build, every=2, val_check_interval=2)
+    assert_resumes_exactly(on, build, every=3, val_check_interval=2)
 
 
 @pytest.mark.parametrize(

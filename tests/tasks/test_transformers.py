@@ -128,6 +128,18 @@ def test_uneven_labels_and_class_weights_give_the_update_of_one_big_batch(on, ki
     assert_same_weights(task.model, model, within=1e-5)
 
 
+@also_sharded
+def test_matrices_decay_and_vectors_do_not_whatever_shape_their_shards_have(on):
+    class Still(TransformersTask):
+        def compute_loss(self, outputs, batch):
+            return 0 * outputs.loss
+
+    task = Still(tiny("causal"), lr=0.5, weight_decay=0.5)
+    on.fitter(max_steps=1).fit(task, batches("causal", 4, 2))
+    before = tiny("causal").state_dict()
+    assert_same_weights(task.model, {n: p * 0.75 if p.dim() > 1 else p for n, p in before.items()})
+
+
 def test_a_causal_models_first_label_has_no_weight():
     batch = {"input_ids": torch.ones(2, 5).long(), "labels": torch.ones(2, 5).long()}
     assert TransformersTask(tiny("causal")).loss_weight(batch) == 8

@@ -15,9 +15,10 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, Dataset
 from torchmetrics import MeanSquaredError
 
+import fitlib.tuner
 from fitlib import FitDataModule, seed_everything
 from fitlib.tasks import Supervised
-from fitlib.tuner import Tuner, dry_run
+from fitlib.tuner import dry_run
 from tests.conformance.oracle import chunks, joined, mse, plain_loop
 from tests.tasks.checks import SGD, also_sharded
 from tests.toys import (
@@ -35,12 +36,14 @@ UNIT = 2**26
 LIMIT = int(22.5 * UNIT)
 
 
-@pytest.fixture(autouse=True)
-def _quick_collections():
-    """The finder collects garbage after each trial, which need not visit all that is imported."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
+class Tuner(fitlib.tuner.Tuner):
+    def scale_batch_size(self, *args, **options):
+        """The collection of garbage after each trial need not visit all that tests import."""
+        gc.freeze()
+        try:
+            return super().scale_batch_size(*args, **options)
+        finally:
+            gc.unfreeze()
 
 
 class Hungry(Regression):
@@ -129,7 +132,7 @@ def test_without_a_cap_a_cpu_stays_within_the_free_memory():
 def test_accumulation_keeps_the_effective_batch(on, mode, start):
     module, fitter = Hungry(count=240), on.fitter(max_epochs=1)
     options = {"effective_batch_size": 120, "memory_limit": LIMIT, "steps_per_trial": 1}
-    size = Tuner(fitter).scale_batch_size(module, mode=mode, init_val=start, **options)
+    size = Tuner(fitter).scale_batch_size(module, mode=mode, init_val=start, margin=0, **options)
     assert size == (15 if mode == "halve" else 20)
     assert size * fitter.accumulate_grad_batches * on.ranks == 120
     fitter.fit(module)
@@ -167,6 +170,8 @@ def test_the_finder_names_what_stops_it():
         tuner.scale_batch_size(Hungry(), list(loader()))
     with pytest.raises(ValueError, match='Did you mean "halve"'):
         tuner.scale_batch_size(Hungry(), mode="half")
+    with pytest.raises(ValueError, match="whole parameters"):
+        Tuner(quiet_fitter(strategy="fsdp", accelerator="cpu")).scale_batch_size(Hungry())
 
 
 def test_tuning_leaves_weights_optimizer_and_random_state_untouched(on):

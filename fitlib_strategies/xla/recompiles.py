@@ -115,6 +115,7 @@ class _HostReads(TorchFunctionMode):
             )
         return (
             "The batch's shapes are the same and the step reads no value on the host, so a Python "
-            "value that changes, such as an index, a size or a branch, is the likely cause. Make "
-            "it a tensor, or apply it before the batch moves to the device."
+            "value that changes, such as an index, a size or a branch, is the likely cause: in "
+            "the step, a hook or the optimizer. Make it a tensor, or apply it before the batch "
+            "moves to the device."
         )

@@ -1,12 +1,14 @@
 """The `fitlib` command. Only `fit`, `validate`, `test` and `predict` need jsonargparse."""
 
 import argparse
+import contextlib
 import dataclasses
 import json
 import os
 import signal
 import sys
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -37,7 +39,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     words = list(sys.argv[1:] if arguments is None else arguments)
     first = words[0] if words else "--help"
     try:
-        with reporting("fitlib"):
+        with reporting("fitlib"), _plain_warnings():
             if first in (*_TOOLS, "-h", "--help", "--version"):
                 options = _parser().parse_args(words or [first])
                 print(options.run(options))
@@ -58,6 +60,23 @@ def unknown_command(word: str, commands: Sequence[str]) -> ConfigError:
     if word in ("resume", "continue", "train"):
         hint = " Use `fit CONFIG` to train, and `fit FOLDER` to continue a run."
     return ConfigError(f'There is no command "{word}".{hint} Choose from: {", ".join(commands)}.')
+
+
+@contextlib.contextmanager
+def _plain_warnings() -> Iterator[None]:
+    """A warning points at the user's line that led to it, and here there may be none."""
+    usual, entry = warnings.formatwarning, getattr(sys.modules["__main__"], "__file__", None)
+
+    def worded(message: Any, category: Any, filename: str, *place: Any, **more: Any) -> str:
+        if filename == entry:
+            return f"fitlib: warning: {message}\n"
+        return usual(message, category, filename, *place, **more)
+
+    warnings.formatwarning = worded
+    try:
+        yield
+    finally:
+        warnings.formatwarning = usual
 
 
 def _parser() -> argparse.ArgumentParser:

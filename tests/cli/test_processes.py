@@ -56,7 +56,9 @@ def test_the_console_script_trains_with_ddp_and_goes_on_sharded(fitlib, config):
         "    def train_dataloader(self): return loader(16, 2)\n"
     )
     words = "fit config.yaml --fitter.strategy ddp --fitter.devices 2 --fitter.max_epochs 1"
-    Job("bin/fitlib", *words.split(), "--data=local.Fixed", "--model.dropout=0").succeed()
+    more = "--data=local.Fixed --model.dropout=0 --optimizer=SGD --optimizer.lr=1e-2"
+    job = Job("bin/fitlib", *words.split(), *more.split(), "--optimizer.momentum=0.5").succeed()
+    assert job.output.count("fitlib: warning: The config's optimizer") == 1
     shutil.move("lightning_logs/version_0", "moved")
     words = "fit moved --fitter.strategy fsdp --fitter.max_epochs 2"
     Job("-m", "fitlib", *words.split()).succeed()

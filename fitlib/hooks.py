@@ -42,7 +42,7 @@ def overrides(thing: object, name: str) -> bool:
         (kind for kind in (FitModule, FitDataModule, Callback) if isinstance(thing, kind)), None
     )
     method = getattr(thing, name, None)
-    if method is None or not hasattr(base, name):
+    if not callable(method) or not hasattr(base, name):
         return False
     return getattr(method, "__func__", method) is not getattr(base, name)
 

@@ -37,7 +37,7 @@ class FitModule(ModuleHooks, DataHooks, HasHyperparameters, Scriptable):
     #: Set it to False to call `minimize`, or backward and step, in `training_step` yourself.
     automatic_optimization = True
     #: A batch for `forward`, from which `ModelSummary` takes each layer's sizes.
-    example_input_array: Any
+    example_input_array: Any = None
     #: Whether a checkpoint must hold exactly this module's weights.
     strict_loading = True
 

@@ -94,8 +94,9 @@ def _build(run: Run, kind: str) -> list[Feed]:
     if limit == 0 or (kind == "val" and run.state.fn == "fit" and not _validates(run)):
         return []
     source, name = _source(run, kind)
-    if source is None and kind == "val" and run.state.fn == "fit":
-        warn(f"{name} is None, so validation is skipped.")
+    absent = source is None or (isinstance(source, list) and not source)
+    if absent and kind == "val" and run.state.fn == "fit":
+        warn(f"{name} is {source}, so validation is skipped.")
         return []
     run.loaders[kind] = source
 

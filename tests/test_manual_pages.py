@@ -35,3 +35,7 @@ def test_links_lead_to_files_and_the_readme_lists_the_page(page):
     assert page.name == "README.md" or f"docs/{page.name}" in (ROOT / "README.md").read_text(
         "utf-8"
     )
+
+
+def test_the_sample_for_cuda_graphs_trains_anywhere():
+    assert run_code_in("docs/cuda-graphs.md").global_step == 200

@@ -22,8 +22,9 @@ from fitlib.nonfinite import any_nonfinite
 from fitlib.optimizers import parameters_of
 from fitlib.run import Run
 from fitlib.settings import check_clipping
-from fitlib_strategies import Strategy
+from fitlib_strategies import Strategy, gradients
 from fitlib_strategies.graphs.optimizers import CapturableSteps
+from fitlib_strategies.nested import map_tensors
 from fitlib_strategies.sharded.graph import weightless
 
 __all__ = ["Optimization", "OptimizerHandle", "check_loss", "unwrap"]
@@ -112,6 +113,8 @@ class Optimization(ABC):
         if self.graphs is not None:
             self.capturable_steps = CapturableSteps(run.host, run.strategy.root_device)
         self._syncs = type(run.strategy).sync_gradients is not Strategy.sync_gradients
+        plain = type(run.strategy).gradient_norm is Strategy.gradient_norm
+        self._plain_cpu = plain and run.strategy.root_device.type == "cpu"
         self._fixed_norms: dict[torch.dtype, Tensor] = {}
 
     def begin_window(self, window: Window) -> None:
@@ -173,9 +176,11 @@ class Optimization(ABC):
         given, batch.data = batch.data, data
         try:
             with schedulers_between_graphs(self.run):
-                return self.train_batch(batch)
+                outputs = self.train_batch(batch)
         finally:
             batch.data = given
+        # An autograd graph that a hook keeps would tie later steps to this one's stream.
+        return dict(map_tensors(outputs, lambda t: t.detach() if t.requires_grad else t))
 
     def _is_alone(self) -> bool:
         """Whether the update comes from one batch, so that there is nothing to weigh or sync."""
@@ -264,7 +269,10 @@ class Optimization(ABC):
         run = self.run
         scaled = run.strategy.precision_plugin.loss_scale is not None
         checked = scaled or run.fitter.on_nonfinite != "ignore"
-        self._norm = run.strategy.gradient_norm(parameters) if checked else None
+        if self._plain_cpu and checked and not run.fitter.gradient_clip_val:
+            self._norm = gradients.quick_norm(parameters)  # only its being finite matters
+        else:
+            self._norm = run.strategy.gradient_norm(parameters) if checked else None
         return self._finite_enough(self._norm, losses, scaled)
 
     def _prepare_step(self, optimizer: Optimizer, clip: bool) -> None:

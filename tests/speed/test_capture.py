@@ -339,6 +339,7 @@ def test_a_checkpoint_holds_the_optimizer_that_the_user_built(gpu):
 
 
 @pytest.mark.filterwarnings("ignore:The .grad attribute")  # torch hides it, unless it is an error
+@pytest.mark.filterwarnings("ignore:TensorFloat32")
 @pytest.mark.parametrize("make", [Validated, Gan])
 def test_graphs_hold_compiled_steps(gpu, make):
     options = {} if gpu.real else {"backend": "aot_eager"}

@@ -7,6 +7,7 @@ import torch
 
 from fitlib_strategies import AsyncCheckpointIO, TorchCheckpointIO
 from fitlib_strategies.transfer import copy_ahead
+from tests.test_manual_pages import run_code_in
 from tests.toys import Regression, loader, quiet_fitter
 
 pytestmark = pytest.mark.gpu
@@ -62,3 +63,7 @@ def test_saves_go_to_the_background_unless_the_user_makes_them_or_has_chosen_oth
     assert isinstance(fitter.strategy.checkpoint_io, AsyncCheckpointIO)
     chosen = TorchCheckpointIO()
     assert quiet_fitter(strategy="cuda", plugins=chosen).strategy.checkpoint_io is chosen
+
+
+def test_the_manuals_sample_is_replayed():
+    assert run_code_in("docs/cuda-graphs.md").cuda_graph_counts["training_step"].replayed > 190

@@ -24,7 +24,7 @@ class Supervised(Task):
     def __init__(
         self,
         model: nn.Module,
-        loss_fn: Callable[[Any, Any], Tensor],
+        loss_fn: nn.Module | Callable[[Any, Any], Tensor],
         optimizer: OptimizerSource,
         metrics: Mapping[str, Any] | None = None,
         *,

@@ -27,7 +27,7 @@ class TruncatedBPTT(Task):
     def __init__(
         self,
         model: nn.Module,
-        loss_fn: Callable[[Any, Any], Tensor],
+        loss_fn: nn.Module | Callable[[Any, Any], Tensor],
         optimizer: OptimizerSource,
         chunk_size: int,
         update: str = "chunk",

@@ -86,10 +86,8 @@ class Tuner:
             set_attribute(job, batch_arg_name, size)
         if window:
             fitter.accumulate_grad_batches = window // size
-        say(
-            f"The batch size is {size}"
-            + (f", with {window // size} per update." if window else ".")
-        )
+        rest_of_it = f", and accumulate_grad_batches={window // size}" if window else ""
+        say(f"The batch size is {size}{rest_of_it}.")
         return size
 
     def lr_find(

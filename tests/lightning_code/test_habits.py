@@ -273,6 +273,26 @@ def test_torchscript_compiles_a_module_before_and_after_training():
     assert_same_weights(loaded.net, module.net)
 
 
+def test_a_module_may_have_a_loss_weight_of_its_own_and_no_validation_data():
+    def script(L):
+        class Module(module_class(L)):
+            def __init__(self):
+                super().__init__()
+                self.loss_weight = 0.5
+                assert self.example_input_array is None
+
+            def training_step(self, batch, batch_idx):
+                return self.loss_weight * super().training_step(batch, batch_idx)
+
+            def val_dataloader(self):
+                return []
+
+        trainer(L, max_epochs=1).fit(module := Module(), loader())
+        return module.state_dict()
+
+    torch.testing.assert_close(*on_both(script))
+
+
 def test_a_summary_without_a_trainer():
     def script(L):
         (module := module_class(L)()).net[0].requires_grad_(False)

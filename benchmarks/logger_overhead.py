@@ -86,8 +86,8 @@ def run(logger, rows, steps, folder):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=2000)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--steps", type=int, default=1500)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--loggers", nargs="+", default=LOGGERS)
     flags = parser.parse_args()
     torch.set_num_threads(1)

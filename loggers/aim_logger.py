@@ -1,6 +1,7 @@
 """Aim: a repository on disk, or a server."""
 
 import contextlib
+import gc
 import io
 import os
 from typing import Any
@@ -101,11 +102,14 @@ class AimLogger(Tracker):
     def close(self, status: str) -> None:
         from aim.sdk.index_manager import RepoIndexManager
 
-        run, repo = self.native, self.native.repo
+        repo = self.native.repo
         try:
-            run["status"] = status
+            self.native["status"] = status
         finally:
-            run.close()
+            self.native.close()
+            self.native = None
         if not repo.is_remote_repo:  # until then, readers find the run empty
             with contextlib.suppress(Exception):  # a running `aim up` holds the index, and does it
                 RepoIndexManager.get_index_manager(repo).index(self.run_id)
+        # Only this closes its databases. If they are open and deleted, Aim hangs as Python exits.
+        gc.collect()

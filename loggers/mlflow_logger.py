@@ -55,6 +55,11 @@ class MLFlowLogger(Tracker):
         return self._uri or f"sqlite:///{os.path.join(self.local_root, 'mlflow.db')}"
 
     @property
+    def version(self) -> int | str:
+        """The run's id, once it has one."""
+        return self.run_id or super().version
+
+    @property
     def place(self) -> str:
         return f"{self.name} at {scrub(self._uri or 'mlflow.db')}"
 

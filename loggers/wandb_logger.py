@@ -59,6 +59,11 @@ class WandbLogger(Tracker):
         self.native, self._is_borrowed = experiment, experiment is not None
 
     @property
+    def version(self) -> int | str:
+        """The run's id, once it has one."""
+        return self.run_id or super().version
+
+    @property
     def place(self) -> str:
         return f"{self._options.get('entity') or ''}/{self.name}"
 

@@ -162,7 +162,8 @@ def test_a_warm_start_begins_a_run_and_a_test_goes_on_in_it(name):
     run_id = second.logger.run_id
     assert run_id != first.logger.run_id or name in ("csv", "tensorboard")
     second.test(module, loader(), verbose=False)
-    assert (second.logger.run_id, second.logger.version) == (run_id, 1)
+    assert second.logger.run_id == run_id
+    assert second.logger.version == (run_id if name in ("mlflow", "wandb") else 1)
 
 
 @pytest.mark.parametrize(

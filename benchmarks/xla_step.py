@@ -1,6 +1,6 @@
 """Compare a step under strategy="xla" with a hand-written torch_xla loop.
 
-    python benchmarks/xla_step.py [--rounds 7] [--steps 100]
+    python benchmarks/xla_step.py [--rounds 5] [--steps 100]
 
 Both loops train with AdamW, a schedule and clipping, and read the loss every 50 steps. fitlib also
 checks for non-finite values, draws its progress bar and writes a CSV file. They take turns.
@@ -20,7 +20,7 @@ from torch.nn.functional import cross_entropy
 
 from fitlib import FitModule, Fitter
 
-WARM_UP = 50
+WARM_UP = 10
 
 
 def mlp(width):
@@ -29,13 +29,15 @@ def mlp(width):
 
 
 def transformer():
-    layer = nn.TransformerEncoderLayer(64, 4, 256, dropout=0.0, batch_first=True)
-    encoder = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)
-    return nn.Sequential(encoder, nn.Flatten(), nn.Linear(32 * 64, 10)), torch.randn(8, 32, 64)
+    layer = nn.TransformerEncoderLayer(32, 2, 64, dropout=0.0, batch_first=True)
+    return nn.Sequential(layer, nn.Flatten(), nn.Linear(16 * 32, 10)), torch.randn(8, 16, 32)
 
 
-WORKLOADS = {"MLP, width 32": lambda: mlp(32), "MLP, width 512": lambda: mlp(512)}
-WORKLOADS["Transformer, 2 layers"] = transformer
+WORKLOADS = {
+    "MLP, width 32": lambda: mlp(32),
+    "MLP, width 512": lambda: mlp(512),
+    "Transformer layer": transformer,
+}
 
 
 def optimizer_and_schedule(net):
@@ -109,7 +111,7 @@ def with_fitlib(net, batches):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--only", choices=WORKLOADS, help="one workload")
     flags = parser.parse_args()

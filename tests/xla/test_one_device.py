@@ -216,6 +216,8 @@ def test_a_transformers_model_takes_the_steps_that_it_takes_on_the_cpu():
     ("options", "words"),
     [
         ({"devices": 2}, "only process.*xla_spmd.*torchrun"),
+        ({"compile": True}, "compile"),
+        ({"cuda_graph": True}, "cuda_graph"),
         ({"devices": [0]}, "lists indices"),
         ({"accelerator": "cuda"}, 'does not run on accelerator="cuda"'),
         ({"accelerator": "tpu"}, "PJRT_DEVICE is CPU"),

@@ -188,3 +188,9 @@ def test_importing_fitlib_imports_no_optional_package():
     core = {name.removesuffix(".py") for d in with_dependencies(CORE) for name in top_level(d)}
     loaded -= {name for name in loaded if "cython" in name}  # numpy's extensions make these up
     assert loaded - core - sys.stdlib_module_names == {"fitlib", "fitlib_strategies"}
+
+
+def test_importing_fitlib_loads_no_slow_part_of_torch():
+    loaded = run(sys.executable, "-c", "import sys, fitlib; print(*sys.modules)", cwd=ROOT).split()
+    assert "torch.nn" in loaded
+    assert not {"torch._dynamo", "torch.distributed.tensor", "sympy"}.intersection(loaded)

@@ -51,6 +51,7 @@ def session(run: Run) -> Iterator[None]:
             cleanup.callback(logs.finish, run, outcome, sys.exception())
             cleanup.callback(run.strategy.checkpoint_io.teardown)
             cleanup.callback(loaders.close_feeds, run)
+            cleanup.callback(run.release_steps)
             run.state.stage = run.optimization = run.metrics.tally = run.metrics.batch = None
 
 

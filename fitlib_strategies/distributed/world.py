@@ -8,6 +8,7 @@ import threading
 import time
 import traceback
 import uuid
+import warnings
 from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
@@ -70,6 +71,7 @@ class World:
             interface = "lo0" if sys.platform == "darwin" else "lo"
             for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
                 os.environ.setdefault(variable, interface)
+        warnings.filterwarnings("ignore", r"barrier\(\): using the device")  # it is the right one
         if not dist.is_initialized():
             self._store = self._meet(self._connect())
             hook = sys.excepthook

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +22,8 @@ from fitlib_strategies.sharded.zero_engine import FlatEngine, PartitionedEngine
 from fitlib_strategies.sharded.zero_guards import ShardedGradient
 
 __all__ = ["DeepSpeedStrategy"]
+
+T = TypeVar("T")
 
 
 class DeepSpeedStrategy(ShardedStrategy):
@@ -109,6 +111,12 @@ class DeepSpeedStrategy(ShardedStrategy):
                     f'precision="{self.precision_plugin.precision}". Convert it to float32.'
                 )
         return list(trained.values())
+
+    def run_step(self, step: Callable[..., T], *args: Any) -> T:
+        # The engine starts a step with a collective, and manual steps may have parted the ranks.
+        if self.stage == 3 and self._steps and self._optimizers and not self._steps.anchored_on:
+            self.group.gather(None, "the start of a step")
+        return super().run_step(step, *args)
 
     # Gradients. Once reduced, they are a `ShardedGradient` each, and the engine has none.
 

@@ -71,12 +71,14 @@ class Steps:
     def follow(self, layers: Sequence[nn.Module], gathering: bool) -> None:
         """Hook into layers, after the engine has. They are `gathering` if they hold shards."""
         names = {layer: name for name, layer in self.root.module.named_modules()}
+        # Here and not as decorators, which would double the time of `import fitlib`.
+        enter, leave = map(torch.compiler.disable, (self._before_layer, self._after_layer))
         for number, layer in enumerate(layers):
             name = (names[layer] or type(layer).__name__) if gathering else None
-            before = functools.partial(self._before_layer, number, name)
+            before = functools.partial(enter, number, name)
             layer.register_forward_pre_hook(before, prepend=True)
             if gathering:
-                layer.register_forward_hook(self._after_layer)
+                layer.register_forward_hook(leave)
 
     def run(self, step: Callable[[], Any]) -> Any:
         if self.running:
@@ -169,14 +171,12 @@ class Steps:
                 'a layer, as in a gradient penalty, use strategy="deepspeed_stage_2".'
             )
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _before_layer(self, number: int, name: str | None, *_: Any) -> None:
         if self.running:
             self._layers.append(number)
         if name is not None:
             self.group.calling(number, name)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _after_layer(self, layer: nn.Module, inputs: Any, output: Any) -> None:
         for tensor in tensors_in(output) if torch.is_grad_enabled() else ():
             if tensor.grad_fn is not None:

@@ -32,6 +32,9 @@ __all__ = ["ShardedStrategy"]
 
 T = TypeVar("T")
 
+#: A failure leaves these sharded, and the next call that ends well gathers them.
+_CAME_WHOLE: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+
 
 class ShardedStrategy(ParallelStrategy, ABC):
     """A subclass starts an engine, runs the backward pass on it, and says where its shards are."""
@@ -83,6 +86,8 @@ class ShardedStrategy(ParallelStrategy, ABC):
     def configure(self, hardware: Hardware) -> None:
         super().configure(hardware)
         self.group = LockstepGroup(self._place)
+        if self.sync_batchnorm and self.root_device.type == "cpu":
+            raise ValueError("sync_batchnorm=True needs GPUs: torch has no CPU kernel for it.")
         if self._starts_others and self.group.size > 1 and is_interactive():
             raise ValueError(f"{self.title} runs a script on each rank, so a notebook cannot.")
 
@@ -108,7 +113,10 @@ class ShardedStrategy(ParallelStrategy, ABC):
         parameters = dict.fromkeys(module.parameters())
         replicas.require_same_layout(parameters, self.group)
         weights.require_shardable(module, self.title)
-        self._born_sharded = any(isinstance(each, SetAside) for each in parameters)
+        sharded = any(isinstance(each, SetAside) for each in parameters)
+        self._born_sharded = sharded and module not in _CAME_WHOLE
+        if not sharded:
+            _CAME_WHOLE.add(module)
         self._left_gradients = {}
         with weights.as_plain_pieces(parameters):
             if convert:
@@ -131,9 +139,12 @@ class ShardedStrategy(ParallelStrategy, ABC):
     def _adopt(self, optimizers: Sequence[Optimizer]) -> None:
         """Cut up the state that an optimizer has made before its first step, as Adagrad does."""
         self._optimizers = list(optimizers)
-        for optimizer in optimizers:
-            if optimizer.state:
-                self.load_optimizer_state(optimizer, optimizer.state_dict())
+        for parameter, state in (entry for each in optimizers for entry in each.state.items()):
+            shard = self._shard(parameter)
+            for name, value in state.items():
+                if shard and name != "step" and getattr(value, "shape", None) == shard.shape:
+                    own = self._shard(value)
+                    state[name] = (own.values if own else part_of(value, shard)).to(shard.values)
 
     def teardown(self, module: nn.Module) -> None:
         if self._untouched is None or self._buffers is None:

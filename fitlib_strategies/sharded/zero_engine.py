@@ -8,6 +8,8 @@ import contextlib
 import functools
 import logging
 import os
+import sys
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import Any
@@ -31,13 +33,18 @@ LATER_ATTRIBUTES = ("ds_", "applied_pre_backward", "_external_params", "_ds_")
 def import_deepspeed(device: torch.device) -> ModuleType:
     if device.type == "cpu":  # it chooses once, at its import
         os.environ.setdefault("DS_ACCELERATOR", "cpu")
-    deepspeed = require("deepspeed", "deepspeed")
+    with contextlib.ExitStack() as undo:
+        if "mlflow" not in sys.modules:  # its autotuner would import that, which has telemetry
+            sys.modules["mlflow"] = None  # type: ignore[assignment]
+            undo.callback(sys.modules.pop, "mlflow")
+        deepspeed = require("deepspeed", "deepspeed")
     if (chosen := deepspeed.get_accelerator().device_name()) != device.type:
         raise ValueError(
             f"DeepSpeed has chosen the device {chosen} for this process, but the Fitter runs on "
             f"{device.type}. Set DS_ACCELERATOR={device.type} before DeepSpeed is imported."
         )
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would compile for a minute
+    warnings.filterwarnings("ignore", "`torch.distributed.(all_gather_into|reduce_scatter)_tensor`")
     return deepspeed
 
 
@@ -83,8 +90,13 @@ class Engine:
     def _environment(self) -> Iterator[None]:
         """Point DeepSpeed to this process group and device, and keep it from chatting."""
         groups, logger = self.deepspeed.utils.groups, self.deepspeed.utils.logger
-        before, level = os.environ.get("LOCAL_RANK"), logger.level
-        os.environ["LOCAL_RANK"] = str(self.device.index or 0)
+        level = logger.level
+        if "LOCAL_RANK" not in os.environ:  # the first process has started the others itself
+            self._undo.callback(os.environ.pop, "LOCAL_RANK")
+        else:
+            self._undo.callback(os.environ.update, LOCAL_RANK=os.environ["LOCAL_RANK"])
+        if self.device.index is not None or "LOCAL_RANK" not in os.environ:
+            os.environ["LOCAL_RANK"] = str(self.device.index or 0)  # it takes this for the device
         logger.setLevel(max(level, logging.ERROR))
         if self.device.type == "cpu":  # it asks for fast kernels, but torch has slow ones too
             self.deepspeed.get_accelerator().is_fp16_supported = lambda: True
@@ -95,8 +107,6 @@ class Engine:
             yield
         finally:
             logger.setLevel(level)
-            os.environ.pop("LOCAL_RANK")
-            os.environ.update({} if before is None else {"LOCAL_RANK": before})
 
     @contextlib.contextmanager
     def reducing(self) -> Iterator[None]:
@@ -136,6 +146,13 @@ class Engine:
         raise NotImplementedError
 
 
+def _paired(master: Tensor, live: Tensor) -> tuple[Tensor, Tensor]:
+    """Take the engine's fp32 weights and those that the module runs on. In fp32, one will do."""
+    if (master.dtype, master.device) == (live.dtype, live.device):
+        master.data = live.data
+    return master.detach(), live.detach()
+
+
 def _take_changes(master: Tensor, live: Tensor) -> None:
     if master.data_ptr() != live.data_ptr():
         live = live.detach().to(master.device)
@@ -148,11 +165,11 @@ class FlatEngine(Engine):
     def start(self, config: dict[str, Any]) -> None:
         exact = {each: each.data.cpu() for each in self.trained} if self.half else {}
         self._initialize(nn.ParameterList(self.trained), config)
-        master = self.zero.single_partition_of_fp32_groups[0]
-        self._live = self.zero.parallel_partitioned_bit16_groups[0][dist.get_rank()].detach()
-        if (master.dtype, master.device) == (self._live.dtype, self._live.device):
-            master.data = self._live  # a second copy would add nothing
-        self._master, self._offsets = master.detach(), {}
+        self._master, self._live = _paired(
+            self.zero.single_partition_of_fp32_groups[0],
+            self.zero.parallel_partitioned_bit16_groups[0][dist.get_rank()],
+        )
+        self._offsets = {}
         for parameter in self.trained:
             start = offset = length = 0
             if (mapping := parameter._hp_mapping) is not None:  # type: ignore[attr-defined]
@@ -211,6 +228,10 @@ class PartitionedEngine(Engine):
             sharder = self.deepspeed.zero.Init(
                 config_dict_or_path=config, mem_efficient_linear=False
             )
+        # torch's own would keep each gathered weight for the backward pass, through a view of it.
+        self._undo.callback(setattr, nn.functional, "linear", nn.functional.linear)
+        if config["zero_optimization"].get("memory_efficient_linear", True):
+            nn.functional.linear = self.deepspeed.runtime.zero.linear.zero3_linear_wrap
         for parameter in root.parameters():
             bring(parameter)
             whole = parameter.data
@@ -225,6 +246,10 @@ class PartitionedEngine(Engine):
                 exact[parameter] = values.to("cpu", copy=True)
         self._initialize(root, config)
         self._offload = self.zero.parameter_offload if self.trained else self.zero
+        self._pairs = []
+        if self.trained:
+            flats = self.zero.fp32_partitioned_groups_flat, self.zero.fp16_partitioned_groups_flat
+            self._pairs = [_paired(*pair) for pair in zip(*flats, strict=True)]
         for parameter in root.parameters():
             shard, source = self.shards[parameter], parameter.ds_tensor.data  # type: ignore[attr-defined]
             if parameter in trained:
@@ -235,10 +260,6 @@ class PartitionedEngine(Engine):
             if type(parameter) is nn.Parameter:
                 parameter.__class__ = Partitioned
                 self._undo.callback(setattr, parameter, "__class__", nn.Parameter)
-        self._pairs = []
-        if self.trained:
-            flats = self.zero.fp32_partitioned_groups_flat, self.zero.fp16_partitioned_groups_flat
-            self._pairs = [(a.detach(), b.detach()) for a, b in zip(*flats, strict=True)]
         self.started = True
 
     def gradients(self) -> tuple[dict[Tensor, Tensor], bool]:

@@ -99,13 +99,40 @@ XLA_RANKS = (
     "test_ranks_share",
     "test_training_and_validation_epochs",
 )
+SHARDED_REFUSES = {
+    "test_sparse_gradients": "cannot shard the sparse gradients",
+    "test_lbfgs": "LBFGS does not make the same update",
+    "test_a_step_with_a_closure": "LBFGS does not make the same update",
+}
+SHARDED_GRADIENTS_REFUSE = {"test_a_rank_may_leave_out_a_minimize": "must make the same calls"}
+SHARDED_WEIGHTS_REFUSE = SHARDED_REFUSES | {
+    "test_a_rank_may_leave_out_a_minimize": "same calls|same forward calls",
+    "test_batches_skipped_before_or_after_the_forward_pass_leave_the_others[before": "same forward",
+    "test_parameters_that_some_or_all_ranks_leave_unused": "same forward calls",
+}
+ZERO_REFUSES = SHARDED_REFUSES | {
+    "test_a_gan_matches_the_plain_loop_and_counts_windows[torch_clip": "clip with self.clip_grad",
+    "test_every_precision_makes_the_same_update_to_its_accuracy[64-true": "fp32, bf16 or fp16",
+}
+SHARDED = {
+    "fsdp": SHARDED_WEIGHTS_REFUSE,
+    "deepspeed_stage_1": ZERO_REFUSES,
+    "deepspeed_stage_2": ZERO_REFUSES | SHARDED_GRADIENTS_REFUSE,
+    "deepspeed_stage_3": ZERO_REFUSES | SHARDED_WEIGHTS_REFUSE,
+}
+#: DeepSpeed chooses its device once in a process, so these get processes of their own.
+ON_CUDA = {"accelerator": "cuda", "environment": {"DS_ACCELERATOR": "cuda"}}
 
 TARGETS = [
     Target("cpu"),
     Target("ddp", 2),
     Target("ddp", 3),
+    *(Target(name, 2, refuses=refused) for name, refused in SHARDED.items()),
     Target("cuda", accelerator="cuda"),
     Target("ddp", 2, accelerator="cuda"),
+    Target("fsdp", refuses=SHARDED_REFUSES, **ON_CUDA),
+    *(Target(f"deepspeed_stage_{n}", refuses=ZERO_REFUSES, **ON_CUDA) for n in (1, 2, 3)),
+    *(Target(name, 2, refuses=refused, **ON_CUDA) for name, refused in SHARDED.items()),
     XLATarget("xla", environment=ONE_DEVICE, refuses=XLA_REFUSES),
     XLATarget("xla_spmd", environment=TWO_DEVICES, refuses=XLA_REFUSES),
     XLATarget("xla_fsdp", environment=TWO_DEVICES, refuses=XLA_REFUSES, sample=XLA_STATE),

@@ -62,7 +62,7 @@ def test_evaluation_reads_no_more_for_more_batches(on):
             fitter.validate(Regression(), list(loader(batches, 1)), verbose=False)
         return len(reads.steps)
 
-    assert count(on.ranks) == count(40) > 0
+    assert count(3 * on.ranks) == count(40) > 0
 
 
 def test_python_contacts_nothing_beyond_this_machine(on):

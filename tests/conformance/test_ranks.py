@@ -23,8 +23,10 @@ class Recorder(Regression):
         super().__init__()
         self.seen = []
 
-    def training_step(self, batch):
+    def on_train_batch_start(self, batch, batch_idx):
         self.seen += batch.tolist()
+
+    def training_step(self, batch):
         return self(torch.ones(4, device=self.device)).sum()
 
 

@@ -1,0 +1,10 @@
+"""Run each test that takes `on` under the sharded strategies, on the conformance suite's ranks."""
+
+from tests.conformance.conftest import _close_pools, cases, pytest_pyfunc_call  # noqa: F401
+from tests.conformance.targets import TARGETS
+
+
+def pytest_generate_tests(metafunc):
+    if "on" in metafunc.fixturenames:
+        sharded = [each for each in TARGETS if each.strategy.startswith(("fsdp", "deepspeed"))]
+        metafunc.parametrize("on", cases(metafunc, sharded))

@@ -8,6 +8,7 @@ from fitlib_strategies.ddp import DDPStrategy
 from fitlib_strategies.distributed.world import RankError
 from fitlib_strategies.group import Group
 from fitlib_strategies.hardware import Hardware
+from fitlib_strategies.parallel import ParallelStrategy
 from fitlib_strategies.precision import DoublePrecision, HalfPrecision, MixedPrecision, Precision
 from fitlib_strategies.registry import available_strategies, register_strategy
 from fitlib_strategies.sharded.deepspeed import DeepSpeedStrategy
@@ -31,6 +32,7 @@ __all__ = [
     "Hardware",
     "MixedPrecision",
     "NeuronStrategy",
+    "ParallelStrategy",
     "Precision",
     "RankError",
     "SingleDeviceStrategy",

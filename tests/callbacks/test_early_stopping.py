@@ -3,7 +3,7 @@ import math
 import pytest
 
 from fitlib.callbacks import EarlyStopping, ModelCheckpoint
-from tests.toys import Regression, loader, quiet_fitter
+from fitlib.testing.suite.toys import Regression, loader, quiet_fitter
 
 
 class Scripted(Regression):

@@ -3,7 +3,7 @@ from torch.optim import SGD, Adam
 from torch.optim.lr_scheduler import ExponentialLR
 
 from fitlib.callbacks import LearningRateMonitor
-from tests.toys import MemoryLogger, Regression, loader, quiet_fitter
+from fitlib.testing.suite.toys import MemoryLogger, Regression, loader, quiet_fitter
 
 
 def logged(module, **options):

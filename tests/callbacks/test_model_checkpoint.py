@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from fitlib.callbacks import ModelCheckpoint, model_checkpoint
+from fitlib.testing.suite.toys import Regression, assert_same_weights, loader, quiet_fitter
 from fitlib_strategies import AsyncCheckpointIO
 from tests.checkpoint.runs import Scored, fit, step_of, steps_in
-from tests.toys import Regression, assert_same_weights, loader, quiet_fitter
 
 
 def test_the_default_keeps_the_newest_epoch_and_last():

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from fitlib.callbacks import ModelCheckpoint
+from fitlib.testing.suite.toys import Regression, loader, quiet_fitter
 from fitlib_strategies import AsyncCheckpointIO, TorchCheckpointIO
 from tests.checkpoint.runs import fit, step_of, steps_in
-from tests.toys import Regression, loader, quiet_fitter
 
 
 def best_two(folder="out"):

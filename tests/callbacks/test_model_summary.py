@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from fitlib.callbacks import ModelSummary
-from tests.toys import Regression, assert_same_weights, loader, quiet_fitter
+from fitlib.testing.suite.toys import Regression, assert_same_weights, loader, quiet_fitter
 
 
 def summary(module, capsys, depth, **options):

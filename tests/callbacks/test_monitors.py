@@ -15,7 +15,7 @@ from fitlib.callbacks import (
     ThroughputMonitor,
     WeightHistograms,
 )
-from tests.toys import MemoryLogger, Regression, loader, quiet_fitter
+from fitlib.testing.suite.toys import MemoryLogger, Regression, loader, quiet_fitter
 
 
 @pytest.fixture

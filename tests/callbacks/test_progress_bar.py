@@ -13,7 +13,7 @@ import nbformat
 import pytest
 
 from fitlib.callbacks import TQDMProgressBar, progress_bar
-from tests.toys import Regression, loader, quiet_fitter
+from fitlib.testing.suite.toys import Regression, loader, quiet_fitter
 
 
 class Terminal(io.StringIO):
@@ -142,7 +142,7 @@ def test_a_notebook_keeps_one_line(tmp_path, monkeypatch):
     for name in ("JUPYTER_RUNTIME_DIR", "JUPYTER_DATA_DIR", "IPYTHONDIR"):
         monkeypatch.setenv(name, str(tmp_path))
     cell = nbformat.v4.new_code_cell(
-        "from tests.toys import Regression, loader, quiet_fitter\n"
+        "from fitlib.testing.suite.toys import Regression, loader, quiet_fitter\n"
         "fitter = quiet_fitter(max_epochs=3, enable_progress_bar=True)\n"
         "fitter.fit(Regression(), loader(), loader())"
     )

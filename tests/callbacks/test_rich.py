@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from fitlib.callbacks import RichModelSummary, RichProgressBar, RichProgressBarTheme
+from fitlib.testing.suite.toys import Regression, loader, quiet_fitter
 from tests.callbacks.test_progress_bar import Talking, Terminal, fit, shown
-from tests.toys import Regression, loader, quiet_fitter
 
 STYLE = re.compile(r"\x1b\[[\d;]*m")
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from tests.toys import Regression, loader, network, quiet_fitter
+from fitlib.testing.suite.toys import Regression, loader, network, quiet_fitter
 
 ROOT = Path(__file__).parents[2]
 

@@ -10,8 +10,8 @@ import time
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
+from fitlib.testing.suite.toys import Regression, quiet_fitter, samples
 from fitlib_strategies import AsyncCheckpointIO
-from tests.toys import Regression, quiet_fitter, samples
 
 
 class Stream(IterableDataset):

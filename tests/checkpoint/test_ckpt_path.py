@@ -8,8 +8,8 @@ import pytest
 
 from fitlib import CheckpointError
 from fitlib.callbacks import ModelCheckpoint
+from fitlib.testing.suite.toys import Regression, assert_same_weights, loader, quiet_fitter
 from tests.checkpoint.runs import fit, plain_weights, steps_in
-from tests.toys import Regression, assert_same_weights, loader, quiet_fitter
 
 
 def monitoring(folder=None, **options):

@@ -9,8 +9,8 @@ import torch
 
 from fitlib import CheckpointError
 from fitlib.callbacks import ModelCheckpoint
+from fitlib.testing.suite.toys import Regression, assert_same_weights
 from tests.checkpoint.runs import fit, plain_weights
-from tests.toys import Regression, assert_same_weights
 
 LAST = Path("out/last.ckpt")
 

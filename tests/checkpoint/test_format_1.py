@@ -3,8 +3,14 @@
 import torch
 from torch.nn import functional as F
 
+from fitlib.testing.suite.toys import (
+    MemoryLogger,
+    assert_same_weights,
+    loader,
+    network,
+    quiet_fitter,
+)
 from tests.fixtures.make_format_1 import PATH, Noisy, saver
-from tests.toys import MemoryLogger, assert_same_weights, loader, network, quiet_fitter
 
 
 def test_it_resumes_to_the_plain_loops_weights_and_metrics():

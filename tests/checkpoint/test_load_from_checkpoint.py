@@ -16,8 +16,8 @@ import torch
 from torch import nn
 
 from fitlib import Callback, CheckpointError
+from fitlib.testing.suite.toys import Regression, assert_same_weights, loader, quiet_fitter
 from tests.checkpoint.runs import plain_weights
-from tests.toys import Regression, assert_same_weights, loader, quiet_fitter
 
 PATH = "checkpoints/last.ckpt"
 

@@ -13,8 +13,14 @@ from signal import SIGINT, SIGTERM, SIGUSR1
 import pytest
 
 from fitlib.callbacks import ModelCheckpoint
+from fitlib.testing.suite.toys import (
+    MemoryLogger,
+    Regression,
+    assert_same_weights,
+    loader,
+    quiet_fitter,
+)
 from tests.checkpoint.runs import ROOT, fit, plain_weights, step_of, steps_in
-from tests.toys import MemoryLogger, Regression, assert_same_weights, loader, quiet_fitter
 
 RUN = Path("lightning_logs/version_0")
 

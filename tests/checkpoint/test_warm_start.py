@@ -9,8 +9,8 @@ from torch import nn
 
 import fitlib
 from fitlib import CheckpointError
+from fitlib.testing.suite.toys import Regression, assert_same_weights, loader, quiet_fitter, weights
 from tests.checkpoint.runs import fit, plain_weights
-from tests.toys import Regression, assert_same_weights, loader, quiet_fitter, weights
 
 
 def source_of(kind):

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 from fitlib import Callback, FitDataModule, FitModule
 from fitlib.cli import OptimizerCallable
-from tests.toys import Augmented, Regression, loader
+from fitlib.testing.suite.toys import Augmented, Regression, loader
 
 
 class Net(Regression):

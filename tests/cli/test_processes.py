@@ -13,10 +13,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from fitlib.testing.suite.toys import assert_same_weights, loader, quiet_fitter
 from tests.cli.parts import Net
-from tests.conformance.pool import ROOT
 from tests.distributed.jobs import Job
-from tests.toys import assert_same_weights, loader, quiet_fitter
+from tests.paths import ROOT
 
 DOCTOR = """
 import json, os, sys

@@ -12,8 +12,8 @@ import yaml
 
 from fitlib import seed_everything
 from fitlib.cli import FitCLI
+from fitlib.testing.suite.toys import assert_same_weights, quiet_fitter
 from tests.cli.parts import Data, Net
-from tests.toys import assert_same_weights, quiet_fitter
 
 RUN = Path("lightning_logs/version_0")
 TERMINATE = "--fitter.callbacks+=tests.cli.parts.Terminate --fitter.callbacks.step 3"

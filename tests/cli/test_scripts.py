@@ -13,8 +13,8 @@ from fitlib import Fitter, seed_everything
 from fitlib.callbacks import EarlyStopping, LearningRateMonitor
 from fitlib.cli import FitCLI, LightningCLI, SaveConfigCallback, instantiate_class
 from fitlib.loggers import CSVLogger, TensorBoardLogger
+from fitlib.testing.suite.toys import MemoryLogger, assert_same_weights, quiet_fitter
 from tests.cli.parts import Data, Net
-from tests.toys import MemoryLogger, assert_same_weights, quiet_fitter
 
 pytestmark = pytest.mark.usefixtures("fitlib")
 

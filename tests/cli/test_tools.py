@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 from fitlib.callbacks import ModelCheckpoint
-from tests.toys import Regression, assert_same_weights, loader, network, quiet_fitter
+from fitlib.testing.suite.toys import Regression, assert_same_weights, loader, network, quiet_fitter
 
 
 @pytest.fixture

@@ -1,51 +1,21 @@
 """The strategies that the conformance suite runs on. A new one joins by adding a line."""
 
-import contextlib
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import pytest
+import torch
 
-from fitlib_strategies import RankError, XLAStrategy
-from tests.toys import quiet_fitter
+from fitlib.testing import Target
+from fitlib_strategies import XLAStrategy
 
 
-@dataclass(frozen=True)
-class Target:
-    strategy: str
-    ranks: int = 1
-    accelerator: str = "cpu"
-    options: dict = field(default_factory=dict)
-    #: Variables that its ranks need from their start.
-    environment: dict = field(default_factory=dict)
-    #: What it refuses: the start of a test's name, or "name[case", and the words of the error.
-    refuses: dict = field(default_factory=dict)
-
-    def __str__(self):
-        return f"{self.strategy}-{self.accelerator}x{self.ranks}"
-
-    @property
-    def rank(self):
-        return int(os.environ.get("RANK", 0))
-
-    def fitter(self, **options):
-        place = {"strategy": self.strategy, "accelerator": self.accelerator, "devices": self.ranks}
-        return quiet_fitter(**place | self.options | options)
-
-    def raises(self, kind, match):
-        """A rank that hears of the error before it meets it raises a RankError that quotes it."""
-        return pytest.raises(kind if self.ranks == 1 else (kind, RankError), match=match)
-
-    def refusal(self, test):
-        """Return the words of the error that this test must end in, or None if it must pass."""
-        return next(
-            (words for start, words in self.refuses.items() if test.startswith(start)), None
-        )
-
-    def warns(self, match):
-        return (
-            pytest.warns(UserWarning, match=match) if self.rank == 0 else contextlib.nullcontext()
-        )
+def marks_of(target):
+    marks = [pytest.mark.xdist_group(str(target))]
+    if target.accelerator == "cuda":
+        few = torch.cuda.device_count() < target.ranks
+        marks += [pytest.mark.gpu, pytest.mark.skipif(few, reason=f"needs {target.ranks} GPUs")]
+    return marks
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ from pathlib import Path
 import torch
 from torch.nn import functional as F
 
+from fitlib.testing.suite.oracle import WITHIN
+from fitlib.testing.suite.toys import Regression, assert_same_weights, loader
 from fitlib.utilities import grad_norm
-from tests.conformance.oracle import WITHIN
-from tests.toys import Regression, assert_same_weights, loader
 
 SAVED = Path(__file__).parents[1] / "fixtures" / "lightning_2_0.ckpt"
 

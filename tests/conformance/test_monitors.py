@@ -15,7 +15,7 @@ from fitlib.callbacks import (
     WeightHistograms,
 )
 from fitlib.loggers import CSVLogger
-from tests.toys import Regression, assert_same_weights, loader, samples
+from fitlib.testing.suite.toys import Regression, assert_same_weights, loader, samples
 
 
 def test_monitors_agree_with_a_plain_loop_though_the_last_window_is_uneven(on):

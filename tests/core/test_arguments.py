@@ -6,7 +6,7 @@ from torch import nn
 
 from fitlib import Callback, FitDataModule, FitModule, Fitter
 from fitlib.callbacks import ModelCheckpoint, TQDMProgressBar
-from tests.toys import Regression, loader, quiet_fitter, samples
+from fitlib.testing.suite.toys import Regression, loader, quiet_fitter, samples
 
 
 @pytest.mark.parametrize(

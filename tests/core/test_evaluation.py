@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from fitlib import FitDataModule, FitModule
-from tests.toys import Regression, loader, quiet_fitter, samples
+from fitlib.testing.suite.toys import Regression, loader, quiet_fitter, samples
 
 
 class Data(FitDataModule):

@@ -11,7 +11,13 @@ import torch
 
 from fitlib import Callback
 from fitlib.callbacks import EarlyStopping, ProgressBar
-from tests.toys import MemoryLogger, Regression, assert_same_weights, loader, quiet_fitter
+from fitlib.testing.suite.toys import (
+    MemoryLogger,
+    Regression,
+    assert_same_weights,
+    loader,
+    quiet_fitter,
+)
 
 
 def fit(module, *loaders, **options):

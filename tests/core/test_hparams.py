@@ -6,7 +6,7 @@ import dataclasses
 import pytest
 
 from fitlib import FitDataModule, FitModule
-from tests.toys import MemoryLogger, Regression, loader, quiet_fitter
+from fitlib.testing.suite.toys import MemoryLogger, Regression, loader, quiet_fitter
 
 
 def saved(*args, **options):

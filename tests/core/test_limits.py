@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from fitlib import Fitter, seed_everything
 from fitlib.callbacks import GradientAccumulationScheduler
 from fitlib.loops import agenda, calls
-from tests.toys import Regression, assert_same_weights, loader, quiet_fitter
+from fitlib.testing.suite.toys import Regression, assert_same_weights, loader, quiet_fitter
 
 
 class Counting(Regression):

@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 from torchmetrics import classification as scores
 
 from fitlib import FitModule
-from tests.toys import MemoryLogger, Regression, loader, quiet_fitter
+from fitlib.testing.suite.toys import MemoryLogger, Regression, loader, quiet_fitter
 
 #: Batches of 4, 4 and 2, whose means are 1.5, 5.5 and 8.5.
 NUMBERS = DataLoader(torch.arange(10.0), 4)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.toys import Regression, loader, quiet_fitter
+from fitlib.testing.suite.toys import Regression, loader, quiet_fitter
 
 
 def fit(step, automatic=False, **options):

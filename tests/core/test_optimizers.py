@@ -5,7 +5,7 @@ import torch
 from torch.optim import LBFGS, SGD
 from torch.optim.lr_scheduler import ExponentialLR, OneCycleLR, ReduceLROnPlateau
 
-from tests.toys import Regression, assert_same_weights, loader, quiet_fitter
+from fitlib.testing.suite.toys import Regression, assert_same_weights, loader, quiet_fitter
 
 
 class Configured(Regression):

@@ -3,7 +3,7 @@
 import pytest
 
 from fitlib import Callback, FitDataModule
-from tests.toys import Regression, loader, quiet_fitter
+from fitlib.testing.suite.toys import Regression, loader, quiet_fitter
 
 
 def with_method(base, name):

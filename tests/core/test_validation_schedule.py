@@ -8,7 +8,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fitlib import FitModule
-from tests.toys import MemoryLogger, Regression, assert_same_weights, loader, quiet_fitter
+from fitlib.testing.suite.toys import (
+    MemoryLogger,
+    Regression,
+    assert_same_weights,
+    loader,
+    quiet_fitter,
+)
 
 
 class Watched(Regression):

@@ -12,8 +12,15 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from fitlib import FitDataModule, seed_everything
-from tests.conformance.noisy import SaveEverywhere
-from tests.toys import Augmented, Regression, assert_same_weights, noise, quiet_fitter, samples
+from fitlib.testing.suite.noisy import SaveEverywhere
+from fitlib.testing.suite.toys import (
+    Augmented,
+    Regression,
+    assert_same_weights,
+    noise,
+    quiet_fitter,
+    samples,
+)
 
 
 def train(build, ckpt_path=None, callbacks=(), **options):

@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
 from fitlib import FitModule
-from tests.toys import quiet_fitter
+from fitlib.testing.suite.toys import quiet_fitter
 
 
 class Recorder(FitModule):

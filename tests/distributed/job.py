@@ -16,8 +16,8 @@ from torch import nn
 
 from fitlib import rank_zero_only, seed_everything
 from fitlib.callbacks import ModelCheckpoint
+from fitlib.testing.suite.toys import Augmented, Regression, loader, quiet_fitter
 from fitlib_strategies import DDPStrategy
-from tests.toys import Augmented, Regression, loader, quiet_fitter
 
 
 def setting(name, default=None):

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import torch
 
-from tests.conformance.oracle import WITHIN, chunks, plain_loop
-from tests.conformance.pool import ROOT
-from tests.toys import assert_same_weights, loader
+from fitlib.testing.suite.oracle import WITHIN, chunks, plain_loop
+from fitlib.testing.suite.toys import assert_same_weights, loader
+from tests.paths import ROOT
 
 SCRIPT = str(Path(__file__).with_name("job.py"))
 TORCHRUN = ["-m", "torch.distributed.run"]

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.conformance.pool import free_port
+from fitlib.testing.pool import free_port
+from fitlib.testing.suite.toys import assert_same_weights
 from tests.distributed.jobs import SCRIPT, TORCHRUN, Job, result
-from tests.toys import assert_same_weights
 
 pytestmark = pytest.mark.xdist_group("faults")
 

@@ -10,8 +10,9 @@ import nbformat
 import pytest
 import torch
 
-from tests.conformance.pool import ROOT, free_port
+from fitlib.testing.pool import free_port
 from tests.distributed.jobs import SCRIPT, TORCHRUN, Job, assert_matches_the_plain_loop, result
+from tests.paths import ROOT
 
 
 def prepared_by():
@@ -109,7 +110,7 @@ def test_a_run_on_one_machine_listens_on_loopback_only():
 
 def test_a_real_notebook():
     cells = [
-        f"import sys; sys.path.insert(0, {str(ROOT)!r})\nfrom tests.toys import *",
+        f"import sys; sys.path.insert(0, {str(ROOT)!r})\nfrom fitlib.testing.suite.toys import *",
         "class Here(Regression): pass\nmodule = Here()",
         "try: quiet_fitter(strategy='ddp', accelerator='cpu', devices=2, max_epochs=1)"
         ".fit(module, loader())\nexcept RuntimeError as error: print(error)",
@@ -117,7 +118,7 @@ def test_a_real_notebook():
         " max_epochs=2)",
         "fitter.fit(module, loader(37, 3))\nfitter.save_checkpoint('here.ckpt')",
         "print(len(fitter.predict(module, loader(11, 2))))",
-        "from tests.conformance.oracle import *\nwindows = chunks(list(loader(37, 3)), 2) * 2",
+        "from fitlib.testing.suite.oracle import *\nwindows = chunks(list(loader(37, 3)), 2) * 2",
         "assert_same_weights(module.net, plain_loop(windows), WITHIN)",
     ]
     notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))

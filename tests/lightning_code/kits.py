@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from torch.optim import lr_scheduler
 
 import fitlib
-from tests.toys import network
+from fitlib.testing.suite.toys import network
 
 OURS, THEIRS = fitlib, lightning
 #: Lightning has advice on workers, devices and folders.

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from fitlib.callbacks import ModelCheckpoint
+from fitlib.testing.suite.toys import assert_same_weights, loader
 from tests.lightning_code.kits import OURS, UNADVISED, module_class, on_both, trainer
-from tests.toys import assert_same_weights, loader
 
 pytestmark = UNADVISED
 

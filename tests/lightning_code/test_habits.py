@@ -11,8 +11,8 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.nn import functional as F
 
+from fitlib.testing.suite.toys import assert_same_weights, loader, network, samples
 from tests.lightning_code.kits import OURS, THEIRS, UNADVISED, module_class, on_both, trainer
-from tests.toys import assert_same_weights, loader, network, samples
 
 pytestmark = UNADVISED
 

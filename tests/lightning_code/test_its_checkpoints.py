@@ -17,8 +17,8 @@ from torch.utils.data import DataLoader, Dataset
 
 import fitlib
 from fitlib import CheckpointError
+from fitlib.testing.suite.toys import assert_same_weights, loader, network, samples
 from tests.lightning_code.kits import OURS, THEIRS, UNADVISED, module_class, trainer
-from tests.toys import assert_same_weights, loader, network, samples
 
 pytestmark = UNADVISED
 

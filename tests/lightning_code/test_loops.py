@@ -9,8 +9,8 @@ from torch.utils.data import DataLoader
 import fitlib
 from fitlib.callback import CALLBACK_HOOKS
 from fitlib.module_hooks import ModuleHooks
+from fitlib.testing.suite.toys import assert_same_weights, loader, samples
 from tests.lightning_code.kits import OURS, THEIRS, UNADVISED, module_class, trainer
-from tests.toys import assert_same_weights, loader, samples
 
 pytestmark = UNADVISED
 

@@ -8,11 +8,11 @@ import torch
 
 import fitlib
 from fitlib import migration
+from fitlib.testing.suite.toys import Regression, loader, network, quiet_fitter
 from fitlib.utilities import grad_norm, move_data_to_device, rank_zero_info, rank_zero_warn
 from fitlib.utilities.rank_zero import rank_zero_only
 from fitlib_strategies.ranks import acting_as
 from tests.lightning_code.kits import THEIRS
-from tests.toys import Regression, loader, network, quiet_fitter
 
 PAGE = pathlib.Path(__file__).parents[2] / "docs" / "lightning.md"
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from fitlib.callbacks import ModelCheckpoint
-from tests.toys import Regression, loader, quiet_fitter
+from fitlib.testing.suite.toys import Regression, loader, quiet_fitter
 
 NAMES = ["csv", "tensorboard", "mlflow", "aim", "wandb", "clearml"]
 ODD = {"acc@5": 1.0, "acc#5": 2.0, "../größe (%)": 3.0, "_step": 4.0, "=" + "x" * 300: 5.0}

@@ -17,8 +17,8 @@ import torch
 
 from fitlib.callbacks import ModelCheckpoint
 from fitlib.loggers.registry import logger_for
+from fitlib.testing.suite.toys import Regression, assert_same_weights, loader, quiet_fitter
 from tests.loggers import job, readers
-from tests.toys import Regression, assert_same_weights, loader, quiet_fitter
 
 pytestmark = pytest.mark.xdist_group("trackers")  # one process imports them
 

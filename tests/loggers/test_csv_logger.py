@@ -20,7 +20,7 @@ from fitlib import Fitter
 from fitlib.callbacks import ModelCheckpoint
 from fitlib.loggers import CSVLogger
 from fitlib.loggers.yaml_text import to_yaml
-from tests.toys import MemoryLogger, Regression, loader, quiet_fitter
+from fitlib.testing.suite.toys import MemoryLogger, Regression, loader, quiet_fitter
 
 
 def read(logger, name="metrics.csv"):

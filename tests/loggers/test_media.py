@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 from fitlib import Fitter
 from fitlib.loggers import CSVLogger, Loggers
 from fitlib.recording.names import file_name
+from fitlib.testing.suite.toys import MemoryLogger, Regression, loader, quiet_fitter
 from tests.loggers.readers import Seen
-from tests.toys import MemoryLogger, Regression, loader, quiet_fitter
 
 RGB = torch.arange(3 * 2 * 5).view(3, 2, 5) % 2
 EXPECTED = 255 * RGB.permute(1, 2, 0).numpy()

@@ -18,10 +18,10 @@ import torch
 
 from fitlib.callbacks import ModelCheckpoint
 from fitlib.loggers import ClearMLLogger, CSVLogger, MLFlowLogger, Tracker, outbox
-from tests.conformance.pool import free_port
+from fitlib.testing.pool import free_port
+from fitlib.testing.suite.toys import Regression, loader, quiet_fitter
 from tests.loggers import readers
 from tests.loggers.job import Everything
-from tests.toys import Regression, loader, quiet_fitter
 
 
 class Flaky(Tracker):

@@ -1,6 +1,6 @@
 """Run each test that takes `on` under the sharded strategies, on the conformance suite's ranks."""
 
-from tests.conformance.conftest import _close_pools, cases, pytest_pyfunc_call  # noqa: F401
+from tests.conformance.conftest import cases, pytest_pyfunc_call  # noqa: F401
 from tests.conformance.targets import TARGETS
 
 

@@ -6,7 +6,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 from fitlib import FitModule
-from tests.conformance.oracle import chunks, plain_loop
+from fitlib.testing.suite.oracle import chunks, plain_loop
 
 
 class Block(nn.Module):

@@ -10,6 +10,9 @@ import torch
 
 from fitlib import Callback
 from fitlib.callbacks import ModelCheckpoint
+from fitlib.testing.pool import Pool
+from fitlib.testing.suite.oracle import WITHIN
+from fitlib.testing.suite.toys import assert_same_weights, quiet_fitter
 from fitlib_strategies import (
     AsyncCheckpointIO,
     CheckpointError,
@@ -17,10 +20,8 @@ from fitlib_strategies import (
     FSDPStrategy,
     TorchCheckpointIO,
 )
-from tests.conformance.oracle import WITHIN
-from tests.conformance.pool import ROOT, Pool
+from tests.paths import ROOT
 from tests.sharded.models import Model, new_net, text, trained
-from tests.toys import assert_same_weights, quiet_fitter
 
 pytestmark = pytest.mark.several_ranks
 one_of_each = pytest.mark.only("fsdp", "deepspeed_stage_3")

@@ -7,10 +7,10 @@ import pytest
 import torch
 from torch import nn
 
+from fitlib.testing.suite.oracle import WITHIN
+from fitlib.testing.suite.toys import Regression, assert_same_weights, loader
 from fitlib_strategies import DeepSpeedStrategy
-from tests.conformance.oracle import WITHIN
 from tests.sharded.models import Model, text, trained
-from tests.toys import Regression, assert_same_weights, loader
 
 pytestmark = pytest.mark.only("deepspeed")
 one_stage = pytest.mark.only("deepspeed_stage_2")

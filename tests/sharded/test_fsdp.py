@@ -8,10 +8,10 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
 from torch.distributed.fsdp.wrap import size_based_auto_wrap_policy
 
+from fitlib.testing.suite.oracle import WITHIN
+from fitlib.testing.suite.toys import assert_same_weights
 from fitlib_strategies import FSDPStrategy
-from tests.conformance.oracle import WITHIN
 from tests.sharded.models import Block, Model, new_net, text, token_loss, trained
-from tests.toys import assert_same_weights
 
 pytestmark = pytest.mark.only("fsdp")
 BLOCKS = [f"net.blocks.{number}" for number in range(3)]

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from fitlib import FitModule
-from tests.conformance.oracle import WITHIN
+from fitlib.testing.suite.oracle import WITHIN
+from fitlib.testing.suite.toys import assert_same_weights
 from tests.sharded.models import Model, new_net, text, token_loss, trained, whole_weights
-from tests.toys import assert_same_weights
 
 sharded_weights = pytest.mark.only("fsdp", "deepspeed_stage_3")
 
@@ -151,8 +151,8 @@ def test_the_meta_device_is_refused_with_the_way_out(on):
 @pytest.mark.only("deepspeed_stage_3")
 def test_a_transformers_model_takes_the_steps_of_one_process(on):
     from fitlib.tasks import TransformersTask
+    from fitlib.testing.suite.toys import quiet_fitter
     from tests.tasks.test_transformers import batches, tiny
-    from tests.toys import quiet_fitter
 
     def task():
         return TransformersTask(tiny("causal"), lambda ps: torch.optim.SGD(ps, 0.1))

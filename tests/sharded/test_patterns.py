@@ -4,11 +4,11 @@ import pytest
 import torch
 from torch import nn
 
+from fitlib.testing.suite.oracle import WITHIN, chunks, joined, mse, plain_loop
+from fitlib.testing.suite.test_manual import GAN, Players
+from fitlib.testing.suite.toys import Regression, assert_same_weights, loader, network
 from fitlib_strategies import RankError
-from tests.conformance.oracle import WITHIN, chunks, joined, mse, plain_loop
-from tests.conformance.test_manual import GAN, Players
 from tests.distributed.jobs import Job
-from tests.toys import Regression, assert_same_weights, loader, network
 
 sharded_weights = pytest.mark.only("fsdp", "deepspeed_stage_3")
 
@@ -209,7 +209,7 @@ def test_a_hook_that_runs_the_module_on_one_rank_raises(on):
 
 def test_a_rank_that_calls_one_layer_more_ends_the_job_with_the_cause():
     script = """if True:
-        from tests.toys import Regression, loader, quiet_fitter
+        from fitlib.testing.suite.toys import Regression, loader, quiet_fitter
 
         class Uneven(Regression):
             def loss(self, batch):

@@ -9,9 +9,9 @@ from torch import nn
 from torch.nn import functional as F
 
 from fitlib import FitModule
+from fitlib.testing.suite.toys import MemoryLogger, assert_same_weights, loader, quiet_fitter
 from fitlib_strategies import DDPStrategy
 from tests.speed.emulation import Emulated, EmulatedDDP
-from tests.toys import MemoryLogger, assert_same_weights, loader, quiet_fitter
 
 FUSED = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
 

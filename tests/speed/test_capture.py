@@ -11,10 +11,10 @@ from torch.optim import lr_scheduler
 from fitlib import Callback
 from fitlib.callbacks import ModelCheckpoint
 from fitlib.tasks import Supervised
+from fitlib.testing.suite.toys import assert_same_weights, loader, quiet_fitter
 from fitlib_strategies import MixedPrecision
 from fitlib_strategies.graphs import steps
 from tests.speed.runs import Noisy, Validated, counts, layers, mostly_replayed
-from tests.toys import assert_same_weights, loader, quiet_fitter
 
 
 def overflowing():

@@ -6,7 +6,13 @@ from torch import nn
 
 from fitlib import Fitter, Strategy
 from fitlib.callbacks import ModelCheckpoint
-from tests.toys import MemoryLogger, Regression, assert_same_weights, loader, quiet_fitter
+from fitlib.testing.suite.toys import (
+    MemoryLogger,
+    Regression,
+    assert_same_weights,
+    loader,
+    quiet_fitter,
+)
 
 # torch hides this warning of its own, unless it is an error.
 pytestmark = pytest.mark.filterwarnings("ignore:The .grad attribute")

@@ -5,10 +5,10 @@ import os
 import pytest
 import torch
 
+from fitlib.testing.suite.toys import Regression, loader, quiet_fitter
 from fitlib_strategies import AsyncCheckpointIO, TorchCheckpointIO
 from fitlib_strategies.transfer import copy_ahead
 from tests.test_manual_pages import run_code_in
-from tests.toys import Regression, loader, quiet_fitter
 
 pytestmark = pytest.mark.gpu
 

@@ -12,9 +12,9 @@ import torchmetrics
 from torch import nn
 
 from fitlib import Callback, CaptureError
+from fitlib.testing.suite.toys import assert_same_weights, loader
 from fitlib_strategies.graphs import steps
 from tests.speed.runs import Noisy, Validated, counts, mostly_replayed
-from tests.toys import assert_same_weights, loader
 
 SEEN = []
 HAZARDS, ON_A_GPU = {}, {}

@@ -7,11 +7,11 @@ import torch
 from torch.nn.functional import softplus
 
 from fitlib import CaptureError
-from tests.conformance.pool import Pool
+from fitlib.testing.pool import Pool
+from fitlib.testing.suite.toys import Regression, assert_same_weights, loader, quiet_fitter
 from tests.speed.runs import Device, Noisy, Validated, counts, mostly_replayed
 from tests.speed.test_capture import ByHand, Gan, overflowing
 from tests.speed.test_compile import Noting
-from tests.toys import Regression, assert_same_weights, loader, quiet_fitter
 
 
 class Picky(Noisy):

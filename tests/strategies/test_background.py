@@ -10,10 +10,10 @@ import torch
 from torch import nn
 
 from fitlib.callbacks import ModelCheckpoint
+from fitlib.testing.suite.toys import Regression, assert_same_weights, loader, quiet_fitter
 from fitlib_strategies import AsyncCheckpointIO, TorchCheckpointIO
 from fitlib_strategies.nested import tensors_in
 from tests.checkpoint.runs import fit, plain_weights, steps_in
-from tests.toys import Regression, assert_same_weights, loader, quiet_fitter
 
 
 class Gated(TorchCheckpointIO):

@@ -11,9 +11,9 @@ import safetensors.torch
 
 from fitlib import CheckpointError
 from fitlib.callbacks import ModelCheckpoint
+from fitlib.testing.suite.toys import Regression, assert_same_weights
 from fitlib_strategies import storage
 from tests.checkpoint.runs import fit, plain_weights
-from tests.toys import Regression, assert_same_weights
 
 
 class Handler(http.server.BaseHTTPRequestHandler):

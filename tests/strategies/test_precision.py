@@ -5,9 +5,9 @@ import itertools
 import pytest
 import torch
 
+from fitlib.testing.suite.oracle import mse
+from fitlib.testing.suite.toys import Regression, assert_same_weights, loader, network, quiet_fitter
 from fitlib_strategies import MixedPrecision
-from tests.conformance.oracle import mse
-from tests.toys import Regression, assert_same_weights, loader, network, quiet_fitter
 
 
 @pytest.mark.parametrize(

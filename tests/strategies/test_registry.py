@@ -3,9 +3,9 @@ import sys
 import pytest
 
 from fitlib import Fitter, Strategy, available_strategies, register_strategy
+from fitlib.testing.suite.toys import Regression, loader, quiet_fitter
 from fitlib_strategies import registry
 from fitlib_strategies.advice import require
-from tests.toys import Regression, loader, quiet_fitter
 
 
 @pytest.fixture(autouse=True)

@@ -17,9 +17,9 @@ from moto.server import DomainDispatcherApplication, create_backend_app
 from werkzeug.serving import make_server
 
 from fitlib.callbacks import ModelCheckpoint
+from fitlib.testing.suite.toys import Regression, assert_same_weights
 from fitlib_strategies import AsyncCheckpointIO, TorchCheckpointIO, storage
 from tests.checkpoint.runs import fit, plain_weights, steps_in
-from tests.toys import Regression, assert_same_weights
 
 
 class S3Server:

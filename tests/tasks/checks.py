@@ -5,7 +5,7 @@ import functools
 import torch
 
 from fitlib import Callback, seed_everything
-from tests.toys import assert_same_weights, weights
+from fitlib.testing.suite.toys import assert_same_weights, weights
 
 SGD = functools.partial(torch.optim.SGD, lr=0.1, momentum=0.5)
 

@@ -3,7 +3,7 @@
 A test that is decorated with `also_sharded` runs under FSDP and ZeRO-3 too.
 """
 
-from tests.conformance.conftest import _close_pools, cases, pytest_pyfunc_call  # noqa: F401
+from tests.conformance.conftest import cases, pytest_pyfunc_call  # noqa: F401
 from tests.conformance.targets import Target
 
 WHOLE = [Target("cpu"), Target("ddp", 2), Target("cuda", accelerator="cuda")]

@@ -24,9 +24,8 @@ from fitlib.callbacks import (
     UnfreezeSchedule,
     WeightAveraging,
 )
-from tests.conformance.oracle import WITHIN, chunks, mse, plain_loop
-from tests.tasks.checks import SGD, assert_resumes_exactly, seeded
-from tests.toys import (
+from fitlib.testing.suite.oracle import WITHIN, chunks, mse, plain_loop
+from fitlib.testing.suite.toys import (
     Regression,
     assert_same_weights,
     loader,
@@ -35,6 +34,7 @@ from tests.toys import (
     samples,
     weights,
 )
+from tests.tasks.checks import SGD, assert_resumes_exactly, seeded
 
 
 def plain_average(windows, due, **options):

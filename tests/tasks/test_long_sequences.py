@@ -11,9 +11,9 @@ from torch.optim.lr_scheduler import StepLR
 from torch.utils.data import DataLoader
 
 from fitlib.tasks import NoamLR, TokenBatchSampler, TruncatedBPTT, WarmupLR, sharded_cross_entropy
-from tests.conformance.oracle import WITHIN, chunks
+from fitlib.testing.suite.oracle import WITHIN, chunks
+from fitlib.testing.suite.toys import assert_same_weights, quiet_fitter
 from tests.tasks.checks import SGD, also_sharded, assert_resumes_exactly, seeded
-from tests.toys import assert_same_weights, quiet_fitter
 
 
 class Recurrent(nn.Module):

@@ -8,7 +8,14 @@ from torch.profiler import ProfilerActivity, profile, schedule
 from torch.utils.data import DataLoader, default_collate
 
 from fitlib import Callback
-from tests.toys import MemoryLogger, Regression, assert_same_weights, loader, quiet_fitter, samples
+from fitlib.testing.suite.toys import (
+    MemoryLogger,
+    Regression,
+    assert_same_weights,
+    loader,
+    quiet_fitter,
+    samples,
+)
 
 
 @pytest.mark.parametrize("manual", [False, True])

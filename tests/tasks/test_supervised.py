@@ -8,9 +8,9 @@ from torch.utils.data import DataLoader, TensorDataset
 from torchmetrics.classification import MulticlassF1Score
 
 from fitlib.tasks import Supervised, WarmupLR
-from tests.conformance.oracle import WITHIN, chunks, plain_loop
+from fitlib.testing.suite.oracle import WITHIN, chunks, plain_loop
+from fitlib.testing.suite.toys import assert_same_weights, loader, network, quiet_fitter
 from tests.tasks.checks import SGD, also_sharded, assert_resumes_exactly, seeded
-from tests.toys import assert_same_weights, loader, network, quiet_fitter
 
 
 def classifier(dropout=0.0):

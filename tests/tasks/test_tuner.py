@@ -18,10 +18,8 @@ from torchmetrics import MeanSquaredError
 import fitlib.tuner
 from fitlib import FitDataModule, seed_everything
 from fitlib.tasks import Supervised
-from fitlib.tuner import dry_run
-from tests.conformance.oracle import chunks, joined, mse, plain_loop
-from tests.tasks.checks import SGD, also_sharded
-from tests.toys import (
+from fitlib.testing.suite.oracle import chunks, joined, mse, plain_loop
+from fitlib.testing.suite.toys import (
     Augmented,
     Regression,
     assert_same_weights,
@@ -30,6 +28,8 @@ from tests.toys import (
     quiet_fitter,
     samples,
 )
+from fitlib.tuner import dry_run
+from tests.tasks.checks import SGD, also_sharded
 
 # Untouched pages cost no time. The units are large, so that small allocations do not matter.
 UNIT = 2**26

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from tests.conformance.conftest import _close_pools, pytest_pyfunc_call  # noqa: F401
+from tests.conformance.conftest import pytest_pyfunc_call  # noqa: F401
 from tests.examples.conftest import run_example  # noqa: F401
 
 

@@ -13,7 +13,7 @@ import torch_xla
 from torch_xla.core import xla_model
 
 from fitlib import Fitter, rank_zero_only
-from tests.toys import Regression, loader, weights
+from fitlib.testing.suite.toys import Regression, loader, weights
 
 
 def stand_in_for_the_devices():

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 from fitlib import PadToLengths
 from fitlib.callbacks import LearningRateMonitor, ModelCheckpoint
 from fitlib.loggers import CSVLogger
-from tests.toys import Regression, loader, quiet_fitter
+from fitlib.testing.suite.toys import Regression, loader, quiet_fitter
 from tests.xla.probes import count, targets
 
 pytestmark = pytest.mark.xla

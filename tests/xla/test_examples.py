@@ -8,8 +8,8 @@ import pytest
 import torch
 from PIL import Image
 
-from tests.conformance.pool import ROOT
 from tests.examples.digits import idx_files, printed, printed_accuracy, write_files
+from tests.paths import ROOT
 
 pytestmark = pytest.mark.xla
 

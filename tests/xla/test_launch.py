@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from fitlib.testing.suite.toys import Regression, loader, quiet_fitter
 from fitlib_strategies.xla import runtime
 from tests.distributed.jobs import TORCHRUN, Job, assert_matches_the_plain_loop
-from tests.toys import Regression, loader, quiet_fitter
 from tests.xla.probes import targets
 
 pytestmark = pytest.mark.xla

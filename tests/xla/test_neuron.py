@@ -8,10 +8,16 @@ from pathlib import Path
 import pytest
 
 from fitlib.callbacks import EarlyStopping, ModelCheckpoint
+from fitlib.testing.suite.oracle import WITHIN, chunks, plain_loop
+from fitlib.testing.suite.toys import (
+    MemoryLogger,
+    Regression,
+    assert_same_weights,
+    loader,
+    quiet_fitter,
+)
 from fitlib_strategies import NeuronStrategy
-from tests.conformance.oracle import WITHIN, chunks, plain_loop
-from tests.conformance.pool import ROOT
-from tests.toys import MemoryLogger, Regression, assert_same_weights, loader, quiet_fitter
+from tests.paths import ROOT
 
 pytestmark = pytest.mark.usefixtures("own_variables")
 

@@ -11,10 +11,9 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from fitlib import PadToLengths
-from tests.conformance.noisy import Noisy, SaveEverywhere
-from tests.conformance.oracle import WITHIN, chunks, plain_loop
-from tests.conformance.pool import ROOT
-from tests.toys import (
+from fitlib.testing.suite.noisy import Noisy, SaveEverywhere
+from fitlib.testing.suite.oracle import WITHIN, chunks, plain_loop
+from fitlib.testing.suite.toys import (
     Augmented,
     Regression,
     assert_same_weights,
@@ -23,6 +22,7 @@ from tests.toys import (
     quiet_fitter,
     weights,
 )
+from tests.paths import ROOT
 from tests.xla.probes import count, targets
 
 pytestmark = pytest.mark.xla
@@ -183,8 +183,8 @@ def test_a_run_with_a_fused_optimizer_moves_to_xla_and_back(on):
 
 WITHOUT_XLA = """
 import sys; sys.modules["torch_xla"] = None
-from tests.conformance.noisy import Noisy
-from tests.toys import loader, quiet_fitter
+from fitlib.testing.suite.noisy import Noisy
+from fitlib.testing.suite.toys import loader, quiet_fitter
 quiet_fitter(max_steps=5).fit(Noisy(), loader(), ckpt_path=sys.argv[1])
 """
 

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from tests.conformance.oracle import WITHIN, chunks, plain_loop
-from tests.toys import Regression, assert_same_weights, loader, quiet_fitter
+from fitlib.testing.suite.oracle import WITHIN, chunks, plain_loop
+from fitlib.testing.suite.toys import Regression, assert_same_weights, loader, quiet_fitter
 from tests.xla.probes import shard_shapes, targets
 
 pytestmark = pytest.mark.xla

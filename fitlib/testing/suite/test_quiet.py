@@ -3,12 +3,11 @@
 import sys
 
 import pytest
-import torch
 from torch.overrides import TorchFunctionMode
 
 from fitlib.callbacks import LearningRateMonitor
 from fitlib.loggers import CSVLogger
-from tests.toys import Regression, loader, quiet_fitter
+from fitlib.testing.suite.toys import Regression, loader
 
 READS = {"item", "tolist", "numpy", "cpu", "__bool__", "__float__", "__int__", "__index__"}
 READS |= {"__format__", "__repr__", "__array__", "__reduce_ex__", "nonzero", "equal"}
@@ -86,18 +85,3 @@ def test_python_contacts_nothing_beyond_this_machine(on):
     finally:
         listening.clear()
     assert events == [("socket.connect", ("the hook works",))]
-
-
-@pytest.mark.gpu
-def test_cuda_itself_sees_no_synchronisation_between_log_points():
-    def forbid(fitter):
-        torch.cuda.set_sync_debug_mode("error" if 1 <= fitter.global_step < 9 else "default")
-
-    fitter = quiet_fitter(
-        strategy="cuda", max_steps=10, gradient_clip_val=1.0, callbacks={"on_window_end": forbid}
-    )
-    try:
-        fitter.fit(Logging(), loader(48, 2, pin_memory=True))
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert fitter.global_step == 10

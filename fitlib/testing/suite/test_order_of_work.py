@@ -5,9 +5,9 @@ import torch
 from torch import nn
 from torch.optim.lr_scheduler import StepLR
 
+from fitlib.testing.suite.oracle import WITHIN, chunks, plain_loop
+from fitlib.testing.suite.toys import Regression, assert_same_weights, loader, network
 from fitlib_strategies import MixedPrecision
-from tests.conformance.oracle import WITHIN, chunks, plain_loop
-from tests.toys import Regression, assert_same_weights, loader, network
 
 
 def flat_gradient(net, whole=torch.detach):

@@ -9,7 +9,7 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 from fitlib import Callback
-from tests.toys import MemoryLogger, Regression, noise, weights
+from fitlib.testing.suite.toys import MemoryLogger, Regression, noise, weights
 
 
 class Noisy(Regression):

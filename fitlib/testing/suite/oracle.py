@@ -3,7 +3,7 @@
 import torch
 from torch.nn import functional as F
 
-from tests.toys import network
+from fitlib.testing.suite.toys import network
 
 WITHIN = 1e-5
 

@@ -9,8 +9,8 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
-from tests.conformance.oracle import WITHIN, chunks, joined, mse, plain_loop
-from tests.toys import Regression, assert_same_weights, loader, network, samples
+from fitlib.testing.suite.oracle import WITHIN, chunks, joined, mse, plain_loop
+from fitlib.testing.suite.toys import Regression, assert_same_weights, loader, network, samples
 
 
 @pytest.mark.parametrize("seed", range(16))

@@ -7,9 +7,15 @@ from torch.nn import functional as F
 from torch.optim.lr_scheduler import StepLR
 
 from fitlib import FitModule
+from fitlib.testing.suite.oracle import WITHIN, chunks, joined, mse, plain_loop
+from fitlib.testing.suite.toys import (
+    Regression,
+    assert_same_weights,
+    loader,
+    network,
+    several_ranks,
+)
 from fitlib_strategies import MixedPrecision
-from tests.conformance.oracle import WITHIN, chunks, joined, mse, plain_loop
-from tests.toys import Regression, assert_same_weights, loader, network
 
 
 class Players(nn.Module):
@@ -144,7 +150,7 @@ def test_a_rank_may_leave_out_a_minimize(on, accumulate):
         assert_same_weights(net, plain_loop(windows, network(seed=which)), WITHIN)
 
 
-@pytest.mark.several_ranks
+@several_ranks
 def test_learning_rates_that_drift_apart_are_an_error(on):
     class Drifting(Pair):
         def on_window_end(self):

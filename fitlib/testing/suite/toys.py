@@ -11,6 +11,12 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset
 from fitlib import FitModule, Fitter, Logger
 
 
+def several_ranks(test):
+    """Mark a test that means nothing on one rank."""
+    test.several_ranks = True
+    return test
+
+
 def quiet_fitter(**options):
     """A Fitter on the CPU that prints and writes nothing, unless the options ask for it."""
     defaults = {

@@ -8,16 +8,23 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from fitlib import seed_everything
 from fitlib.callbacks import EarlyStopping, ModelCheckpoint
-from fitlib_strategies import MixedPrecision
-from tests.conformance.noisy import (
+from fitlib.testing.suite.noisy import (
     ContinuedLogger,
     Diary,
     Noisy,
     SaveEverywhere,
     outcome,
 )
-from tests.conformance.oracle import WITHIN, chunks, plain_loop
-from tests.toys import Augmented, Regression, assert_same_weights, loader, noise, quiet_fitter
+from fitlib.testing.suite.oracle import WITHIN, chunks, plain_loop
+from fitlib.testing.suite.toys import (
+    Augmented,
+    Regression,
+    assert_same_weights,
+    loader,
+    noise,
+    quiet_fitter,
+)
+from fitlib_strategies import MixedPrecision
 
 
 def train(on, data, seed=0, ckpt_path=None, callbacks=(), manual=False, **options):

@@ -8,9 +8,9 @@ from torch import nn
 
 from fitlib.callbacks import EarlyStopping, ModelCheckpoint
 from fitlib.checkpoint.opening import open_checkpoint
+from fitlib.testing.suite.oracle import WITHIN, chunks, plain_loop
+from fitlib.testing.suite.toys import MemoryLogger, Regression, assert_same_weights, loader
 from fitlib_strategies import TorchCheckpointIO
-from tests.conformance.oracle import WITHIN, chunks, plain_loop
-from tests.toys import MemoryLogger, Regression, assert_same_weights, loader
 
 
 class Spoiled(Regression):

@@ -6,16 +6,13 @@ from pathlib import Path
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, random_split
 
 from fitlib.callbacks import ModelCheckpoint
+from fitlib.testing.suite.oracle import WITHIN, chunks, joined, plain_loop
+from fitlib.testing.suite.toys import Regression, assert_same_weights, loader, network
 from fitlib_strategies import RankError
-from tests.conformance.oracle import WITHIN, chunks, joined, plain_loop
-from tests.toys import Regression, assert_same_weights, loader, network
-
-pytestmark = pytest.mark.several_ranks
 
 
 class Recorder(Regression):
@@ -116,26 +113,6 @@ def test_modules_that_differ_are_refused(on):
     module.extra = nn.Linear(1, 1 + on.rank)
     with on.raises(ValueError, "must build the same module"):
         on.fitter(max_epochs=1).fit(module, loader())
-
-
-@pytest.mark.only("ddp")
-def test_gradients_travel_once_per_window_and_set_out_during_backward(on):
-    events, all_reduce = [], dist.all_reduce
-
-    def counting(tensor, **options):
-        events.append(tensor.numel())
-        return all_reduce(tensor, **options)
-
-    module = Regression()
-    module.net = nn.Sequential(nn.Linear(4, 600), nn.Linear(600, 600), nn.Linear(600, 1))
-    module.net[0].weight.register_hook(lambda _: events.append("first layer"))
-    dist.all_reduce = counting
-    try:
-        on.fitter(max_steps=1, accumulate_grad_batches=3).fit(module, loader(36, 2))
-    finally:
-        dist.all_reduce = all_reduce
-    assert [event == "first layer" for event in events] == [True, True, False, True, False]
-    assert events[2] + events[4] == sum(p.numel() for p in module.parameters())
 
 
 def test_all_gather_broadcast_and_barrier(on):

@@ -6,7 +6,7 @@ import torchmetrics
 from torch.utils.data import DataLoader
 
 from fitlib.callbacks import EarlyStopping, ModelCheckpoint
-from tests.toys import MemoryLogger, Regression, loader, network
+from fitlib.testing.suite.toys import MemoryLogger, Regression, loader, network
 
 
 def numbers(count, batch_size):

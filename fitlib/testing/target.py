@@ -1,0 +1,59 @@
+"""A strategy as the conformance suite runs it."""
+
+import contextlib
+import os
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any
+
+import pytest
+
+from fitlib.fitter import Fitter
+from fitlib.testing.suite.toys import quiet_fitter
+from fitlib_strategies import RankError, Strategy
+
+__all__ = ["Target"]
+
+
+@dataclass(frozen=True)
+class Target:
+    """A strategy, by name or factory, on some number of ranks. Other ranks must import it."""
+
+    strategy: str | Callable[[], Strategy]
+    ranks: int = 1
+    accelerator: str = "cpu"
+    #: More arguments for each Fitter.
+    options: Mapping[str, Any] = field(default_factory=dict)
+    #: Variables that its ranks need from their start. With any, even one rank gets its own process.
+    environment: Mapping[str, object] = field(default_factory=dict)
+    #: What it refuses: the start of a test's name, or "name[case", and the words of the error.
+    refuses: Mapping[str, str] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        name = getattr(self.strategy, "__name__", self.strategy)
+        return f"{name if isinstance(name, str) else 'strategy'}-{self.accelerator}x{self.ranks}"
+
+    @property
+    def rank(self) -> int:
+        return int(os.environ.get("RANK", 0))
+
+    def fitter(self, **options: Any) -> Fitter:
+        strategy = self.strategy if isinstance(self.strategy, str) else self.strategy()
+        place = {"strategy": strategy, "accelerator": self.accelerator, "devices": self.ranks}
+        fitter: Fitter = quiet_fitter(**{**place, **self.options, **options})
+        return fitter
+
+    def raises(self, kind: type[BaseException], match: str) -> AbstractContextManager[Any]:
+        """A rank that hears of the error before it meets it raises a RankError that quotes it."""
+        return pytest.raises(kind if self.ranks == 1 else (kind, RankError), match=match)
+
+    def warns(self, match: str) -> AbstractContextManager[Any]:
+        if self.rank == 0:
+            return pytest.warns(UserWarning, match=match)
+        return contextlib.nullcontext()
+
+    def refusal(self, test: str) -> str | None:
+        """Return the words of the error that this test must end in, or None if it must pass."""
+        case = test.replace(f"{self}-", "").replace(f"-{self}", "")
+        return next((w for start, w in self.refuses.items() if case.startswith(start)), None)

@@ -1,0 +1,45 @@
+"""When fitlib's own strategies talk to other ranks and to the device."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from fitlib.testing.suite.test_quiet import Logging
+from fitlib.testing.suite.toys import Regression, loader, quiet_fitter
+
+
+@pytest.mark.several_ranks
+@pytest.mark.only("ddp")
+def test_gradients_travel_once_per_window_and_set_out_during_backward(on):
+    events, all_reduce = [], dist.all_reduce
+
+    def counting(tensor, **options):
+        events.append(tensor.numel())
+        return all_reduce(tensor, **options)
+
+    module = Regression()
+    module.net = nn.Sequential(nn.Linear(4, 600), nn.Linear(600, 600), nn.Linear(600, 1))
+    module.net[0].weight.register_hook(lambda _: events.append("first layer"))
+    dist.all_reduce = counting
+    try:
+        on.fitter(max_steps=1, accumulate_grad_batches=3).fit(module, loader(36, 2))
+    finally:
+        dist.all_reduce = all_reduce
+    assert [event == "first layer" for event in events] == [True, True, False, True, False]
+    assert events[2] + events[4] == sum(p.numel() for p in module.parameters())
+
+
+@pytest.mark.gpu
+def test_cuda_itself_sees_no_synchronisation_between_log_points():
+    def forbid(fitter):
+        torch.cuda.set_sync_debug_mode("error" if 1 <= fitter.global_step < 9 else "default")
+
+    fitter = quiet_fitter(
+        strategy="cuda", max_steps=10, gradient_clip_val=1.0, callbacks={"on_window_end": forbid}
+    )
+    try:
+        fitter.fit(Logging(), loader(48, 2, pin_memory=True))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert fitter.global_step == 10

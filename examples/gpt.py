@@ -118,6 +118,7 @@ def main() -> None:
         precision=flags.precision,
         max_steps=flags.steps,
         gradient_clip_val=1.0,
+        log_every_n_steps=10,
         default_root_dir=flags.out,
         callbacks=[checkpoint],
     )

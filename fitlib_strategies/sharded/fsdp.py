@@ -137,10 +137,11 @@ class FSDPStrategy(ShardedStrategy):
         only: Sequence[Tensor] | None = None,
     ) -> None:
         assert self._steps is not None
+        assert self._engine is not None
         if self.group.size > 1:
             self._steps.require_one_plan(self._steps.compare(loss, only))
         self._steps.backward(loss, propagate, only)
-        self._reshard()
+        self._engine.finish_backward()
 
     def skip_backward(self) -> None:
         assert self._steps is not None

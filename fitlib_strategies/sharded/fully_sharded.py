@@ -1,4 +1,7 @@
-"""A module under torch's `fully_shard`. Importing this file takes a second, so it is done late."""
+"""A module under torch's `fully_shard`, with all uses of its private names (tried: 2.11, 2.13).
+
+Importing this file takes a second, so it is done late.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -97,6 +100,12 @@ class FullySharded:
         """Free whatever is gathered. It would be out of date after a change to the shards."""
         for unit in self._units:
             unit.reshard()
+
+    def finish_backward(self) -> None:
+        """Reduce what FSDP overlooks: a unit's second pass under reentrant checkpointing."""
+        if any(leaf.grad is not None for each, leaf in self.leaves.items() if leaf is not each):
+            self._units[-1]._get_fsdp_state()._root_post_backward_final_callback()
+        self.reshard()
 
     def forget(self) -> None:
         """Let the layers be sharded again by a later call."""

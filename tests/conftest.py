@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -34,12 +35,16 @@ def _own_folder_and_seed(tmp_path, monkeypatch):
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(items):
+    from tests.conformance.targets import runs_in_ci  # not before the variables above are set
+
+    gc.freeze()  # or each collection would go through all that the tests have imported
     for item in items:
         target = item.callspec.params.get("on") if hasattr(item, "callspec") else None
         if getattr(target, "accelerator", None) == "xla":
             item.add_marker(pytest.mark.xla)
-            if item.path.parent.name == "conformance" and not target.runs_by_default(item.name):
-                item.add_marker(pytest.mark.exhaustive)
+        in_suite = item.cls is not None or item.path.parent.name == "conformance"
+        if target is not None and in_suite and not runs_in_ci(target, item.name):
+            item.add_marker(pytest.mark.exhaustive)
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import gc
 import importlib
 import os
 import socket
@@ -120,3 +121,5 @@ def serve(descriptor: int) -> None:
             pipe.send(None)
         except BaseException:
             pipe.send(traceback.format_exc())
+        gc.collect()
+        gc.freeze()  # DeepSpeed collects at each start, which would go through all of torch

@@ -1,6 +1,7 @@
 """The strategies that the conformance suite runs on. A new one joins by adding a line."""
 
 import os
+import re
 from dataclasses import dataclass
 
 import pytest
@@ -23,11 +24,8 @@ class XLATarget(Target):
     """It runs on the device that PJRT_DEVICE names, in processes of its own."""
 
     accelerator: str = "xla"
-    #: The starts of the tests that CI has time for. `-m xla` runs the others too.
+    #: The starts of the tests that CI has time for.
     sample: tuple = ("test_",)
-
-    def runs_by_default(self, test):
-        return test.startswith(self.sample)
 
     def fitter(self, **options):
         if self.ranks == 1:
@@ -109,3 +107,19 @@ TARGETS = [
     XLATarget("xla", 2, environment=TWO_PROCESSES, refuses=XLA_REFUSES, sample=XLA_RANKS),
     XLATarget("xla_zero1", 2, environment=TWO_PROCESSES, refuses=XLA_REFUSES, sample=XLA_STATE),
 ]
+
+
+#: Cases that repeat a test's subject many times over, and take seconds each on several ranks.
+REPETITIVE = re.compile(
+    r"test_(any_size\w+\[([3-9]|1\d)-|any_stop\w+\[([2-9]|1\d)-|from_every_point|saves_asked_for"
+    r"|stopping_after_every_step|the_loss_scale_goes_on|uneven_iterable_shards_are|any_map_style"
+    r"|each_rank_and_epoch|a_shard_that_fitlib_cannot|a_run_that_stopped_early)"
+)
+
+
+def runs_in_ci(target, test):
+    """One process and DDP on two ranks run all of the suite. `-m exhaustive` runs what is left."""
+    if getattr(target, "sample", ("test_",)) != ("test_",):
+        return test.startswith(target.sample)
+    whole = target.ranks == 1 or (target.strategy, target.ranks) == ("ddp", 2)
+    return whole or not REPETITIVE.match(test)

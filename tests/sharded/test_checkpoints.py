@@ -10,7 +10,8 @@ import torch
 
 from fitlib import Callback
 from fitlib.callbacks import ModelCheckpoint
-from fitlib.testing.pool import Pool
+from fitlib.testing import Target
+from fitlib.testing.pool import shared_pool
 from fitlib.testing.suite.oracle import WITHIN
 from fitlib.testing.suite.toys import assert_same_weights, quiet_fitter
 from fitlib_strategies import (
@@ -28,7 +29,7 @@ one_of_each = pytest.mark.only("fsdp", "deepspeed_stage_3")
 
 
 def leg(strategy, ranks, number):
-    """Go on for two steps, with 12 samples in each however many ranks there are."""
+    """Go on for three steps, with 12 samples in each however many ranks there are."""
     fitter = quiet_fitter(
         strategy=strategy,
         accelerator="cpu",
@@ -42,20 +43,16 @@ def leg(strategy, ranks, number):
     return module
 
 
+@pytest.mark.xdist_group("ddp-cpux3")  # for its ranks
 def test_one_run_moves_through_every_strategy_and_world_size():
     journey = [("cpu", 1), ("deepspeed_stage_3", 3), ("fsdp", 2), ("deepspeed_stage_1", 3)]
     journey += [("deepspeed_stage_2_offload", 2), ("fsdp", 3), ("ddp", 2), ("cpu", 1)]
-    pools = {2: Pool(2), 3: Pool(3)}
-    try:
-        for number, (strategy, ranks) in enumerate(journey):
-            if ranks == 1:
-                module = leg(strategy, ranks, number)
-            else:
-                arguments = {"strategy": strategy, "ranks": ranks, "number": number}
-                assert not pools[ranks].run("tests.sharded.test_checkpoints", "leg", arguments)
-    finally:
-        for pool in pools.values():
-            pool.close()
+    for number, (strategy, ranks) in enumerate(journey):
+        arguments = {"strategy": strategy, "ranks": ranks, "number": number}
+        if ranks == 1:
+            module = leg(**arguments)
+        else:
+            assert not shared_pool(Target(strategy, ranks)).run(__name__, "leg", arguments)
     assert_same_weights(module.net, trained(6, epochs=12), WITHIN)
     assert len(list(Path("1.ckpt.shards").iterdir())) == 3
 

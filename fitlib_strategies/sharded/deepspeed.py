@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from fitlib_strategies.base import RunFacts
 from fitlib_strategies.hardware import Hardware
+from fitlib_strategies.precision import DoublePrecision
 from fitlib_strategies.sharded import pieces, weights, zero_config, zero_engine
 from fitlib_strategies.sharded.half_weights import HalfWeights
 from fitlib_strategies.sharded.shard import Shard
@@ -62,6 +63,8 @@ class DeepSpeedStrategy(ShardedStrategy):
         return super().building(module) if self.stage == 3 else contextlib.nullcontext()
 
     def setup_module(self, module: nn.Module) -> None:
+        if isinstance(self.precision_plugin, DoublePrecision):
+            raise ValueError('DeepSpeed runs in fp32, bf16 or fp16, and not in "64-true".')
         # The engine starts with the optimizers. Until then the weights keep their shapes and type.
         self._prepare(module, convert=False)
         self._module = module

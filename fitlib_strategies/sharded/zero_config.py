@@ -112,8 +112,6 @@ def check_against(config: Config, facts: RunFacts, precision: Precision, ranks: 
         ("bfloat16", torch.bfloat16),
     ):
         _agree(config, f"{key}.enabled", half is dtype, setting)
-    if half is torch.float64:
-        raise ValueError(f"DeepSpeed trains in fp32, bf16 or fp16, and so not with {setting}.")
     if half is torch.float16:
         _take_loss_scale(_given(config.get("fp16", {})), precision, setting)
 

@@ -13,9 +13,9 @@ from fitlib.callback import Callback
 from fitlib.callbacks.whole_parameters import require_whole_parameters
 from fitlib.console import say, warn
 from fitlib.module import FitModule
-from fitlib.optimizers import parameters_of
 from fitlib.settings import check_count
 from fitlib_strategies.advice import did_you_mean
+from fitlib_strategies.parameters import parameters_of
 
 if TYPE_CHECKING:
     from fitlib.fitter import Fitter

@@ -10,9 +10,9 @@ from torch.optim import Optimizer
 
 from fitlib.callbacks.periodic import Periodic
 from fitlib.module import FitModule
-from fitlib.optimizers import parameters_of
 from fitlib.settings import check_count
 from fitlib_strategies.advice import did_you_mean
+from fitlib_strategies.parameters import parameters_of
 
 if TYPE_CHECKING:
     from fitlib.fitter import Fitter

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import json
 import os
 import pickle
@@ -14,6 +13,7 @@ import numpy as np
 from torch import Tensor
 
 from fitlib.callback import Callback
+from fitlib.data.window import in_loader_order
 from fitlib.module import FitModule
 from fitlib_strategies import storage
 from fitlib_strategies.storage import Location
@@ -88,7 +88,7 @@ class PredictionWriter(Callback):
 
 
 def _in_order(fitter: Fitter, spool: IO[bytes]) -> Iterable[bytes]:
-    """Undo the dealing of batches to ranks, a few at a time. No shared folder is needed."""
+    """Gather the ranks' batches, a few at a time. No shared folder is needed."""
     end = spool.tell()
     spool.seek(0)
     while True:
@@ -96,7 +96,7 @@ def _in_order(fitter: Fitter, spool: IO[bytes]) -> Iterable[bytes]:
         ranks = fitter.strategy.group.gather(mine, "the predictions to write")
         if not any(ranks):
             return
-        yield from itertools.chain(*itertools.zip_longest(*ranks, fillvalue=b""))
+        yield from in_loader_order(ranks)
 
 
 def _by_sample(outputs: Any) -> list[Any]:

@@ -13,6 +13,7 @@ from fitlib.callback import Callback
 from fitlib.callbacks.whole_parameters import require_whole_parameters
 from fitlib.module import FitModule
 from fitlib.settings import check_count
+from fitlib_strategies import gradients
 
 if TYPE_CHECKING:
     from fitlib.fitter import Fitter
@@ -152,7 +153,7 @@ class WeightAveraging(Callback):
         elif averages and self._multi_avg_fn is not None:
             self._multi_avg_fn(averages, latest, self.n_averaged)
         elif averages:
-            torch._foreach_lerp_(averages, latest, 1 / (self.n_averaged + 1))
+            gradients.lerp(averages, latest, 1 / (self.n_averaged + 1))
         self.n_averaged += 1
 
     @torch.no_grad()
@@ -217,4 +218,4 @@ class EMAWeightAveraging(WeightAveraging):
         )
 
     def _decay(self, averages: list[Tensor], latest: list[Tensor], count: int) -> None:
-        torch._foreach_lerp_(averages, latest, 1 - self.decay)
+        gradients.lerp(averages, latest, 1 - self.decay)

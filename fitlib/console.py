@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from fitlib_strategies.ranks import process_rank
 
-__all__ = ["listener", "note", "say", "say_results", "shorten", "table", "warn"]
+__all__ = ["listener", "note", "say", "say_results", "shorten", "some_of", "table", "warn"]
 
 
 class _AboveProgressBar(logging.Handler):
@@ -60,6 +60,11 @@ def warn(message: str) -> None:
 def shorten(path: str) -> str:
     """Show a path below the working directory from there."""
     return path.removeprefix(os.getcwd().rstrip(os.sep) + os.sep)
+
+
+def some_of(names: Sequence[object], most: int = 8) -> str:
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(map(str, names[:most])) + rest
 
 
 def table(rows: Sequence[Sequence[str]], right: Container[int] = ()) -> str:

@@ -9,7 +9,7 @@ from fitlib.recording.conversion import as_number
 from fitlib.recording.names import encodable, file_name
 from fitlib.recording.recorder import Recorder
 from fitlib.recording.records import Artifact, Media, Record, Scalars
-from fitlib_strategies import storage
+from fitlib_strategies import shard_folder, storage
 
 __all__ = ["DummyLogger", "Logger", "Loggers"]
 
@@ -73,8 +73,8 @@ class Logger(Recorder):
         """Keep a checkpoint that has been written, with its shards if it has any."""
         name = f"checkpoints/{file_name(encodable(os.path.basename(path)))}"
         sources = {name: path}
-        if storage.exists(f"{path}.shards"):
-            sources[f"{name}.shards"] = f"{path}.shards"
+        if storage.exists(shards := path + shard_folder.SUFFIX):
+            sources[name + shard_folder.SUFFIX] = shards
         self.record(Artifact(name, sources, aliases=list(aliases), step=step))
 
     def log_settings(self, settings: Mapping[str, Any]) -> None:

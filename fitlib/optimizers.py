@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
@@ -12,7 +11,7 @@ from fitlib.console import warn
 from fitlib.settings import check_count
 from fitlib_strategies.advice import did_you_mean, unknown_choice
 
-__all__ = ["SchedulerConfig", "clear_gradients", "parameters_of", "read_configuration"]
+__all__ = ["SchedulerConfig", "clear_gradients", "read_configuration"]
 
 
 @dataclass
@@ -26,10 +25,6 @@ class SchedulerConfig:
     reduce_on_plateau: bool = False
     monitor: str | None = None
     strict: bool = True
-
-
-def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def clear_gradients(optimizer: Optimizer) -> None:

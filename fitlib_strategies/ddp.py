@@ -13,6 +13,7 @@ from fitlib_strategies.graphs.recorder import Capturable
 from fitlib_strategies.hardware import Hardware
 from fitlib_strategies.nested import tensors_in
 from fitlib_strategies.parallel import ParallelStrategy
+from fitlib_strategies.parameters import parameters_of, sparse_weights, with_gradient_on_any_rank
 
 __all__ = ["DDPStrategy"]
 
@@ -64,13 +65,12 @@ class DDPStrategy(ParallelStrategy, Capturable):
         super().setup_module(module)
         self._buffers = SharedBuffers(module, self.sync_batchnorm)
         self.lockstep |= any(isinstance(each, nn.SyncBatchNorm) for each in module.modules())
-        tables = (m for m in module.modules() if isinstance(m, (nn.Embedding, nn.EmbeddingBag)))
-        self._sparse = {table.weight for table in tables if table.sparse}
+        self._sparse = set(sparse_weights(module).values())
         self._replicated = set(module.parameters())
         self._broadcast([*module.parameters(), *self._buffers.current()], "the initial weights")
 
     def setup_optimizers(self, optimizers: Sequence[Optimizer], manual: bool) -> None:
-        others = [p for p in _parameters(optimizers) if p not in self._replicated]
+        others = [p for p in parameters_of(*optimizers) if p not in self._replicated]
         require_same_layout(others, self.group)
         self._broadcast(others, "the initial weights")
         self._overlapped = [] if manual else list(optimizers)
@@ -91,18 +91,14 @@ class DDPStrategy(ParallelStrategy, Capturable):
         only: Sequence[Tensor] | None = None,
     ) -> None:
         if final and self._overlapped:
-            with self._reducer(_parameters(self._overlapped)).overlapping():
+            with self._reducer(parameters_of(*self._overlapped)).overlapping():
                 propagate(loss)
         else:
             super().backward(loss, propagate, final, only)
 
     def sync_gradients(self, parameters: Sequence[Tensor], weight: float) -> float:
         if not self._overlapped:  # nothing has left yet, so send only what any rank has
-            mine = sum(1 << i for i, p in enumerate(parameters) if p.grad is not None)
-            used = 0
-            for theirs in self.group.gather(mine, "the gradients of an optimizer"):
-                used |= theirs
-            parameters = [p for i, p in enumerate(parameters) if used >> i & 1]
+            parameters = with_gradient_on_any_rank(parameters, self.group)
         total = self._reducer(parameters).finish(weight)
         for parameter in filter(self._sparse.__contains__, parameters if self._sparse else ()):
             self._sync_sparse(parameter)
@@ -133,7 +129,3 @@ class DDPStrategy(ParallelStrategy, Capturable):
 
     def _broadcast(self, tensors: list[Tensor], purpose: str) -> None:
         broadcast(tensors, self.group, purpose, self.bucket_bytes)
-
-
-def _parameters(optimizers: Sequence[Optimizer]) -> list[Tensor]:
-    return [p for each in optimizers for group in each.param_groups for p in group["params"]]

@@ -1,4 +1,4 @@
-"""Arithmetic on lists of gradients, a few kernels for the whole list.
+"""Arithmetic on lists of gradients or weights, a few kernels for the whole list.
 
 This is the one place that uses torch's `_foreach` operators (tried with torch 2.13).
 """
@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-__all__ = ["copy", "multiply", "quick_norm", "total_norm"]
+__all__ = ["add", "copy", "lerp", "multiply", "quick_norm", "total_norm"]
 
 _HALF = (torch.float16, torch.bfloat16)
 _FEW_NUMBERS = 1 << 15
@@ -17,6 +17,15 @@ _FEW_NUMBERS = 1 << 15
 def copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     if targets:
         torch._foreach_copy_(list(targets), list(sources))
+
+
+def add(targets: Sequence[Tensor], terms: Sequence[Tensor]) -> None:
+    if targets:
+        torch._foreach_add_(list(targets), list(terms))
+
+
+def lerp(targets: Sequence[Tensor], ends: Sequence[Tensor], share: float) -> None:
+    torch._foreach_lerp_(list(targets), list(ends), share)
 
 
 def multiply(parameters: Iterable[Tensor], factor: float | Tensor) -> None:

@@ -20,11 +20,14 @@ __all__ = ["Location", "absolute", "check_writable", "exists", "join", "reading"
 Location = str | os.PathLike[str]
 
 _PARTIAL = ".fitlib-partial"
-_HTTP = ("http://", "https://")
 
 
 def is_local(path: Location) -> bool:
     return "://" not in os.fspath(path).removeprefix("file://")
+
+
+def is_http(path: Location) -> bool:
+    return os.fspath(path).startswith(("http://", "https://"))
 
 
 def absolute(path: Location) -> str:
@@ -156,7 +159,7 @@ def check_writable(folder: Location, purpose: str) -> None:
 @contextlib.contextmanager
 def writing(path: Location, options: dict[str, Any] | None = None) -> Iterator[IO[bytes]]:
     """Give a file that takes the place of `path` when the block ends without an error."""
-    if os.fspath(path).startswith(_HTTP):
+    if is_http(path):
         raise OSError("HTTP URLs can only be read")
     if not is_local(path):
         found, name = filesystem(path, options)
@@ -213,7 +216,7 @@ def reading(path: Location) -> Iterator[IO[bytes]]:
     if is_local(path):
         with open(absolute(path), "rb") as file:
             yield file
-    elif os.fspath(path).startswith(_HTTP):
+    elif is_http(path):
         with downloads.cached(os.fspath(path)) as download:
             yield download
     else:

@@ -13,6 +13,7 @@ from fitlib.recording.names import file_name
 from fitlib.recording.parameters import flat
 from fitlib.recording.records import Artifact, Image, Media, Scalars
 from fitlib.recording.secrets import scrub
+from fitlib_strategies import storage
 from fitlib_strategies.storage import Location
 
 __all__ = ["MLFlowLogger"]
@@ -143,7 +144,7 @@ class MLFlowLogger(Tracker):
 
     def _reach(self) -> None:
         """Fail at once if no server listens. MLflow's client would try for minutes."""
-        if self.tracking_uri.startswith(("http://", "https://")):
+        if storage.is_http(self.tracking_uri):
             import requests
 
             try:

@@ -10,8 +10,7 @@ import torch
 
 from fitlib import Fitter
 from fitlib.testing.suite.toys import Regression, assert_same_weights, loader, quiet_fitter
-
-ROOT = Path(__file__).parents[1]
+from tests.paths import ROOT
 
 
 def code_in(page):

@@ -17,10 +17,10 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from tests.examples.digits import printed, printed_accuracy
+from tests.paths import ROOT
 
 pytestmark = pytest.mark.xdist_group("packaging")  # the wheel is built once
 
-ROOT = Path(__file__).resolve().parent.parent
 CORE = ["torch", "numpy", "fsspec", "tqdm"]
 #: The source folders, and their places in an installation.
 FOLDERS = {

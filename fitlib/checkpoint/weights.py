@@ -14,7 +14,7 @@ from torch.nn.parameter import is_lazy
 
 from fitlib.checkpoint.opening import open_checkpoint, open_file, require_loaded
 from fitlib.checkpoint.plain import Unloaded, snapshot
-from fitlib.console import say
+from fitlib.console import say, some_of
 from fitlib.hparams import AttributeDict
 from fitlib_strategies import CheckpointError, DamagedCheckpointError, TorchCheckpointIO, storage
 from fitlib_strategies.advice import did_you_mean, require
@@ -54,8 +54,7 @@ class WeightsReport:
             ("Of another shape", shapes),
         ):
             if names:
-                more = f" and {len(names) - 8} more" if len(names) > 8 else ""
-                lines.append(f"{title}: {', '.join(names[:8])}{more}.")
+                lines.append(f"{title}: {some_of(names)}.")
         return "\n".join(lines)
 
 

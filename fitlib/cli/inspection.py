@@ -13,7 +13,7 @@ from fitlib.checkpoint.finding import written_at
 from fitlib.checkpoint.opening import HYPERPARAMETERS
 from fitlib.checkpoint.plain import Unloaded, unloaded_in
 from fitlib.cli.stored import Stored, whole
-from fitlib.console import shorten, table
+from fitlib.console import shorten, some_of, table
 from fitlib.recording.parameters import plain
 from fitlib_strategies import storage
 
@@ -97,7 +97,7 @@ def _rows(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
         sizes[each["dtype"]] += math.prod(each["shape"])
     values = "".join(f", {count:,} {dtype} values" for dtype, count in sizes.items())
     yield "Weights", f"{len(facts['tensors'])} tensors{values}"
-    yield "NaN or infinity in", _some([n for n, t in facts["tensors"].items() if not t["finite"]])
+    yield "NaN or infinity in", some_of([n for n, t in facts["tensors"].items() if not t["finite"]])
     for groups in facts["optimizers"]:
         yield "Optimizer", "; ".join(map(_assignments, groups))
     yield "Schedulers", str(facts["schedulers"] or "")
@@ -108,8 +108,8 @@ def _rows(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield "Best", f"{best['monitor']} {shown} in {shorten(best['best_model_path'])}"
     for title, key in zip(("Hyperparameters", "Data module"), HYPERPARAMETERS, strict=True):
         yield title, _assignments(facts[key]) if isinstance(facts[key], dict) else str(facts[key])
-    yield "Other keys", _some(facts["other_keys"])
-    yield "Objects not loaded", _some(facts["objects_not_loaded"])
+    yield "Other keys", some_of(facts["other_keys"])
+    yield "Objects not loaded", some_of(facts["objects_not_loaded"])
 
 
 def _verification(path: str, sealed: bool) -> str:
@@ -123,14 +123,14 @@ def _verification(path: str, sealed: bool) -> str:
 
 
 def _sealed_at(path: str) -> float | None:
-    if not path.startswith(("http://", "https://")):
+    if not storage.is_http(path):
         return written_at(path)
     with storage.reading(path) as download:
         return written_at(download.name)
 
 
 def _size(path: str) -> int:
-    if path.startswith(("http://", "https://")):
+    if storage.is_http(path):
         with storage.reading(path) as download:
             return download.seek(0, 2)
     found, name = storage.filesystem(path)
@@ -163,10 +163,6 @@ def _name(dtype: torch.dtype) -> str:
 def _assignments(values: dict[str, Any]) -> str:
     shown = ((name, json.dumps(value, ensure_ascii=False)) for name, value in values.items())
     return ", ".join(f"{name}={text[:60]}{'...' * (len(text) > 60)}" for name, text in shown)
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(map(str, names[:8])) + (f" and {len(names) - 8} more" if names[8:] else "")
 
 
 def _printable(text: str) -> str:

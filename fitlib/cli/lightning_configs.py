@@ -19,11 +19,9 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
         "barebones": False,
         "enable_autolog_hparams": True,
         "model_registry": None,
-        "profiler": None,
     },
-    "ModelCheckpoint": {"save_on_exception": False},
-    "TensorBoardLogger": {"log_graph": False, "default_hp_metric": True, "sub_dir": None}
-    | {
+    "TensorBoardLogger": {
+        "sub_dir": None,
         "comment": "",
         "purge_step": None,
         "max_queue": 10,

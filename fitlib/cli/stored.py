@@ -10,7 +10,7 @@ from torch import Tensor
 from fitlib.checkpoint.finding import written_at
 from fitlib.checkpoint.opening import open_file
 from fitlib.console import shorten
-from fitlib_strategies import DamagedCheckpointError, TorchCheckpointIO, storage
+from fitlib_strategies import DamagedCheckpointError, TorchCheckpointIO, shard_folder, storage
 from fitlib_strategies.advice import require
 from fitlib_strategies.sharded.shard import StoredTensor
 
@@ -66,8 +66,8 @@ def checkpoint_at(path: str) -> str:
     """Return a file as it is, and for a folder the newest checkpoint in it or its `checkpoints`."""
     if not is_folder(path):
         return path
-    if path.rstrip("/").endswith(".shards"):
-        return path.rstrip("/").removesuffix(".shards")
+    if path.rstrip("/").endswith(shard_folder.SUFFIX):
+        return path.rstrip("/").removesuffix(shard_folder.SUFFIX)
     for folder in (path, storage.join(path, "checkpoints")):
         if found := [each for each in storage.files_below(folder) if each.endswith(".ckpt")]:
             return newest_first(found)[0]
@@ -75,7 +75,7 @@ def checkpoint_at(path: str) -> str:
 
 
 def is_folder(path: str) -> bool:
-    if path.startswith(("http://", "https://")):
+    if storage.is_http(path):
         return False
     with storage.explained(f"Cannot read {path}"):
         found, name = storage.filesystem(path)

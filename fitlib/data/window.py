@@ -1,14 +1,17 @@
 """The batches of one update, and what the ranks agree about them beforehand."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from fitlib.console import warn
 from fitlib.data.feed import Batch, Feed
 from fitlib.data.streamed import StreamedFeed
 from fitlib_strategies.nested import map_tensors
 
-__all__ = ["Window", "next_window"]
+__all__ = ["Window", "in_loader_order", "next_window"]
+
+T = TypeVar("T")
 
 
 @dataclass(slots=True)
@@ -50,6 +53,12 @@ def next_window(feed: Feed, size: int, weigh: Callable[[Batch], float], fill: bo
         if count < group.size:
             _lend(feed, batches, position)
     return window
+
+
+def in_loader_order(ranks: Sequence[Sequence[T]]) -> list[T]:
+    """Undo the dealing, given each rank's results by batch: rank r of W had r, r + W, ..."""
+    rounds = range(max(map(len, ranks)))
+    return [results[i] for i in rounds for results in ranks if i < len(results)]
 
 
 def _ask_other_ranks(feed: Feed, batches: list[Batch], size: int) -> Window:

@@ -11,9 +11,10 @@ from fitlib.data.feed import Batch
 from fitlib.data.window import Window
 from fitlib.hooks import overrides
 from fitlib.loops.batches import unseen
-from fitlib.loops.optimization import Optimization, ReadyClosure, check_loss
-from fitlib.optimizers import parameters_of
+from fitlib.loops.handles import ReadyClosure
+from fitlib.loops.optimization import Optimization, check_loss
 from fitlib.run import Run
+from fitlib_strategies.parameters import parameters_of
 
 __all__ = ["AutomaticOptimization"]
 

@@ -9,7 +9,7 @@ from torch.optim import LBFGS
 
 from fitlib import seeds
 from fitlib.checkpoint import restore
-from fitlib.console import say, warn
+from fitlib.console import say, some_of, warn
 from fitlib.hooks import overrides
 from fitlib.loops import agenda, loaders
 from fitlib.loops.automatic import AutomaticOptimization
@@ -20,11 +20,12 @@ from fitlib.loops.session import log_hyperparameters, prepare, session, set_up, 
 from fitlib.loops.train import reason_to_stop, train
 from fitlib.metrics.tally import Tally
 from fitlib.nonfinite import NonFiniteWatch
-from fitlib.optimizers import parameters_of, read_configuration
+from fitlib.optimizers import read_configuration
 from fitlib.progress import Progress
 from fitlib.run import Run
 from fitlib.signals import exception_for
 from fitlib_strategies.base import RunFacts
+from fitlib_strategies.parameters import parameters_of
 from fitlib_strategies.storage import Location
 
 __all__ = ["check_methods", "run_evaluation", "run_fit"]
@@ -165,14 +166,14 @@ def _start_training(run: Run, checkpoint: dict[str, Any] | None, as_loaded: Any)
 
 
 def _warn_of_eval_mode(run: Run) -> None:
-    trained = {p for each in run.optimizers for p in parameters_of(each) if p.requires_grad}
+    trained = {p for p in parameters_of(*run.optimizers) if p.requires_grad}
     names = [
         name or type(module).__name__
         for name, module in run.module.named_modules()
         if not module.training and any(p in trained for p in module.parameters(recurse=False))
     ]
     if names:
-        shown = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+        shown = some_of(names, 3)
         warn(
             f"Training starts with trainable modules in eval mode: {shown}. Dropout and batch norm "
             "will not train there. Call .train() on them, or freeze them if it is meant."

@@ -10,7 +10,7 @@ import torch
 
 from fitlib.data.feed import Batch, Feed, require_one_order
 from fitlib.data.sources import empty_loader
-from fitlib.data.window import next_window, warn_if_ranks_read_the_same
+from fitlib.data.window import in_loader_order, next_window, warn_if_ranks_read_the_same
 from fitlib.loops import loaders
 from fitlib.loops.batches import bind_step, bind_transfer, unseen
 from fitlib.loops.compiled import compiled_step
@@ -105,7 +105,9 @@ def _run_loader(run: Run, stage: str, feed: Feed, loader_idx: int, collect: bool
         if window.last:
             break
     require_one_order(feed.reading, run.strategy.group.gather(feed.mark(), "a loader's end"))
-    return _in_order(run, collected) if collect else []
+    return (
+        in_loader_order(run.strategy.group.gather(collected, "the predictions")) if collect else []
+    )
 
 
 def _run_on(run: Run, step: Callable[..., Any], numbers: tuple[Any, ...], data: Any) -> Any:
@@ -121,13 +123,6 @@ def _log_rows(run: Run, stage: str, rows: list[Any]) -> None:
             run.progress.evaluated[stage] = step + 1
             run.write_log(meters, step)
     rows.clear()
-
-
-def _in_order(run: Run, collected: list[Any]) -> list[Any]:
-    """Undo the dealing of batches to ranks."""
-    ranks = run.strategy.group.gather(collected, "the predictions")
-    rounds = range(max(map(len, ranks)))
-    return [outputs[i] for i in rounds for outputs in ranks if i < len(outputs)]
 
 
 def _of_loader(meters: dict[str, Meter], loader_idx: int) -> dict[str, float]:

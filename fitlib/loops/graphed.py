@@ -6,12 +6,11 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from fitlib.console import warn
 from fitlib.hooks import overrides
 from fitlib.logger import Logger
-from fitlib.optimizers import parameters_of
 from fitlib.run import Run
 from fitlib_strategies.graphs.hazard import CaptureError, Hazard
 from fitlib_strategies.graphs.optimizers import CAPTURED
@@ -19,6 +18,7 @@ from fitlib_strategies.graphs.reach import Reach, Watched
 from fitlib_strategies.graphs.recorder import Capturable
 from fitlib_strategies.graphs.source import argument_use
 from fitlib_strategies.graphs.steps import SPARSE, GraphedStep, Subject
+from fitlib_strategies.parameters import parameters_of, sparse_weights
 
 if TYPE_CHECKING:
     from fitlib.loops.optimization import Optimization
@@ -89,7 +89,7 @@ class _Step(Subject):
     def parameters(self) -> Sequence[Tensor]:
         if self._optimization is None:
             return []
-        owned = (p for optimizer in self._run.optimizers for p in parameters_of(optimizer))
+        owned = parameters_of(*self._run.optimizers)
         return list(dict.fromkeys([*self._run.module.parameters(), *owned]))
 
     def reach(self) -> Reach:
@@ -133,8 +133,7 @@ class _Step(Subject):
         for name, fix in _FORBIDDEN.items():
             if name in reach.attributes and (training or fix is not _IN_A_BUFFER):
                 return Hazard(f"uses {name}", fix, reach.attributes[name])
-        tables = (m for m in module.modules() if isinstance(m, (nn.Embedding, nn.EmbeddingBag)))
-        if training and any(table.sparse and table.weight.requires_grad for table in tables):
+        if training and any(weight.requires_grad for weight in sparse_weights(module).values()):
             return SPARSE
         numbered = [(getattr(module, self._name), 1)]
         if training and overrides(module, "optimizer_zero_grad"):

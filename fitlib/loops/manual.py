@@ -11,10 +11,11 @@ from torch.optim import LBFGS, Optimizer
 
 from fitlib.data.feed import Batch
 from fitlib.loops.batches import unseen
-from fitlib.loops.optimization import Optimization, ReadyClosure, check_loss, unwrap
-from fitlib.optimizers import parameters_of
+from fitlib.loops.handles import ReadyClosure, unwrap
+from fitlib.loops.optimization import Optimization, check_loss
 from fitlib.run import Run
 from fitlib_strategies.graphs.hazard import Hazard
+from fitlib_strategies.parameters import parameters_of
 
 __all__ = ["ManualOptimization"]
 
@@ -94,7 +95,7 @@ class ManualOptimization(Optimization):
         self._batch("manual_backward")
         if not args and "gradient" not in kwargs:
             loss = check_loss(loss, "manual_backward got")
-        owned = (p for optimizer in run.optimizers for p in parameters_of(optimizer))
+        owned = parameters_of(*run.optimizers)
         parameters = [
             p for p in dict.fromkeys([*run.module.parameters(), *owned]) if p.requires_grad
         ]
@@ -116,7 +117,7 @@ class ManualOptimization(Optimization):
     def toggle(self, optimizer: Optimizer) -> None:
         self.untoggle()
         own = set(parameters_of(optimizer))
-        others = (p for each in self.run.optimizers for p in parameters_of(each))
+        others = parameters_of(*self.run.optimizers)
         self._frozen = [p for p in others if p.requires_grad and p not in own]
         for parameter in self._frozen:
             parameter.requires_grad_(False)

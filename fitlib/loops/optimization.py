@@ -18,46 +18,19 @@ from fitlib.hooks import overrides
 from fitlib.loops.batches import bind_step, bind_transfer, bind_weigh, copy_buffers
 from fitlib.loops.compiled import compiled_step
 from fitlib.loops.graphed import graphed_step, schedulers_between_graphs
+from fitlib.loops.handles import OptimizerHandle
 from fitlib.nonfinite import any_nonfinite
-from fitlib.optimizers import parameters_of
 from fitlib.run import Run
 from fitlib.settings import check_clipping
 from fitlib_strategies import Strategy, gradients
 from fitlib_strategies.graphs.optimizers import CapturableSteps
 from fitlib_strategies.nested import map_tensors
+from fitlib_strategies.parameters import parameters_of
 from fitlib_strategies.sharded.graph import weightless
 
-__all__ = ["Optimization", "OptimizerHandle", "check_loss", "unwrap"]
+__all__ = ["Optimization", "check_loss"]
 
 T = TypeVar("T")
-
-
-class OptimizerHandle:
-    """Stands in for an optimizer in the user's code, so that its `step` is seen."""
-
-    def __init__(self, optimizer: Optimizer, step: Callable[..., Any]) -> None:
-        self.__dict__.update(optimizer=optimizer, _step=step)
-
-    def step(self, closure: Callable[[], Any] | None = None, **arguments: Any) -> Any:
-        return self._step(self.optimizer, closure, **arguments)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.__dict__.get("optimizer"), name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self.optimizer, name, value)
-
-    def __repr__(self) -> str:
-        return repr(self.optimizer)
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:  # for `isinstance(handle, torch.optim.Adam)`
-        return type(self.optimizer)
-
-
-def unwrap(optimizer: Any) -> Optimizer:
-    inner: Optimizer = optimizer.optimizer if type(optimizer) is OptimizerHandle else optimizer
-    return inner
 
 
 def check_loss(loss: Any, source: str) -> Tensor:
@@ -336,17 +309,3 @@ class Optimization(ABC):
         device = self.run.strategy.root_device
         dtype = weighted[0][0].dtype if weighted else None
         return torch.tensor(total / weight if weight else 0.0, dtype=dtype, device=device)
-
-
-class ReadyClosure:
-    """An optimizer's closure whose first evaluation has been done already."""
-
-    def __init__(self, result: Callable[[], Any], evaluate: Callable[[], Any]) -> None:
-        self._result, self._evaluate, self._used = result, evaluate, False
-
-    def __call__(self) -> Any:
-        if self._used:
-            with torch.enable_grad():
-                self._evaluate()
-        self._used = True
-        return self._result()

@@ -17,11 +17,13 @@ from fitlib.console import say, warn
 from fitlib.hooks import overrides
 from fitlib.loops import loaders, logs
 from fitlib.module import FitModule
+from fitlib.module_hooks import DataHooks
 from fitlib.run import Run
+from fitlib_strategies import Strategy
 from fitlib_strategies.ranks import acting_as
 from fitlib_strategies.storage import Location
 
-__all__ = ["log_hyperparameters", "prepare", "session", "set_up", "split_streams"]
+__all__ = ["log_hyperparameters", "prepare", "prepare_data", "session", "set_up", "split_streams"]
 
 
 @contextlib.contextmanager
@@ -57,16 +59,11 @@ def session(run: Run) -> Iterator[None]:
 
 def prepare(run: Run, ckpt_path: Location | None, weights_only: bool) -> dict[str, Any] | None:
     """Prepare the data, the seed and the loggers, and return the checkpoint to start from."""
-    strategy, group, module = run.strategy, run.strategy.group, run.module
     # Here, on each rank, since pickling the run for a spawned one drops these links.
-    module._run = run
+    run.module._run = run
     if run.datamodule is not None:
         run.datamodule.fitter = run.fitter
-    for owner in (run.datamodule, module):
-        if owner is not None and overrides(owner, "prepare_data"):
-            if (group.local_rank if owner.prepare_data_per_node else group.rank) == 0:
-                owner.prepare_data()
-            strategy.barrier("prepare_data")
+    prepare_data(run.strategy, run.datamodule, run.module)
 
     checkpoint = load_requested(run, ckpt_path, weights_only)
     resumed = checkpoint["fitlib"] if checkpoint and run.state.fn == "fit" else None
@@ -74,6 +71,16 @@ def prepare(run: Run, ckpt_path: Location | None, weights_only: bool) -> dict[st
     if run.state.fn != "predict":
         logs.start(run, resumed)
     return checkpoint
+
+
+def prepare_data(strategy: Strategy, *owners: DataHooks | None) -> None:
+    """Call that hook on one rank of each machine, or on one in all, while the others wait."""
+    group = strategy.group
+    for owner in owners:
+        if owner is not None and overrides(owner, "prepare_data"):
+            if (group.local_rank if owner.prepare_data_per_node else group.rank) == 0:
+                owner.prepare_data()
+            strategy.barrier("prepare_data")
 
 
 def set_up(run: Run, checkpoint: dict[str, Any] | None) -> None:

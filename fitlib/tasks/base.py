@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from fitlib.hooks import fit_arguments
 from fitlib.module import FitModule
+from fitlib_strategies.parameters import parameters_of
 
 __all__ = ["OptimizerSource", "Task"]
 
@@ -125,7 +126,7 @@ class Task(FitModule):
 
 def _paths(model: nn.Module, optimizer: Optimizer) -> dict[Tensor, str]:
     """Name the optimizer's parameters that are the model's."""
-    owned = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+    owned = set(parameters_of(optimizer))
     paths: dict[Tensor, str] = {p: path for path, p in model.named_parameters() if p in owned}
     if not paths:
         raise ValueError("optimizer has none of the model's parameters, so nothing would train.")

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from fitlib.data.window import in_loader_order
 from fitlib.tasks.base import OptimizerSource, Task
 
 __all__ = ["ComputeMetrics", "ScoredTask"]
@@ -65,8 +66,7 @@ class ScoredTask(Task):
                 continue
             mine = self._kept.pop(loader_idx, [])
             ranks = self.fitter.strategy.group.gather(mine, "the predictions")
-            rounds = range(max(map(len, ranks)))  # rank r of W had the batches r, r + W, ...
-            pairs = [pair for i in rounds for each in ranks if i < len(each) for pair in each[i]]
+            pairs = [pair for batch in in_loader_order(ranks) for pair in batch]
             scores = self._compute_metrics([pair[0] for pair in pairs], [pair[1] for pair in pairs])
             if not isinstance(scores, Mapping):
                 raise TypeError(

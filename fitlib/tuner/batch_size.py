@@ -16,7 +16,7 @@ from fitlib.console import say
 from fitlib.data.feed import size_of
 from fitlib.data.workers import rebuild
 from fitlib.fitter import Fitter
-from fitlib.hooks import overrides
+from fitlib.loops.session import prepare_data
 from fitlib.module import FitModule
 from fitlib.module_hooks import DataHooks
 from fitlib.tuner.memory import capped, is_out_of_memory
@@ -47,7 +47,7 @@ class BatchSizeSearch:
 
     def __call__(self) -> int:
         with acting_as(self.fitter.global_rank):
-            self._prepare_data()
+            prepare_data(self.fitter.strategy, self.job.datamodule, self.job.module)
             return self._search()
 
     def _search(self) -> int:
@@ -136,15 +136,6 @@ class BatchSizeSearch:
                 raise
             return True
         return False
-
-    def _prepare_data(self) -> None:
-        strategy = self.fitter.strategy
-        for owner in (self.job.datamodule, self.job.module):
-            if owner is not None and overrides(owner, "prepare_data"):
-                group = strategy.group
-                if (group.local_rank if owner.prepare_data_per_node else group.rank) == 0:
-                    owner.prepare_data()
-                strategy.barrier("prepare_data")
 
 
 class _Enough(Exception):

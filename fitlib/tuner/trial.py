@@ -18,9 +18,9 @@ from fitlib.datamodule import FitDataModule
 from fitlib.fitter import Fitter
 from fitlib.logger import Loggers
 from fitlib.module import FitModule
-from fitlib.optimizers import parameters_of
 from fitlib.run import Run
 from fitlib_strategies import Strategy
+from fitlib_strategies.parameters import parameters_of
 
 __all__ = ["Job", "rewound", "run_trial", "set_attribute"]
 
@@ -94,7 +94,7 @@ class _Guard(Callback):
 
     def on_fit_start(self, fitter: Fitter, module: FitModule) -> None:
         real = set(self._original.parameters())
-        if any(p in real for optimizer in fitter.optimizers for p in parameters_of(optimizer)):
+        if real.intersection(parameters_of(*fitter.optimizers)):
             raise ValueError(
                 "The tuner trains a copy of the module, but its optimizer has the original's "
                 "parameters. Build the optimizer from self.parameters(), or from the parameters "

@@ -52,7 +52,7 @@ class Tuner:
         fitter = self.fitter
         job = self._job("scale_batch_size", model, train_dataloaders, val_dataloaders, datamodule)
         require_whole_parameters(fitter.strategy, "scale_batch_size")
-        if fitter.strategy.root_device.type == "xla" or "XLA" in type(fitter.strategy).__name__:
+        if fitter.strategy.root_device.type == "xla":
             raise ValueError("scale_batch_size cannot recover from a failed allocation on XLA.")
         if mode not in ("power", "binsearch", "halve"):
             raise unknown_choice("mode", mode, ["power", "binsearch", "halve"])

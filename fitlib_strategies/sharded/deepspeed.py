@@ -11,8 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from fitlib_strategies import gradients
 from fitlib_strategies.base import RunFacts
 from fitlib_strategies.hardware import Hardware
+from fitlib_strategies.parameters import parameters_of, with_gradient_on_any_rank
 from fitlib_strategies.precision import DoublePrecision
 from fitlib_strategies.sharded import pieces, weights, zero_config, zero_engine
 from fitlib_strategies.sharded.half_weights import HalfWeights
@@ -102,7 +104,7 @@ class DeepSpeedStrategy(ShardedStrategy):
         zero_config.check_optimizers(self.config, optimizers)
         for optimizer in optimizers:
             pieces.require_elementwise(optimizer, self.root_device, self.title)
-        owned = {each for optimizer in optimizers for each in pieces.parameters_of(optimizer)}
+        owned = set(parameters_of(*optimizers))
         trained = {name: each for name, each in self._module.named_parameters() if each in owned}
         if len(trained) < len(owned):
             raise ValueError("Under DeepSpeed an optimizer can have the module's parameters only.")
@@ -134,8 +136,9 @@ class DeepSpeedStrategy(ShardedStrategy):
             self._make_local()
             super().backward(loss, propagate, final, only)
             return
-        plans = self._steps.compare(loss, only) if self.group.size > 1 else []
-        if self.stage == 2 and len(set(plans)) > 1:  # the engine would reduce in different orders
+        plans = self._steps.compare(loss, only) if self.group.size > 1 or self.stage == 2 else []
+        # The engine needs the gradients in one order on all ranks, and each of them once.
+        if self.stage == 2 and (len(set(plans)) > 1 or any(p and p.reentrant for p in plans)):
             self._make_local()
             self._steps.backward(loss, propagate, only)
             self._reduce_local()
@@ -187,8 +190,8 @@ class DeepSpeedStrategy(ShardedStrategy):
     def _attach(self, earlier: dict[Tensor, Tensor]) -> None:
         assert self._engine is not None
         new, borrowed = self._engine.gradients()
-        if both := [each for each in earlier if each in new]:
-            torch._foreach_add_([earlier[each] for each in both], [new[each] for each in both])
+        both = [each for each in earlier if each in new]
+        gradients.add([earlier[each] for each in both], [new[each] for each in both])
         for parameter, values in (new | earlier).items():
             shard = self._engine.shards[parameter].holding(values)
             ShardedGradient.attach(parameter, shard, borrowed and parameter not in earlier)
@@ -204,16 +207,9 @@ class DeepSpeedStrategy(ShardedStrategy):
     def _reduce_local(self) -> None:
         """Reduce whole gradients, whichever parameters each rank has them for."""
         assert isinstance(self._engine, FlatEngine)
-        trained, used = self._engine.trained, 0
-        mine = sum(1 << i for i, each in enumerate(trained) if each.grad is not None)
-        for theirs in self.group.gather(mine, "the gradients of an optimizer"):
-            used |= theirs
+        used = with_gradient_on_any_rank(self._engine.trained, self.group)
         self._engine.reduce_local(
-            {
-                each: torch.zeros_like(each) if each.grad is None else each.grad
-                for i, each in enumerate(trained)
-                if used >> i & 1
-            }
+            {each: torch.zeros_like(each) if each.grad is None else each.grad for each in used}
         )
         self._attach({})
 
@@ -221,7 +217,7 @@ class DeepSpeedStrategy(ShardedStrategy):
 
     def optimizer_step(self, optimizer: Optimizer, **arguments: Any) -> Any:
         known = set(self._engine.trained if self._engine else ())
-        if not known.issuperset(pieces.parameters_of(optimizer)):
+        if not known.issuperset(parameters_of(optimizer)):
             raise RuntimeError(
                 "DeepSpeed cannot take on parameters in mid-run. Give the optimizer all of them "
                 "from the start: frozen ones do not move until they are unfrozen."

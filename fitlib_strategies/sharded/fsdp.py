@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from fitlib_strategies.advice import unknown_choice
 from fitlib_strategies.distributed.reducer import Reducer
+from fitlib_strategies.parameters import parameters_of
 from fitlib_strategies.sharded import pieces, wrapping
 from fitlib_strategies.sharded.shard import Shard
 from fitlib_strategies.sharded.steps import Steps
@@ -109,7 +110,7 @@ class FSDPStrategy(ShardedStrategy):
         for optimizer in optimizers:
             pieces.require_elementwise(optimizer, self.root_device, self.title)
             pieces.replace_parameters(optimizer, self._engine.current)  # a list from `__init__`
-            if not self._engine.leaves.keys() >= set(pieces.parameters_of(optimizer)):
+            if not self._engine.leaves.keys() >= set(parameters_of(optimizer)):
                 raise ValueError("Under FSDP an optimizer can have the module's parameters only.")
         self._steps.anchored_on = self.root_device if optimizers and not manual else None
         self._adopt(optimizers)

@@ -17,7 +17,6 @@ from fitlib_strategies.sharded.shard import Shard, StoredTensor, part_of
 
 __all__ = [
     "on_pieces",
-    "parameters_of",
     "replace_parameters",
     "require_elementwise",
     "state_as_pieces",
@@ -30,10 +29,6 @@ Place = tuple[torch.Size, int]
 _ELEMENTWISE = {"SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Adagrad"}
 _ELEMENTWISE |= {"Adadelta", "ASGD", "Rprop", "DeepSpeedCPUAdam", "FusedAdam"}
 _COUNTERS = {"step", "eta", "mu", "mu_product"}  # one number, even for a parameter of one element
-
-
-def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def replace_parameters(optimizer: Optimizer, new: Mapping[Tensor, Tensor]) -> None:

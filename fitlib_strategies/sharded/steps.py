@@ -42,6 +42,8 @@ class Plan(NamedTuple):
     #: The numbers of the layers that the step has called, and of their outputs that the loss uses.
     layers: tuple[int, ...]
     outputs: tuple[int, ...]
+    #: Whether reentrant checkpointing hides a part, where a parameter may get several gradients.
+    reentrant: bool = False
 
 
 class Steps:
@@ -101,6 +103,7 @@ class Steps:
                 tuple(self._numbers[leaf] for leaf in leaves if leaf in wanted),
                 tuple(self._layers),
                 tuple(i for i, output in enumerate(self._outputs) if output.edge.node in nodes),
+                any(type(node).__name__ == "CheckpointFunctionBackward" for node in nodes),
             )
         if len(set(self.group.gather(mine and hash(mine), STEP))) == 1:
             return [mine] * self.group.size

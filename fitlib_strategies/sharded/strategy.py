@@ -20,6 +20,7 @@ from fitlib_strategies.distributed import replicas
 from fitlib_strategies.distributed.children import is_interactive
 from fitlib_strategies.hardware import Hardware
 from fitlib_strategies.parallel import ParallelStrategy
+from fitlib_strategies.parameters import parameters_of
 from fitlib_strategies.sharded import files, pieces, weights
 from fitlib_strategies.sharded.building import building_sharded
 from fitlib_strategies.sharded.lockstep import LockstepGroup
@@ -200,7 +201,7 @@ class ShardedStrategy(ParallelStrategy, ABC):
             super().clip_gradients(part, limit, algorithm, norm)
 
     def optimizer_step(self, optimizer: Optimizer, **arguments: Any) -> Any:
-        parameters = pieces.parameters_of(optimizer)
+        parameters = parameters_of(optimizer)
         with self._at_rest(changing=parameters):
             flat = {}
             for parameter in parameters:
@@ -254,7 +255,7 @@ class ShardedStrategy(ParallelStrategy, ABC):
         return pieces.state_as_shards(optimizer.state_dict(), places)
 
     def load_optimizer_state(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
-        shards = {each: self._shard(each) for each in pieces.parameters_of(optimizer)}
+        shards = {each: self._shard(each) for each in parameters_of(optimizer)}
         flat = {each: shard.values.detach() for each, shard in shards.items() if shard}
         with pieces.on_pieces(optimizer, flat):
             optimizer.load_state_dict(pieces.state_as_pieces(state, list(shards.values())))
@@ -274,7 +275,7 @@ class ShardedStrategy(ParallelStrategy, ABC):
                 parameter.grad = whole.to(parameter)
 
     def _places_of(self, optimizer: Optimizer) -> list[pieces.Place | None]:
-        shards = map(self._shard, pieces.parameters_of(optimizer))
+        shards = map(self._shard, parameters_of(optimizer))
         return [None if shard is None else (shard.shape, shard.start) for shard in shards]
 
     def store_shards(

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fitlib_strategies.parameters import sparse_weights
 from fitlib_strategies.sharded.set_aside import set_aside, take_back
 from fitlib_strategies.sharded.shard import Shard, StoredTensor, part_of
 
@@ -17,11 +18,10 @@ _Find = Callable[[Tensor], Shard | None]
 
 
 def require_shardable(module: nn.Module, strategy: str) -> None:
-    for name, layer in module.named_modules():
-        if isinstance(layer, (nn.Embedding, nn.EmbeddingBag)) and layer.sparse:
-            raise ValueError(
-                f'{strategy} cannot shard the sparse gradients of "{name}". Give it sparse=False.'
-            )
+    for name in sparse_weights(module):
+        raise ValueError(
+            f'{strategy} cannot shard the sparse gradients of "{name}". Give it sparse=False.'
+        )
     for name, parameter in module.named_parameters():
         if parameter.is_meta:
             raise ValueError(

@@ -19,6 +19,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from fitlib_strategies import gradients
 from fitlib_strategies.advice import require
 from fitlib_strategies.sharded.shard import Shard
 from fitlib_strategies.sharded.steps import Root
@@ -269,8 +270,7 @@ class PartitionedEngine(Engine):
         parts = {each: find(each)[0][: self.shards[each].values.numel()] for each in self.reached}
         if self.half and not self.zero.offload_optimizer:
             copies = {each: torch.empty_like(self.shards[each].values) for each in parts}
-            if copies:
-                torch._foreach_copy_(list(copies.values()), list(parts.values()))
+            gradients.copy(list(copies.values()), list(parts.values()))
             return copies, False
         return parts, True
 
@@ -285,7 +285,7 @@ class PartitionedEngine(Engine):
                 p.ds_tensor.data[: s.values.numel()] for p, s in zip(gathered, shards, strict=True)
             ]
             new = [p.data.view(-1)[s.start : s.stop] for p, s in zip(gathered, shards, strict=True)]
-            torch._foreach_copy_(own, new)
+            gradients.copy(own, new)
         for master, live in self._pairs:
             _take_changes(master, live)
 

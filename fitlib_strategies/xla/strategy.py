@@ -16,6 +16,7 @@ from fitlib_strategies.base import Strategy
 from fitlib_strategies.cluster import precompiling
 from fitlib_strategies.hardware import Hardware
 from fitlib_strategies.nested import map_tensors
+from fitlib_strategies.parameters import sparse_weights
 from fitlib_strategies.reading import read_tensors
 from fitlib_strategies.xla import generator, runtime
 from fitlib_strategies.xla.moving import move_module
@@ -109,9 +110,8 @@ class XLAStrategy(Strategy):
             return job()
 
     def setup_module(self, module: nn.Module) -> None:
-        for name, layer in module.named_modules():
-            if isinstance(layer, (nn.Embedding, nn.EmbeddingBag)) and layer.sparse:
-                raise ValueError(f"XLA has no sparse gradients. Build {name} with sparse=False.")
+        for name in sparse_weights(module):
+            raise ValueError(f"XLA has no sparse gradients. Build {name} with sparse=False.")
         runtime.follow_matmul_precision()
         generator.seed_from_host(self.group.rank)
         self._watch = RecompileWatch(silent=self.group.rank > 0)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, optim
 from torch.nn.functional import pad
 
+from fitlib_strategies.parameters import parameters_of
 from fitlib_strategies.xla import runtime
 from fitlib_strategies.xla.replicas import Replicas
 
@@ -70,7 +71,7 @@ class SlicedState:
     def whole_state(self, optimizer: optim.Optimizer) -> dict[str, Any]:
         """Return the state dict of a single process. The device holds one whole part at a time."""
         saved = optimizer.state_dict()
-        parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        parameters = parameters_of(optimizer)
         for index, state in sorted(saved["state"].items()):
             names = self._sliced_names(parameters[index], state)
             rows = self._replicas.stack([state[name] for name in names], "the optimizer's state")

@@ -8,8 +8,6 @@ import torch
 
 from fitlib.testing.suite.toys import Regression, loader, network, quiet_fitter
 
-ROOT = Path(__file__).parents[2]
-
 
 class Scored(Regression):
     """Logs the given validation score in each epoch."""

@@ -1,6 +1,7 @@
 """Short forms of the benchmarks that check more than time."""
 
-from tests.checkpoint.runs import ROOT, run_python
+from tests.checkpoint.runs import run_python
+from tests.paths import ROOT
 
 
 def test_a_run_that_is_killed_again_and_again_ends_like_the_unbroken_one():

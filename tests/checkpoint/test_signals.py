@@ -20,7 +20,8 @@ from fitlib.testing.suite.toys import (
     loader,
     quiet_fitter,
 )
-from tests.checkpoint.runs import ROOT, fit, plain_weights, step_of, steps_in
+from tests.checkpoint.runs import fit, plain_weights, step_of, steps_in
+from tests.paths import ROOT
 
 RUN = Path("lightning_logs/version_0")
 

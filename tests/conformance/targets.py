@@ -79,6 +79,8 @@ SHARDED_WEIGHTS_REFUSE = SHARDED_REFUSES | {
     "test_parameters_that_some_or_all_ranks_leave_unused": "same forward calls",
 }
 ZERO_REFUSES = SHARDED_REFUSES | {
+    "test_lbfgs": "fp32, bf16 or fp16",  # these two need "64-true"
+    "test_a_step_with_a_closure": "fp32, bf16 or fp16",
     "test_a_gan_matches_the_plain_loop_and_counts_windows[torch_clip": "clip with self.clip_grad",
     "test_every_precision_makes_the_same_update_to_its_accuracy[64-true": "fp32, bf16 or fp16",
 }
@@ -86,7 +88,7 @@ SHARDED = {
     "fsdp": SHARDED_WEIGHTS_REFUSE,
     "deepspeed_stage_1": ZERO_REFUSES,
     "deepspeed_stage_2": ZERO_REFUSES | SHARDED_GRADIENTS_REFUSE,
-    "deepspeed_stage_3": ZERO_REFUSES | SHARDED_WEIGHTS_REFUSE,
+    "deepspeed_stage_3": SHARDED_WEIGHTS_REFUSE | ZERO_REFUSES,
 }
 #: DeepSpeed chooses its device once in a process, so these get processes of their own.
 ON_CUDA = {"accelerator": "cuda", "environment": {"DS_ACCELERATOR": "cuda"}}

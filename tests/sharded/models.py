@@ -18,7 +18,7 @@ class Block(nn.Module):
         return hidden + self.down(F.relu(self.up(self.norm(hidden)), inplace=True))
 
 
-class Net(nn.Module):
+class Tied(nn.Module):
     """Tied weights, a frozen one, a scalar, and sizes that no number of ranks divides."""
 
     def __init__(self):
@@ -42,7 +42,7 @@ class Net(nn.Module):
 
 def new_net():
     torch.manual_seed(3)
-    return Net()
+    return Tied()
 
 
 def token_loss(net, batch):

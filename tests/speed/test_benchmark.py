@@ -2,7 +2,8 @@
 
 import re
 
-from tests.checkpoint.runs import ROOT, run_python
+from tests.checkpoint.runs import run_python
+from tests.paths import ROOT
 
 
 def test_all_five_trainers_take_their_turns():

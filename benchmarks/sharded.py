@@ -29,7 +29,8 @@ from examples.gpt import Transformer
 LETTERS = 128
 HALF = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 #: Bytes per parameter in fp32 with Adam: those that every rank has, and those that are split.
-PREDICTED = {"ddp": (16, 0), "deepspeed_stage_1": (8, 8), "deepspeed_stage_2": (4, 12)}
+#: DDP has 4 more than the usual 16 while it accumulates, for the buckets that it sends.
+PREDICTED = {"ddp": (20, 0), "deepspeed_stage_1": (8, 8), "deepspeed_stage_2": (4, 12)}
 PREDICTED |= {"deepspeed_stage_3": (0, 16), "fsdp": (0, 16)}
 
 

@@ -16,7 +16,8 @@ class Untouched:
             (layer, type(layer), dict(vars(layer)), dict(layer._parameters), _hooks(layer))
             for layer in module.modules()
         ]
-        self._parameters = [(each, dict(vars(each))) for each in module.parameters()]
+        # Names only: a parameter that is set aside has its shard among the values.
+        self._parameters = [(each, set(vars(each))) for each in module.parameters()]
         self._added: list[tuple[set[str], set[tuple[str, int]]]] | None = None
 
     def mark(self) -> None:
@@ -45,8 +46,8 @@ class Untouched:
             for name, parameter in parameters.items():
                 if parameter is not None:
                     setattr(layer, name, parameter)  # an RNN also updates its list of weights
-        for parameter, attributes in self._parameters:
-            for name in vars(parameter).keys() - attributes.keys():
+        for parameter, names in self._parameters:
+            for name in vars(parameter).keys() - names:
                 del vars(parameter)[name]
 
 

@@ -178,6 +178,8 @@ class FlatEngine(Engine):
                 offset = mapping.hp_fragment_address.start
             self._offsets[parameter] = part = slice(int(offset), int(offset + length))
             self.shards[parameter] = shard = Shard(parameter.shape, int(start), self._master[part])
+            if mapping is not None:  # its view would keep the copy that `_paired` has let go
+                mapping.hp_fragment = shard.values
             if exact:
                 shard.values.copy_(exact.pop(parameter).view(-1)[shard.start : shard.stop])
         self.started = True

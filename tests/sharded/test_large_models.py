@@ -1,6 +1,7 @@
 """Models that are sharded while they are built, and modules between calls."""
 
 import copy
+import gc
 import weakref
 
 import pytest
@@ -54,6 +55,35 @@ def test_no_rank_ever_holds_it_whole(on):
     on.fitter(max_steps=3).fit(Deep(late=True), [torch.ones(2, 64)] * 6)
     assert len(held) == 5 * 12
     assert 1 <= max(held) < 12 / 2, held
+
+
+@pytest.mark.several_ranks
+def test_a_rank_keeps_no_spare_copy_of_its_shards(on):
+    def bytes_in_tensors():
+        gc.collect()
+        tensors = [each for each in gc.get_objects() if type(each) in (torch.Tensor, nn.Parameter)]
+        storages = {each.untyped_storage() for each in tensors if not each.is_meta}
+        return sum(each.nbytes() for each in storages)
+
+    class Wide(Model):
+        def configure_model(self):
+            self.net = nn.Sequential(*(nn.Linear(128, 128, bias=False) for _ in range(8)))
+
+        def training_step(self, batch):
+            return self.net(batch).tanh().mean()
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters())
+
+        def on_train_epoch_end(self):
+            self.zero_grad()
+            self.held = (bytes_in_tensors() - before) / (8 * 128 * 128)
+
+    module, before = Wide(late=True), bytes_in_tensors()
+    on.fitter(max_epochs=1).fit(module, [torch.ones(2, 128)] * 4)
+    # Bytes per parameter: the weights, Adam's two moments, and stage 3's buffer of gradients.
+    weights = {"fsdp": 4 / on.ranks, "deepspeed_stage_3": 8 / on.ranks}.get(on.strategy, 4)
+    assert module.held == pytest.approx(weights + 8 / on.ranks, abs=1), module.held
 
 
 @sharded_weights

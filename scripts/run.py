@@ -93,7 +93,7 @@ def tox_command() -> "list[str]":
 
 
 def run_tests(arguments: "list[str]") -> None:
-    """Run both environments, unless the arguments pick tests. XLA's installs during the first."""
+    """Run both environments side by side, unless the arguments pick tests. XLA's reports last."""
     main = [*tox_command(), "-e", "main", "--", *arguments]
     if any(a.startswith(("-k", "-m")) or (ROOT / a.split("::")[0]).exists() for a in arguments):
         become(main)
@@ -103,18 +103,16 @@ def run_tests(arguments: "list[str]") -> None:
         sys.exit(status or int("CI" in os.environ))
 
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    xla, started = [sys.executable, __file__, "test-xla"], []
-    with tempfile.TemporaryFile("w+") as log:
+    xla, started = [sys.executable, __file__, "test-xla", "-n", "0", *arguments], []
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
         try:
-            started.append(subprocess.Popen([*xla, "--set-up"], stdout=log, stderr=log))
             started.append(subprocess.Popen(main))
-            status = started[1].wait()
-            if started[0].wait():
-                log.seek(0)
-                sys.exit(f"{log.read()}\nThe XLA environment could not be set up.")
-            started.append(subprocess.Popen([*xla, *arguments]))
-            if started[2].wait() or status:
-                sys.exit(f"Failed: {'main, further above' if status else 'xla'}.")
+            started.append(subprocess.Popen(xla, stdout=log, stderr=log))
+            statuses = {"main": started[0].wait(), "xla": started[1].wait()}
+            log.seek(0)
+            print(log.read(), flush=True)
+            if failed := [name for name, status in statuses.items() if status]:
+                sys.exit(f"Failed: {' and '.join(failed)}. See above.")
         finally:
             for process in started:
                 process.terminate()
@@ -137,7 +135,7 @@ def run_xla_tests(arguments: "list[str]") -> None:
         tox += ["-x", "testenv:xla.system_site_packages=true"]
     # torch_xla links to libpython, which a static Python has not loaded.
     prepend("LD_LIBRARY_PATH", Path(prefix or sys.base_prefix) / "lib")
-    become([*tox, "--notest"] if arguments == ["--set-up"] else [*tox, "--", *arguments])
+    become([*tox, "--", *arguments])
 
 
 def small_torch() -> "Path | None":

@@ -117,11 +117,13 @@ REPETITIVE = re.compile(
     r"|stopping_after_every_step|the_loss_scale_goes_on|uneven_iterable_shards_are|any_map_style"
     r"|each_rank_and_epoch|a_shard_that_fitlib_cannot|a_run_that_stopped_early)"
 )
+LATER_SEEDS = re.compile(r"test_any_stop\w+\[([4-9]|1\d)-")
 
 
 def runs_in_ci(target, test):
-    """One process and DDP on two ranks run all of the suite. `-m exhaustive` runs what is left."""
+    """The CPU runs all of the suite. `-m exhaustive` runs what the others leave out."""
     if getattr(target, "sample", ("test_",)) != ("test_",):
         return test.startswith(target.sample)
-    whole = target.ranks == 1 or (target.strategy, target.ranks) == ("ddp", 2)
-    return whole or not REPETITIVE.match(test)
+    if (target.strategy, target.ranks) in (("ddp", 2), ("xla", 1)):
+        return not LATER_SEEDS.match(test)
+    return (target.ranks == 1 and target.strategy != "xla_spmd") or not REPETITIVE.match(test)

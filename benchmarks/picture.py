@@ -1,6 +1,6 @@
 """Draw the README's picture: one run of the GPT example that changes strategy as it goes.
 
-    python benchmarks/picture.py [docs/run.png]
+    python benchmarks/picture.py [docs/images/run.png]
 
 It needs the `test` extra and matplotlib. Both runs take 32 sequences in each update.
 """
@@ -16,9 +16,9 @@ from pathlib import Path
 from matplotlib import pyplot
 
 EXAMPLE = Path(__file__).resolve().parents[1] / "examples" / "gpt.py"
-MODEL = ["--steps", "400", "--width", "64", "--context", "32", "--lr", "0.01", "--resume"]
-#: Each strategy, its ranks, and the step after which it gets SIGTERM.
-LEGS = [("deepspeed_stage_3", 2, 99), ("fsdp", 2, 199), ("ddp", 2, 299), ("cpu", 1, None)]
+MODEL = ["--steps", "800", "--width", "64", "--context", "32", "--lr", "0.01", "--resume"]
+#: Each strategy, its ranks, and the seconds after which it gets SIGTERM.
+LEGS = [("deepspeed_stage_3", 2, 14), ("fsdp", 2, 10), ("ddp", 2, 5), ("cpu", 1, None)]
 
 
 def losses(folder: str) -> dict[int, float]:
@@ -27,12 +27,20 @@ def losses(folder: str) -> dict[int, float]:
     return {int(row["step"]): float(row["train_loss"]) for row in rows if row.get("train_loss")}
 
 
-def train(folder: str, strategy: str, ranks: int, until: int | None) -> dict[int, float]:
+def is_running(folder: str) -> bool:
+    status = Path(folder, "lightning_logs/version_0/status.txt")
+    return status.exists() and status.read_text().strip() == "running"
+
+
+def train(folder: str, strategy: str, ranks: int, seconds: int | None) -> dict[int, float]:
     place = ["--strategy", strategy, "--devices", str(ranks), "--batch-size", str(32 // ranks)]
     with subprocess.Popen([sys.executable, EXAMPLE, *MODEL, *place, "--out", folder]) as process:
-        while process.poll() is None and (until is None or max(losses(folder), default=0) < until):
+        while process.poll() is None and not is_running(folder):
             time.sleep(0.05)
-        process.send_signal(signal.SIGTERM)
+        try:
+            process.wait(seconds)
+        except subprocess.TimeoutExpired:
+            process.send_signal(signal.SIGTERM)
     if process.returncode not in (0, 128 + signal.SIGTERM):
         sys.exit(f"The run under {strategy} has failed.")
     return losses(folder)
@@ -43,8 +51,10 @@ def main() -> None:
         unbroken, drawn = train(plain, "cpu", 1, None), {}
         figure, axes = pyplot.subplots(figsize=(7.5, 3), layout="constrained")
         axes.plot(*zip(*unbroken.items(), strict=True), color="0.6", label="one process, unbroken")
-        for strategy, ranks, until in LEGS:
-            new = {k: v for k, v in train(moved, strategy, ranks, until).items() if k not in drawn}
+        for strategy, ranks, seconds in LEGS:
+            new = {
+                k: v for k, v in train(moved, strategy, ranks, seconds).items() if k not in drawn
+            }
             axes.plot(
                 list(new), list(new.values()), "o", ms=4, label=f"{strategy}, {ranks} rank(s)"
             )
@@ -52,7 +62,7 @@ def main() -> None:
     axes.set(xlabel="update", ylabel="training loss")
     axes.legend(frameon=False)
     axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(sys.argv[1] if len(sys.argv) > 1 else "docs/run.png", dpi=110)
+    figure.savefig(sys.argv[1] if len(sys.argv) > 1 else "docs/images/run.png", dpi=110)
     print(f"Largest difference: {max(abs(drawn[step] - unbroken[step]) for step in unbroken):.1e}")
 
 

@@ -42,7 +42,7 @@ class ModelSummary:
         self.total_parameters = _count(built)
         self.trainable_parameters = _count(p for p in built if p.requires_grad)
         #: In megabytes.
-        self.model_size = sum(p.numel() * p.element_size() for p in built) / 1e6
+        self.model_size = sum(_count([p]) * p.element_size() for p in built) / 1e6
         ranks = f" and {strategy.group.size - 1} more rank(s)" if strategy.group.size > 1 else ""
         self.totals = (
             f"{self.total_parameters:,} parameters ({self.trainable_parameters:,} trainable, "
@@ -68,7 +68,8 @@ def _strategy_of(module: FitModule) -> Strategy:
 
 
 def _count(parameters: Iterable[nn.Parameter]) -> int:
-    return sum(parameter.numel() for parameter in parameters if not is_lazy(parameter))
+    # A parameter that ZeRO-3 has sharded is empty, and keeps its size elsewhere.
+    return sum(getattr(p, "ds_numel", p.numel()) for p in parameters if not is_lazy(p))
 
 
 def _trace_sizes(

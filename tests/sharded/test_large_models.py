@@ -11,6 +11,7 @@ from torch import nn
 from fitlib import FitModule
 from fitlib.testing.suite.oracle import WITHIN
 from fitlib.testing.suite.toys import assert_same_weights
+from fitlib.utilities.model_summary import summarize
 from tests.sharded.models import Model, new_net, text, token_loss, trained, whole_weights
 
 sharded_weights = pytest.mark.only("fsdp", "deepspeed_stage_3")
@@ -21,6 +22,14 @@ def test_a_model_built_in_configure_model_trains_like_one_process(on):
     fitter.fit(module, text())
     assert_same_weights(whole_weights(fitter, module.net), trained(on.ranks, 2, clip=0.3), WITHIN)
     assert module.net.head.weight is module.net.table.weight
+
+
+def test_the_summary_counts_whole_parameters(on):
+    seen = []
+    callbacks = {"on_fit_start": lambda fitter: seen.append(summarize(fitter.model))}
+    on.fitter(max_steps=1, callbacks=callbacks).fit(Model(late=True), text())
+    count = sum(each.numel() for each in new_net().parameters())
+    assert (seen[0].total_parameters, seen[0].model_size) == (count, 4 * count / 1e6)
 
 
 @sharded_weights

@@ -18,11 +18,12 @@ class StopSignal:
 
     def __init__(self) -> None:
         self.number = 0
-        self._process = os.getpid()
+        self._process, self._speaks = os.getpid(), True
 
     @contextlib.contextmanager
-    def listening(self) -> Iterator[None]:
-        self.number, self._process = 0, os.getpid()
+    def listening(self, speaks: bool) -> Iterator[None]:
+        """Of the processes that share a terminal, only one should answer a Ctrl-C in words."""
+        self.number, self._process, self._speaks = 0, os.getpid(), speaks
         if threading.current_thread() is not threading.main_thread():
             yield
             return
@@ -42,8 +43,8 @@ class StopSignal:
         if number == signal.SIGINT and self.number:
             raise KeyboardInterrupt
         self.number = self.number or number
-        if number == signal.SIGINT:  # not `print`, which the signal may have interrupted
-            with contextlib.suppress(OSError):
+        if number == signal.SIGINT and self._speaks:
+            with contextlib.suppress(OSError):  # not `print`, which the signal may have interrupted
                 os.write(2, b"\nStopping after this window. Press Ctrl-C again to stop at once.\n")
 
 

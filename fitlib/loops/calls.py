@@ -51,7 +51,7 @@ def check_methods(run: Run, fn: str) -> None:
 
 
 def run_fit(run: Run, ckpt_path: Location | None, weights_only: bool) -> None:
-    with run.signal.listening(), session(run), torch.enable_grad():
+    with run.signal.listening(run.fitter.local_rank == 0), session(run), torch.enable_grad():
         _reset(run, resuming=ckpt_path is not None)
         checkpoint = prepare(run, ckpt_path, weights_only)
         as_loaded = restore.copy_containers(checkpoint)  # hooks may edit the other

@@ -11,6 +11,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from types import TracebackType
 from typing import NoReturn
 
 import torch
@@ -196,7 +197,19 @@ def _follow_parent() -> None:
     threading.Thread(target=watch, name="fitlib-parent", daemon=True).start()
 
 
+def _hide_interrupts() -> None:
+    """The first process shows its KeyboardInterrupt, and those of others would be mixed into it."""
+    show = sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        if not issubclass(kind, KeyboardInterrupt):
+            show(kind, error, trace)
+
+    sys.excepthook = hook
+
+
 if _PARENT in os.environ:
     _follow_parent()
+    _hide_interrupts()
     # A script that sets no seed then draws the same `random_split` here as in the first process.
     torch.manual_seed(int(os.environ.pop(_SEED)))

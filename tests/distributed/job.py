@@ -43,6 +43,8 @@ def misbehave(fitter):
         other = Path(f"pid-{1 - rank}").read_text()
         os.kill(int(other), signal.SIGKILL)
         time.sleep(600)
+    elif what == "Ctrl-C":  # a terminal sends it to the whole group, which is this job's own
+        os.killpg(os.getpgrp(), signal.SIGINT)
     else:
         os.kill(os.getpid(), signal.Signals[what])
 

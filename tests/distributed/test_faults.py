@@ -64,10 +64,12 @@ def unbroken(tmp_path_factory):
 
 
 def test_a_signal_to_any_rank_stops_and_saves_all_at_one_step(unbroken):
-    for rank, step, name in [(1, 3, "SIGTERM"), (0, 9, "SIGUSR1")]:
+    cases = [(1, 3, "SIGTERM", 143), (1, 5, "Ctrl-C", -signal.SIGINT), (0, 9, "SIGUSR1", 138)]
+    for rank, step, name, expected in cases:
         status, output = fail(fault=[rank, step, name], noisy=True)
-        assert status == 128 + signal.Signals[name], output
-        assert "Traceback" not in output
+        assert status == expected, output
+        for words in ("Traceback", "Press Ctrl-C again"):
+            assert output.count(words) == (name == "Ctrl-C"), output
         assert torch.load("saved/last.ckpt", weights_only=True)["global_step"] == step
         os.remove("happened")
     Job(noisy=True).succeed()

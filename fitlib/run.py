@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from fitlib.callback import Callback
@@ -23,6 +24,7 @@ from fitlib.signals import StopSignal
 from fitlib_strategies import Strategy
 from fitlib_strategies.graphs.host import Host
 from fitlib_strategies.graphs.recorder import Recorder
+from fitlib_strategies.parameters import parameters_of
 
 if TYPE_CHECKING:
     from fitlib.fitter import Fitter
@@ -122,6 +124,10 @@ class Run:
     def lockstep(self) -> bool:
         """Whether ranks must run this stage's step equally often, on fillers if need be."""
         return self.strategy.lockstep or self.step_name in self.progress.gathering_steps
+
+    def parameters(self) -> list[Tensor]:
+        """List the module's parameters, and then those that only an optimizer has."""
+        return list(dict.fromkeys([*self.module.parameters(), *parameters_of(*self.optimizers)]))
 
     def release_steps(self) -> None:
         """Let go of compiled code and graphs, and of the device's memory that they hold."""

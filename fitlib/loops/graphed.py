@@ -18,7 +18,7 @@ from fitlib_strategies.graphs.reach import Reach, Watched
 from fitlib_strategies.graphs.recorder import Capturable
 from fitlib_strategies.graphs.source import argument_use
 from fitlib_strategies.graphs.steps import SPARSE, GraphedStep, Subject
-from fitlib_strategies.parameters import parameters_of, sparse_weights
+from fitlib_strategies.parameters import sparse_weights
 
 if TYPE_CHECKING:
     from fitlib.loops.optimization import Optimization
@@ -87,10 +87,7 @@ class _Step(Subject):
         self._run, self._name, self._optimization = run, name, optimization
 
     def parameters(self) -> Sequence[Tensor]:
-        if self._optimization is None:
-            return []
-        owned = parameters_of(*self._run.optimizers)
-        return list(dict.fromkeys([*self._run.module.parameters(), *owned]))
+        return [] if self._optimization is None else self._run.parameters()
 
     def reach(self) -> Reach:
         run, module, fitter = self._run, self._run.module, self._run.fitter

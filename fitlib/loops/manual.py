@@ -95,10 +95,7 @@ class ManualOptimization(Optimization):
         self._batch("manual_backward")
         if not args and "gradient" not in kwargs:
             loss = check_loss(loss, "manual_backward got")
-        owned = parameters_of(*run.optimizers)
-        parameters = [
-            p for p in dict.fromkeys([*run.module.parameters(), *owned]) if p.requires_grad
-        ]
+        parameters = [p for p in run.parameters() if p.requires_grad]
         inputs = kwargs.pop("inputs", None)
         only = None if inputs is None else [inputs] if isinstance(inputs, Tensor) else list(inputs)
 

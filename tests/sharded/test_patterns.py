@@ -44,9 +44,9 @@ def test_any_elementwise_optimizer_trains_and_resumes(on, kind):
     assert_same_weights(module.net, plain, WITHIN)
 
 
-@pytest.mark.parametrize("name", ["Adafactor", "Lion"])
+@pytest.mark.parametrize("name", ["Adafactor", "LBFGS", "Lion"])
 def test_an_optimizer_that_is_wrong_on_pieces_is_refused_and_nothing_is_lost(on, name):
-    build = torch.optim.Adafactor if name == "Adafactor" else lambda ps: Lion(ps, 0, trust=True)
+    build = (lambda ps: Lion(ps, 0, trust=True)) if name == "Lion" else getattr(torch.optim, name)
     module, fitter = with_optimizer(build), on.fitter(max_epochs=1)
     with on.raises(ValueError, f"{name} does not make the same update"):
         fitter.fit(module, loader())

@@ -22,6 +22,7 @@ from fitlib.testing.suite.toys import (
     quiet_fitter,
     weights,
 )
+from fitlib.tuner import Tuner
 from tests.paths import ROOT
 from tests.xla.probes import count, targets
 
@@ -161,6 +162,11 @@ def test_a_data_sets_error_reaches_the_user(workers):
     with pytest.raises(KeyError, match="sample 9 is unreadable"):
         fitter.fit(Regression(), DataLoader(Broken(16), 4, num_workers=workers))
     assert fitter.global_step == 2
+
+
+def test_the_batch_size_finder_is_refused():
+    with pytest.raises(ValueError, match="cannot recover from a failed allocation on XLA"):
+        Tuner(xla()).scale_batch_size(Regression(), loader())
 
 
 class Adam(Regression):

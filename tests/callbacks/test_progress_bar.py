@@ -2,7 +2,6 @@
 
 import io
 import itertools
-import pathlib
 import re
 import sys
 import types
@@ -14,6 +13,7 @@ import pytest
 
 from fitlib.callbacks import TQDMProgressBar, progress_bar
 from fitlib.testing.suite.toys import Regression, loader, quiet_fitter
+from tests.paths import ROOT
 
 
 class Terminal(io.StringIO):
@@ -138,7 +138,7 @@ def test_get_metrics_chooses_the_values(capsys):
 
 
 def test_a_notebook_keeps_one_line(tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(pathlib.Path(__file__).parents[2]), prepend=":")
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=":")
     for name in ("JUPYTER_RUNTIME_DIR", "JUPYTER_DATA_DIR", "IPYTHONDIR"):
         monkeypatch.setenv(name, str(tmp_path))
     cell = nbformat.v4.new_code_cell(

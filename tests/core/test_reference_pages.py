@@ -1,7 +1,6 @@
 """The pages on the Fitter, hooks, logging and callbacks keep up with the code."""
 
 import inspect
-import pathlib
 import re
 
 import pytest
@@ -10,8 +9,9 @@ from fitlib import FitModule, Fitter, loggers
 from fitlib.callback import CALLBACK_HOOKS
 from fitlib.callbacks import EarlyStopping, LearningRateMonitor, ModelSummary, TQDMProgressBar
 from fitlib.callbacks.periodic import Periodic
+from tests.paths import ROOT
 
-DOCS = pathlib.Path(__file__).parents[2] / "docs"
+DOCS = ROOT / "docs"
 
 
 def arguments(*functions):

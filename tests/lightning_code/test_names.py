@@ -1,6 +1,5 @@
 """Lightning's names are here, or an error says what takes their place."""
 
-import pathlib
 import re
 
 import pytest
@@ -13,8 +12,9 @@ from fitlib.utilities import grad_norm, move_data_to_device, rank_zero_info, ran
 from fitlib.utilities.rank_zero import rank_zero_only
 from fitlib_strategies.ranks import acting_as
 from tests.lightning_code.kits import THEIRS
+from tests.paths import ROOT
 
-PAGE = pathlib.Path(__file__).parents[2] / "docs" / "lightning.md"
+PAGE = ROOT / "docs" / "lightning.md"
 
 
 def fit(module, **options):

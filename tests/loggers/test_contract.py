@@ -9,7 +9,6 @@ import shutil
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -19,6 +18,7 @@ from fitlib.callbacks import ModelCheckpoint
 from fitlib.loggers.registry import logger_for
 from fitlib.testing.suite.toys import Regression, assert_same_weights, loader, quiet_fitter
 from tests.loggers import job, readers
+from tests.paths import ROOT
 
 pytestmark = pytest.mark.xdist_group("trackers")  # one process imports them
 
@@ -42,7 +42,7 @@ def run_job(root, mode):
     command = [sys.executable, "-m", "tests.loggers.job", root, mode]
     variables = {name: value for name, value in os.environ.items() if name != "WANDB_SERVICE"}
     options = {"capture_output": True, "text": True, "timeout": 280}
-    done = subprocess.run(command, cwd=Path(__file__).parents[2], env=variables, **options)
+    done = subprocess.run(command, cwd=ROOT, env=variables, **options)
     assert done.returncode == (-signal.SIGKILL if mode == "killed" else 0), done.stderr
     assert "Logger has" not in done.stderr
 

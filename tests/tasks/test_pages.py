@@ -9,8 +9,9 @@ import torch
 
 from fitlib import callbacks, tasks
 from fitlib.tuner import Tuner, dry_run
+from tests.paths import ROOT
 
-DOCS = Path(__file__).parents[2] / "docs"
+DOCS = ROOT / "docs"
 SUBJECTS = {
     "tasks.md": [tasks.Supervised],
     "sequences.md": [

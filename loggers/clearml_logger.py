@@ -69,6 +69,8 @@ class ClearMLLogger(Tracker):
                 os.makedirs(self.native.get_offline_mode_folder() / "data", exist_ok=True)
             elif self._output_uri is not None:
                 self.native.output_uri = self._output_uri
+        # The first call makes a queue. Of two threads that make it at once, one loses its reports.
+        self.native.get_logger()
         self._set_status(None)
         return str(self.native.id)
 
@@ -124,7 +126,8 @@ class ClearMLLogger(Tracker):
         errors.setLevel(logging.ERROR)
         log.addHandler(errors)
         try:
-            self.native.flush(wait_for_uploads=True)
+            for _ in range(2):  # the first may only see the end of a round that began too early
+                self.native.flush(wait_for_uploads=True)
         finally:
             log.removeHandler(errors)
         if errors.buffer:

@@ -222,7 +222,8 @@ def clearml(root):
         else:
             seen.add_file(name, step, event["url"][-3:], Path(event["url"]).read_bytes())
     task = json.loads((folder / "task.json").read_text())
-    seen.hparams = {name: each["value"] for name, each in task["hyperparams"]["General"].items()}
+    general = task.get("hyperparams", {}).get("General", {})
+    seen.hparams = {name: each["value"] for name, each in general.items()}
     for artifact in task["execution"].get("artifacts", ()):
         seen.artifacts[artifact["key"]] = Path(artifact["uri"]).read_bytes()
     [seen.status] = task["tags"]

@@ -173,6 +173,54 @@ def test_an_upload_that_clearml_only_logs_as_failed_is_tried_again(tmp_path):
     assert readers.clearml(tmp_path).text["note"] == [(0, "kept")]
 
 
+@pytest.mark.xdist_group("trackers")
+def test_a_failure_is_seen_when_clearml_has_just_found_its_queue_empty(monkeypatch, tmp_path):
+    from clearml.backend_interface.metrics.reporter import BackgroundReportService
+
+    logger, write, has_looked = ClearMLLogger(), BackgroundReportService._write, threading.Event()
+
+    def write_slowly(service):
+        time.sleep(0.1)
+        write(service)
+        has_looked.set()
+        time.sleep(0.3)
+
+    (folder := logger.experiment.get_offline_mode_folder() / "data").rmdir()
+    with monkeypatch.context() as patch:
+        patch.setattr(BackgroundReportService, "_write", write_slowly)
+        logger.experiment.get_logger().flush()
+        until(has_looked.is_set)
+        with pytest.warns(UserWarning, match="ClearMLLogger has failed"):
+            logger.log_text("note", "kept", step=0)
+    folder.mkdir()
+    logger.finalize("success")
+    assert readers.clearml(tmp_path).text["note"] == [(0, "kept")]
+
+
+@pytest.mark.xdist_group("trackers")
+def test_clearml_keeps_both_of_two_first_reports_that_come_at_once(monkeypatch, tmp_path):
+    from clearml.backend_interface.metrics.reporter import Reporter
+
+    logger, make, is_making = ClearMLLogger(), Reporter.__init__, threading.Event()
+
+    def make_slowly(reporter, *args, **kwargs):
+        if not is_making.is_set():
+            is_making.set()
+            time.sleep(0.5)
+        make(reporter, *args, **kwargs)
+
+    def hook(fitter):
+        if fitter.global_step == 1:
+            logger.log_text("note", "kept")
+            until(is_making.is_set)
+            logger.experiment.get_logger().report_scalar("own", "own", 2.0, 1)
+
+    monkeypatch.setattr(Reporter, "__init__", make_slowly)
+    fit(logger, hook)
+    seen = readers.clearml(tmp_path)
+    assert (seen.scalars["own"], seen.text["note"]) == ([(1, 2.0)], [(0, "kept")])
+
+
 class Server:
     def __init__(self, folder):
         self.folder, self.port, self.process = folder, free_port(), None

@@ -1,13 +1,13 @@
-"""Find parameters: an optimizer's, the sparse ones, and those that any rank has used."""
+"""Find parameters, and tell their shapes, whatever strategy holds them."""
 
 from collections.abc import Sequence
 
-from torch import Tensor, nn
+from torch import Size, Tensor, nn
 from torch.optim import Optimizer
 
 from fitlib_strategies.group import Group
 
-__all__ = ["parameters_of", "sparse_weights", "with_gradient_on_any_rank"]
+__all__ = ["parameters_of", "sparse_weights", "whole_shape", "with_gradient_on_any_rank"]
 
 
 def parameters_of(*optimizers: Optimizer) -> list[Tensor]:
@@ -21,6 +21,11 @@ def sparse_weights(module: nn.Module) -> dict[str, Tensor]:
         for name, layer in module.named_modules()
         if isinstance(layer, (nn.Embedding, nn.EmbeddingBag)) and layer.sparse
     }
+
+
+def whole_shape(parameter: Tensor) -> Size:
+    """A parameter that ZeRO-3 has sharded is empty, and keeps its shape elsewhere."""
+    return Size(getattr(parameter, "ds_shape", parameter.shape))
 
 
 def with_gradient_on_any_rank(parameters: Sequence[Tensor], group: Group) -> list[Tensor]:

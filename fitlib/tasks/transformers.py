@@ -19,6 +19,7 @@ from fitlib.tasks.scoring import ComputeMetrics, ScoredTask
 from fitlib.tasks.weighing import IGNORED, count_labels
 from fitlib_strategies import storage
 from fitlib_strategies.advice import require
+from fitlib_strategies.parameters import whole_shape
 from fitlib_strategies.storage import Location
 
 __all__ = ["TransformersTask"]
@@ -234,8 +235,7 @@ def _prompts(inputs: dict[str, Any], labels: Tensor | None) -> dict[str, Any]:
 
 def _adamw(model: nn.Module, weight_decay: float, parameters: list[nn.Parameter]) -> Optimizer:
     """Decay matrices, and leave biases and the scales of normalization layers alone."""
-    # A parameter that ZeRO-3 has sharded is empty, and keeps its shape elsewhere.
-    matrices = {p for p in parameters if len(getattr(p, "ds_shape", p.shape)) > 1}
+    matrices = {p for p in parameters if len(whole_shape(p)) > 1}
     matrices -= {p for name, p in model.named_parameters() if "bias" in name}
     groups: list[dict[str, Any]] = [
         {"params": [p for p in parameters if p in matrices], "weight_decay": weight_decay},

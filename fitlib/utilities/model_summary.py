@@ -13,6 +13,7 @@ from fitlib.module import FitModule
 from fitlib.settings import check_count
 from fitlib_strategies import Strategy
 from fitlib_strategies.nested import tensors_in
+from fitlib_strategies.parameters import whole_shape
 
 __all__ = ["ModelSummary", "summarize"]
 
@@ -68,8 +69,7 @@ def _strategy_of(module: FitModule) -> Strategy:
 
 
 def _count(parameters: Iterable[nn.Parameter]) -> int:
-    # A parameter that ZeRO-3 has sharded is empty, and keeps its size elsewhere.
-    return sum(getattr(p, "ds_numel", p.numel()) for p in parameters if not is_lazy(p))
+    return sum(whole_shape(p).numel() for p in parameters if not is_lazy(p))
 
 
 def _trace_sizes(

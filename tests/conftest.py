@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import os
 
@@ -24,6 +25,10 @@ os.environ |= {
 }
 os.environ.pop("MLFLOW_TRACKING_URI", None)
 torch.set_num_threads(1)
+# Ranks outnumber cores. Under Linux's default policy gloo's thread pushes aside the one that it
+# then spins waiting for. Child processes inherit this policy.
+with contextlib.suppress(AttributeError, OSError):
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 @pytest.fixture(autouse=True)

@@ -5,8 +5,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from fitlib import FitModule
+from fitlib.testing.suite.oracle import WITHIN, chunks, mse, plain_loop
 from fitlib.testing.suite.test_quiet import Logging
-from fitlib.testing.suite.toys import Regression, loader, quiet_fitter
+from fitlib.testing.suite.toys import Regression, assert_same_weights, loader, network, quiet_fitter
 
 
 @pytest.mark.several_ranks
@@ -28,6 +30,26 @@ def test_gradients_travel_once_per_window_and_set_out_during_backward(on):
         dist.all_reduce = all_reduce
     assert [event == "first layer" for event in events] == [True, True, False, True, False]
     assert events[2] + events[4] == sum(p.numel() for p in module.parameters())
+
+
+@pytest.mark.several_ranks
+@pytest.mark.only("ddp")
+def test_manual_backward_syncs_parameters_that_only_an_optimizer_has(on):
+    outside, data = network(), loader(19, 3)
+
+    class Borrowing(FitModule):
+        automatic_optimization = False
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(outside.to(self.device).parameters(), 0.1, momentum=0.5)
+
+        def training_step(self, batch):
+            self.optimizers().zero_grad()
+            self.manual_backward(mse(outside, batch))
+            self.optimizers().step()
+
+    on.fitter(max_epochs=1).fit(Borrowing(), data)
+    assert_same_weights(outside, plain_loop(chunks(list(data), on.ranks)), WITHIN)
 
 
 @pytest.mark.gpu

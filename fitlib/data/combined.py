@@ -11,6 +11,8 @@ __all__ = ["CombinedFeed"]
 class CombinedFeed(Feed):
     """One batch from each loader. The longest sets the epoch, and the others start over."""
 
+    kind = "CombinedFeed"
+
     def __init__(
         self, members: list[Feed], assemble: Callable[[list[Any]], Any], reading: Reading
     ) -> None:
@@ -60,7 +62,7 @@ class CombinedFeed(Feed):
         if self._ahead is not None:
             return self._ahead[1]
         return {
-            "kind": type(self).__name__,
+            "kind": self.kind,
             "epoch": self.epoch,
             "ended": self._ended,
             "members": [member.state_dict() for member in self._members],

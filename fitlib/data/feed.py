@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 from fitlib_strategies import Group
 from fitlib_strategies.nested import tensors_in
@@ -56,6 +56,9 @@ class Reading:
 
 class Feed(ABC):
     """This rank's share of one loader, an epoch at a time."""
+
+    #: Checkpoints tell feeds apart by it, so it stays as it is when a class is renamed.
+    kind: ClassVar[str]
 
     def __init__(self, reading: Reading) -> None:
         self.reading = reading
@@ -118,7 +121,7 @@ class Feed(ABC):
     def _own_state(self, states: list[dict[str, Any]]) -> dict[str, Any] | None:
         """Pick this rank's state, if the data is of the same kind as it was."""
         state = states[self.reading.group.rank % len(states)]
-        if state["kind"] == type(self).__name__:
+        if state["kind"] == self.kind:
             return state
         self._inexact(f"{self.reading.name} is another kind of loader now, and starts anew.")
         return None

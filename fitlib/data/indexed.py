@@ -114,6 +114,8 @@ def _unchanged(batch: Any) -> Any:
 class IndexedFeed(Feed):
     """Rank r of W takes batches r, r + W, ... of one order, and can start anywhere in it."""
 
+    kind = "IndexedFeed"
+
     def __init__(self, loader: Any, reading: Reading) -> None:
         super().__init__(reading)
         self._loader = loader
@@ -184,7 +186,7 @@ class IndexedFeed(Feed):
     def state_dict(self) -> dict[str, Any]:
         stateful = self._stateful_datasets()
         return {
-            "kind": type(self).__name__,
+            "kind": self.kind,
             "epoch": self.epoch,
             "shared": self.shared,
             **self._place._asdict(),

@@ -33,6 +33,8 @@ class StreamedFeed(Feed):
     all of it and keeps its turn.
     """
 
+    kind = "StreamedFeed"
+
     def __init__(self, loader: Any, reading: Reading) -> None:
         super().__init__(reading)
         self._loader: Any = loader
@@ -110,7 +112,7 @@ class StreamedFeed(Feed):
         if self._ahead is not None:
             return self._ahead[1]
         state: dict[str, Any] = {
-            "kind": type(self).__name__,
+            "kind": self.kind,
             "epoch": self.epoch,
             "lap": self._lap,
             "read": self._read,

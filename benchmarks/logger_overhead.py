@@ -17,7 +17,7 @@ import torch
 from torch import nn
 
 from fitlib import Callback, FitModule, Fitter
-from fitlib.console import table
+from fitlib.process.console import table
 
 LOGGERS = ["csv", "tensorboard", "mlflow", "aim", "wandb", "clearml"]
 WARM_UP = 50

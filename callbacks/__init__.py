@@ -2,7 +2,6 @@
 
 from typing import TYPE_CHECKING
 
-from fitlib import migration
 from fitlib.callback import Callback, Checkpoint
 from fitlib.callbacks.accumulation import GradientAccumulationScheduler
 from fitlib.callbacks.device_stats import DeviceStatsMonitor
@@ -20,6 +19,7 @@ from fitlib.callbacks.text_report import TextReport
 from fitlib.callbacks.throughput import ThroughputMonitor
 from fitlib.callbacks.timer import Timer
 from fitlib.callbacks.weight_averaging import EMAWeightAveraging, WeightAveraging
+from fitlib.compat import migration
 
 __all__ = [
     "BackboneFinetuning",

@@ -14,7 +14,8 @@ from fitlib.callback import Checkpoint
 from fitlib.callbacks import monitoring
 from fitlib.callbacks.file_names import fill_template, folder_depth
 from fitlib.checkpoint.finding import written_at
-from fitlib_strategies import Group, shard_folder, storage
+from fitlib_strategies import Group
+from fitlib_strategies.io import shard_folder, storage
 
 if TYPE_CHECKING:
     from fitlib.fitter import Fitter

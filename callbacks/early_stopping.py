@@ -9,10 +9,10 @@ import torch
 
 from fitlib.callback import Callback
 from fitlib.callbacks import monitoring
-from fitlib.console import say
 from fitlib.module import FitModule
-from fitlib.settings import check_count
-from fitlib_strategies.cluster import precompiling
+from fitlib.process.console import say
+from fitlib.state.settings import check_count
+from fitlib_strategies.launch.cluster import precompiling
 
 if TYPE_CHECKING:
     from fitlib.fitter import Fitter

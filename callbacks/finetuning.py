@@ -11,9 +11,9 @@ from torch.optim import Optimizer
 
 from fitlib.callback import Callback
 from fitlib.callbacks.whole_parameters import require_whole_parameters
-from fitlib.console import say, warn
 from fitlib.module import FitModule
-from fitlib.settings import check_count
+from fitlib.process.console import say, warn
+from fitlib.state.settings import check_count
 from fitlib_strategies.advice import did_you_mean
 from fitlib_strategies.parameters import parameters_of
 

@@ -13,13 +13,14 @@ from torch import Tensor
 from fitlib.callbacks import monitoring, uploads
 from fitlib.callbacks.checkpoint_files import CheckpointFiles
 from fitlib.callbacks.file_names import check_template, fill_template
-from fitlib.console import say, shorten, warn
 from fitlib.module import FitModule
-from fitlib.settings import check_count, check_flag, duration
-from fitlib_strategies import Group, storage
-from fitlib_strategies.cluster import precompiling
+from fitlib.process.console import say, shorten, warn
+from fitlib.state.settings import check_count, check_flag, duration
+from fitlib_strategies import Group
+from fitlib_strategies.io import storage
+from fitlib_strategies.io.storage import Location
+from fitlib_strategies.launch.cluster import precompiling
 from fitlib_strategies.nested import tensors_in
-from fitlib_strategies.storage import Location
 
 if TYPE_CHECKING:
     from fitlib.fitter import Fitter

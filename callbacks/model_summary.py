@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from fitlib.callback import Callback
-from fitlib.console import say
 from fitlib.module import FitModule
-from fitlib.settings import check_count
+from fitlib.process.console import say
+from fitlib.state.settings import check_count
 from fitlib.utilities import model_summary
 
 if TYPE_CHECKING:

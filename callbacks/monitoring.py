@@ -7,8 +7,8 @@ import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from fitlib.console import warn
-from fitlib.metrics.board import never_logged
+from fitlib.metrics.logged import never_logged
+from fitlib.process.console import warn
 from fitlib_strategies.advice import unknown_choice
 
 if TYPE_CHECKING:

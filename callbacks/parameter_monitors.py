@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from fitlib.callbacks.periodic import Periodic
 from fitlib.module import FitModule
-from fitlib.settings import check_count
+from fitlib.state.settings import check_count
 from fitlib_strategies.advice import did_you_mean
 from fitlib_strategies.parameters import parameters_of
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from fitlib.callback import Callback
-from fitlib.settings import check_count
+from fitlib.state.settings import check_count
 
 if TYPE_CHECKING:
     from fitlib.fitter import Fitter

@@ -15,8 +15,8 @@ from torch import Tensor
 from fitlib.callback import Callback
 from fitlib.data.window import in_loader_order
 from fitlib.module import FitModule
-from fitlib_strategies import storage
-from fitlib_strategies.storage import Location
+from fitlib_strategies.io import storage
+from fitlib_strategies.io.storage import Location
 
 if TYPE_CHECKING:
     from fitlib.fitter import Fitter

@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from fitlib.callback import Callback
 from fitlib.module import FitModule
-from fitlib.settings import check_count
+from fitlib.state.settings import check_count
 
 if TYPE_CHECKING:
     from fitlib.fitter import Fitter

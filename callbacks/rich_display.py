@@ -9,7 +9,7 @@ from typing import Any
 
 from fitlib.callbacks.model_summary import ModelSummary
 from fitlib.callbacks.progress_bar import Count, TQDMProgressBar
-from fitlib.console import note
+from fitlib.process.console import note
 from fitlib.utilities import model_summary
 from fitlib_strategies.advice import require
 from fitlib_strategies.ranks import process_rank

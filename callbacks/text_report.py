@@ -9,8 +9,8 @@ from datetime import timedelta
 from typing import TYPE_CHECKING
 
 from fitlib.callbacks.periodic import Periodic
-from fitlib.console import say
 from fitlib.module import FitModule
+from fitlib.process.console import say
 
 if TYPE_CHECKING:
     from fitlib.fitter import Fitter

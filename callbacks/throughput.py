@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from fitlib.callbacks.periodic import Periodic
-from fitlib.console import warn
 from fitlib.data.feed import count_samples
 from fitlib.module import FitModule
+from fitlib.process.console import warn
 
 if TYPE_CHECKING:
     from fitlib.fitter import Fitter

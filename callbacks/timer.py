@@ -6,10 +6,10 @@ import time
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
-from fitlib import settings
 from fitlib.callback import Callback
-from fitlib.console import say
 from fitlib.module import FitModule
+from fitlib.process.console import say
+from fitlib.state import settings
 from fitlib_strategies.advice import unknown_choice
 
 if TYPE_CHECKING:

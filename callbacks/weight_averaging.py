@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from fitlib.callback import Callback
 from fitlib.callbacks.whole_parameters import require_whole_parameters
 from fitlib.module import FitModule
-from fitlib.settings import check_count
+from fitlib.state.settings import check_count
 from fitlib_strategies import gradients
 
 if TYPE_CHECKING:

@@ -14,18 +14,19 @@ if not os.path.isdir(os.path.join(__path__[0], "callbacks")):
 _collects = gc.isenabled()
 gc.disable()
 try:
-    from fitlib import callbacks, loggers, migration, plugins, strategies, utilities
+    from fitlib import callbacks, loggers, plugins, strategies, utilities
     from fitlib.callback import Callback
     from fitlib.checkpoint.weights import WeightsReport, load_weights
+    from fitlib.compat import migration
     from fitlib.data.padding import PadToLengths
     from fitlib.datamodule import FitDataModule
     from fitlib.fitter import Fitter
     from fitlib.logger import Logger
     from fitlib.module import FitModule
-    from fitlib.seeds import seed_everything
+    from fitlib.process.seeds import seed_everything
     from fitlib.utilities import rank_zero_only
     from fitlib_strategies import CheckpointError, Strategy, available_strategies, register_strategy
-    from fitlib_strategies.graphs.hazard import CaptureError
+    from fitlib_strategies.cuda_graphs.hazard import CaptureError
 finally:
     if _collects:
         gc.enable()

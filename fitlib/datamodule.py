@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any, Self
 
 from torch.utils.data import DataLoader, IterableDataset
 
+from fitlib.bases.hooks import DataHooks
 from fitlib.checkpoint import weights
 from fitlib.hparams import HasHyperparameters
-from fitlib.module_hooks import DataHooks
-from fitlib_strategies.storage import Location
+from fitlib_strategies.io.storage import Location
 
 if TYPE_CHECKING:
     from fitlib.fitter import Fitter

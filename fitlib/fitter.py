@@ -10,24 +10,26 @@ from typing import Any
 
 from tqdm import tqdm
 
-from fitlib import migration, wiring
 from fitlib.callback import Callback
 from fitlib.checkpoint import contents
-from fitlib.console import say, say_results, warn
+from fitlib.compat import migration
 from fitlib.datamodule import FitDataModule
-from fitlib.hooks import Hooks, overrides
 from fitlib.logger import Logger
 from fitlib.loops import calls
 from fitlib.module import FitModule
+from fitlib.process.console import say, say_results, warn
 from fitlib.profiling import profiler_for
-from fitlib.run import Run, State
-from fitlib.settings import Settings
-from fitlib.view import RunView
-from fitlib_strategies import CheckpointIO, Hardware, Precision, Strategy, storage
+from fitlib.state.hooks import Hooks, overrides
+from fitlib.state.run import Run, State
+from fitlib.state.settings import Settings
+from fitlib.wiring import parts
+from fitlib.wiring.view import RunView
+from fitlib_strategies import CheckpointIO, Hardware, Precision, Strategy
 from fitlib_strategies.advice import did_you_mean
-from fitlib_strategies.background import DefaultOnCUDA
-from fitlib_strategies.graphs.recorder import Capturable
-from fitlib_strategies.storage import Location
+from fitlib_strategies.cuda_graphs.recorder import Capturable
+from fitlib_strategies.io import storage
+from fitlib_strategies.io.background import DefaultOnCUDA
+from fitlib_strategies.io.storage import Location
 
 __all__ = ["Fitter"]
 
@@ -98,11 +100,11 @@ class Fitter(Settings, RunView):
         hardware = Hardware(accelerator, devices, num_nodes)
         self._run = Run(
             self,
-            wiring.build_strategy(strategy, hardware, precision, plugins, sync_batchnorm),
-            wiring.build_callbacks(
+            parts.build_strategy(strategy, hardware, precision, plugins, sync_batchnorm),
+            parts.build_callbacks(
                 callbacks, enable_checkpointing, enable_progress_bar, enable_model_summary
             ),
-            wiring.build_loggers(logger, self.default_root_dir, discard=bool(fast_dev_run)),
+            parts.build_loggers(logger, self.default_root_dir, discard=bool(fast_dev_run)),
         )
         self.profiler = profiler_for(profiler)
         if self.profiler is not None:
@@ -237,7 +239,7 @@ class Fitter(Settings, RunView):
         run, first = self._run, next(iter(loaders))
         if run.state.status == "running":
             raise RuntimeError(f"{fn} cannot start during {run.state.fn}. Use a second Fitter.")
-        wiring.check_module(fn, module)
+        parts.check_module(fn, module)
         if isinstance(loaders[first], FitDataModule) and datamodule is None:
             datamodule, loaders[first] = loaders[first], None
         given = {kind: loader for kind, loader in loaders.items() if loader is not None}
@@ -252,9 +254,7 @@ class Fitter(Settings, RunView):
             kept = run.given if same and given and fn != "fit" else {}
             run.datamodule, run.given = datamodule, kept | given
         if module is not self._configured_by:
-            run.callbacks = wiring.with_module_callbacks(
-                run.callbacks, module.configure_callbacks()
-            )
+            run.callbacks = parts.with_module_callbacks(run.callbacks, module.configure_callbacks())
             self._configured_by = module
         run.module, module._run = module, run
         if run.datamodule is not None:

@@ -9,7 +9,7 @@ from fitlib.recording.conversion import as_number
 from fitlib.recording.names import encodable, file_name
 from fitlib.recording.recorder import Recorder
 from fitlib.recording.records import Artifact, Media, Record, Scalars
-from fitlib_strategies import shard_folder, storage
+from fitlib_strategies.io import shard_folder, storage
 
 __all__ = ["DummyLogger", "Logger", "Loggers"]
 

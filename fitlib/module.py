@@ -12,21 +12,21 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from tqdm import tqdm
 
+from fitlib.bases.hooks import DataHooks, ModuleHooks
+from fitlib.bases.scripting import Scriptable
 from fitlib.checkpoint import weights
-from fitlib.console import warn
 from fitlib.data.feed import count_samples
 from fitlib.hparams import HasHyperparameters
 from fitlib.logger import Logger, Loggers
-from fitlib.module_hooks import DataHooks, ModuleHooks
-from fitlib.optimizers import clear_gradients
-from fitlib.scripting import Scriptable
+from fitlib.process.console import warn
+from fitlib.state.optimizers import clear_gradients
+from fitlib_strategies.io.storage import Location
 from fitlib_strategies.ranks import process_rank
-from fitlib_strategies.storage import Location
 
 if TYPE_CHECKING:
     from fitlib.fitter import Fitter
     from fitlib.loops.manual import ManualOptimization
-    from fitlib.run import Run
+    from fitlib.state.run import Run
 
 __all__ = ["FitModule"]
 

@@ -16,10 +16,10 @@ import torch
 from torch.profiler import profile, record_function, schedule
 
 from fitlib.callback import Callback
-from fitlib.console import say, shorten, table, warn
 from fitlib.module import FitModule
-from fitlib_strategies import storage
+from fitlib.process.console import say, shorten, table, warn
 from fitlib_strategies.advice import unknown_choice
+from fitlib_strategies.io import storage
 
 if TYPE_CHECKING:
     from fitlib.fitter import Fitter

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from fitlib import migration
+from fitlib.compat import migration
 from fitlib_strategies import (
     DDPStrategy,
     DeepSpeedStrategy,

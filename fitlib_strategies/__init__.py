@@ -1,13 +1,13 @@
 """Where a module runs and how it is updated and stored. Nothing here imports fitlib."""
 
-from fitlib_strategies.archive import CheckpointError, DamagedCheckpointError
-from fitlib_strategies.background import AsyncCheckpointIO
 from fitlib_strategies.base import Strategy
-from fitlib_strategies.checkpoint_io import CheckpointIO, TorchCheckpointIO
 from fitlib_strategies.ddp import DDPStrategy
-from fitlib_strategies.distributed.world import RankError
 from fitlib_strategies.group import Group
 from fitlib_strategies.hardware import Hardware
+from fitlib_strategies.io.archive import CheckpointError, DamagedCheckpointError
+from fitlib_strategies.io.background import AsyncCheckpointIO
+from fitlib_strategies.io.checkpoint_io import CheckpointIO, TorchCheckpointIO
+from fitlib_strategies.launch.world import RankError
 from fitlib_strategies.parallel import ParallelStrategy
 from fitlib_strategies.precision import DoublePrecision, HalfPrecision, MixedPrecision, Precision
 from fitlib_strategies.registry import available_strategies, register_strategy

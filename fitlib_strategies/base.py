@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fitlib_strategies import gradients
-from fitlib_strategies.checkpoint_io import CheckpointIO, TorchCheckpointIO
 from fitlib_strategies.group import Group
 from fitlib_strategies.hardware import Hardware
+from fitlib_strategies.io.checkpoint_io import CheckpointIO, TorchCheckpointIO
 from fitlib_strategies.precision import Precision
 from fitlib_strategies.transfer import copy_ahead
 
@@ -57,6 +57,15 @@ class Strategy:
         self.group = Group()
         self.precision_plugin = Precision()
         self.checkpoint_io: CheckpointIO = TorchCheckpointIO()
+
+    @property
+    def data_group(self) -> Group:
+        """One process of each set that works on the same batches, this one among them.
+
+        Data, the weights of batches, metrics and random streams go by its ranks. Override it if
+        several processes share a batch, as under tensor parallelism.
+        """
+        return self.group
 
     # Setting up
 
@@ -125,7 +134,7 @@ class Strategy:
         """Take the place of `backward` after an automatic step that gave no loss, in `lockstep`."""
 
     def sync_gradients(self, parameters: Sequence[Tensor], weight: float) -> float:
-        """Average the gradients across ranks, and return the sum of the ranks' `weight`."""
+        """Average the gradients across `data_group`, and return the sum of its `weight`."""
         return weight
 
     def gradient_norm(self, parameters: Sequence[Tensor]) -> Tensor | None:

@@ -6,11 +6,11 @@ from datetime import timedelta
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from fitlib_strategies.background import DefaultOnCUDA
+from fitlib_strategies.cuda_graphs.recorder import Capturable
 from fitlib_strategies.distributed.reducer import Reducer
 from fitlib_strategies.distributed.replicas import SharedBuffers, broadcast, require_same_layout
-from fitlib_strategies.graphs.recorder import Capturable
 from fitlib_strategies.hardware import Hardware
+from fitlib_strategies.io.background import DefaultOnCUDA
 from fitlib_strategies.nested import tensors_in
 from fitlib_strategies.parallel import ParallelStrategy
 from fitlib_strategies.parameters import parameters_of, sparse_weights, with_gradient_on_any_rank

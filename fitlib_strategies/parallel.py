@@ -12,12 +12,12 @@ import torch.distributed as dist
 
 from fitlib_strategies.advice import unknown_choice
 from fitlib_strategies.base import Strategy
-from fitlib_strategies.cluster import Placement, launched_placement, node_placement
-from fitlib_strategies.distributed import launch
-from fitlib_strategies.distributed.children import Children
 from fitlib_strategies.distributed.process_group import ProcessGroup
-from fitlib_strategies.distributed.world import World
 from fitlib_strategies.hardware import Hardware
+from fitlib_strategies.launch import start
+from fitlib_strategies.launch.children import Children
+from fitlib_strategies.launch.cluster import Placement, launched_placement, node_placement
+from fitlib_strategies.launch.world import World
 
 __all__ = ["ParallelStrategy"]
 
@@ -67,12 +67,12 @@ class ParallelStrategy(Strategy):
 
     def launch(self, job: Callable[[], T]) -> T:
         if self.start_method == "popen" or not self._starts_others:
-            world = launch.script_world(self._place, self._starts_others)
+            world = start.script_world(self._place, self._starts_others)
             _check_same_size(world.place, self._place)
             with self._connected(world, may_exit=True):
                 return job()
         work = functools.partial(self._run_as_child, job)
-        with launch.temporary_world(self._place, work, self._can_fork()) as world:
+        with start.temporary_world(self._place, work, self._can_fork()) as world:
             try:
                 with self._connected(world, may_exit=False):
                     return job()
@@ -115,7 +115,7 @@ class ParallelStrategy(Strategy):
 
 
 def _given_placement() -> Placement | None:
-    place = launch.script_placement()
+    place = start.script_placement()
     if place is None and dist.is_initialized():  # by the user, whose ranks share this machine
         rank, size = dist.get_rank(), dist.get_world_size()
         return Placement(rank, size, rank, size, 0, "", 0)

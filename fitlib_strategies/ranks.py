@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterator
 from typing import ParamSpec, TypeVar
 
-from fitlib_strategies.cluster import launched_placement
+from fitlib_strategies.launch.cluster import launched_placement
 
 __all__ = ["acting_as", "process_rank", "rank_zero_only"]
 

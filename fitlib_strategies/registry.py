@@ -8,9 +8,9 @@ from importlib import metadata
 from fitlib_strategies.advice import unknown_choice
 from fitlib_strategies.base import Strategy
 from fitlib_strategies.ddp import DDPStrategy
-from fitlib_strategies.distributed.children import is_interactive
-from fitlib_strategies.distributed.launch import script_placement
 from fitlib_strategies.hardware import Hardware
+from fitlib_strategies.launch.children import is_interactive
+from fitlib_strategies.launch.start import script_placement
 from fitlib_strategies.sharded.deepspeed import DeepSpeedStrategy
 from fitlib_strategies.sharded.fsdp import FSDPStrategy
 from fitlib_strategies.single_device import SingleDeviceStrategy

@@ -4,10 +4,10 @@ import dataclasses
 
 import torch
 
-from fitlib_strategies.background import DefaultOnCUDA
 from fitlib_strategies.base import Strategy
-from fitlib_strategies.graphs.recorder import Capturable
+from fitlib_strategies.cuda_graphs.recorder import Capturable
 from fitlib_strategies.hardware import Hardware
+from fitlib_strategies.io.background import DefaultOnCUDA
 
 __all__ = ["SingleDeviceStrategy"]
 

@@ -10,8 +10,8 @@ from fitlib.loggers.tracker import Tracker
 from fitlib.recording.parameters import bounded
 from fitlib.recording.records import Artifact, Audio, Histogram, Image, Media, Scalars
 from fitlib.recording.secrets import scrub
-from fitlib_strategies import storage
-from fitlib_strategies.storage import Location
+from fitlib_strategies.io import storage
+from fitlib_strategies.io.storage import Location
 
 __all__ = ["AimLogger"]
 

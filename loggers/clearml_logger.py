@@ -18,7 +18,7 @@ from fitlib.loggers.tracker import Tracker
 from fitlib.recording.names import fitted
 from fitlib.recording.parameters import flat
 from fitlib.recording.records import Artifact, Histogram, Media, Scalars
-from fitlib_strategies.storage import Location
+from fitlib_strategies.io.storage import Location
 
 __all__ = ["ClearMLLogger"]
 

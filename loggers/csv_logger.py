@@ -6,9 +6,9 @@ from fitlib.loggers.csv_table import CSVTable
 from fitlib.loggers.tracker import Tracker
 from fitlib.loggers.writer import Writer
 from fitlib.recording.records import Record, Rewind, Scalars
-from fitlib.settings import check_count
-from fitlib_strategies import storage
-from fitlib_strategies.storage import Location
+from fitlib.state.settings import check_count
+from fitlib_strategies.io import storage
+from fitlib_strategies.io.storage import Location
 
 __all__ = ["CSVLogger"]
 

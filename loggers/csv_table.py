@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterable, Mapping
 
 from fitlib.loggers.outbox import append
-from fitlib_strategies import storage
+from fitlib_strategies.io import storage
 
 __all__ = ["CSVTable"]
 

@@ -11,7 +11,7 @@ from fitlib.loggers.ledger import Ledger
 from fitlib.loggers.run_folder import write_text
 from fitlib.loggers.yaml_text import to_yaml
 from fitlib.recording.records import Artifact, Hyperparameters, Media, Record, Rewind, Scalars, Text
-from fitlib_strategies import storage
+from fitlib_strategies.io import storage
 
 if TYPE_CHECKING:
     from fitlib.loggers.tracker import Tracker

@@ -18,7 +18,7 @@ from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.record_writer import masked_crc32c
 
 from fitlib.loggers.outbox import append
-from fitlib_strategies import storage
+from fitlib_strategies.io import storage
 
 __all__ = ["EventFiles", "NativeWriter"]
 

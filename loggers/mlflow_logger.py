@@ -13,8 +13,8 @@ from fitlib.recording.names import file_name
 from fitlib.recording.parameters import flat
 from fitlib.recording.records import Artifact, Image, Media, Scalars
 from fitlib.recording.secrets import scrub
-from fitlib_strategies import storage
-from fitlib_strategies.storage import Location
+from fitlib_strategies.io import storage
+from fitlib_strategies.io.storage import Location
 
 __all__ = ["MLFlowLogger"]
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from fitlib.recording import records
 from fitlib.recording.records import Record, Scalars
-from fitlib_strategies import storage
+from fitlib_strategies.io import storage
 
 __all__ = ["Outbox", "append", "append_records"]
 

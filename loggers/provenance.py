@@ -15,7 +15,7 @@ from fitlib.loggers.run_folder import write_text
 from fitlib.loggers.yaml_text import to_yaml
 from fitlib.recording.parameters import plain
 from fitlib.recording.secrets import scrub_command
-from fitlib_strategies import storage
+from fitlib_strategies.io import storage
 
 __all__ = ["describe"]
 

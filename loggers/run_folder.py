@@ -5,8 +5,8 @@ import os
 import re
 import uuid
 
-from fitlib.settings import check_count
-from fitlib_strategies import storage
+from fitlib.state.settings import check_count
+from fitlib_strategies.io import storage
 
 __all__ = ["RunFolder", "read_text", "write_text"]
 

@@ -7,8 +7,8 @@ from typing import Any
 from fitlib.loggers.tracker import Tracker
 from fitlib.recording.parameters import flat
 from fitlib.recording.records import Audio, Histogram, Image, Media, Scalars
-from fitlib_strategies import storage
-from fitlib_strategies.storage import Location
+from fitlib_strategies.io import storage
+from fitlib_strategies.io.storage import Location
 
 __all__ = ["TensorBoardLogger"]
 

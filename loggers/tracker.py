@@ -14,20 +14,20 @@ from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from fitlib.console import warn
 from fitlib.logger import DummyLogger, Logger
 from fitlib.loggers.delivery import Delivery
 from fitlib.loggers.ledger import Ledger
 from fitlib.loggers.provenance import describe
 from fitlib.loggers.run_folder import RunFolder, read_text, write_text
 from fitlib.loggers.writer import Writer
+from fitlib.process.console import warn
 from fitlib.recording.conversion import as_number
 from fitlib.recording.names import encodable, file_name
 from fitlib.recording.parameters import plain
 from fitlib.recording.records import Artifact, Hyperparameters, Media, Record, Rewind, Scalars
-from fitlib_strategies import storage
 from fitlib_strategies.advice import require, unknown_choice
-from fitlib_strategies.storage import Location
+from fitlib_strategies.io import storage
+from fitlib_strategies.io.storage import Location
 
 __all__ = ["Tracker"]
 

@@ -11,7 +11,7 @@ from fitlib.loggers.tracker import Tracker
 from fitlib.recording.names import file_name, fitted
 from fitlib.recording.parameters import bounded
 from fitlib.recording.records import Artifact, Audio, Histogram, Image, Media, Scalars
-from fitlib_strategies.storage import Location
+from fitlib_strategies.io.storage import Location
 
 __all__ = ["WandbLogger"]
 

@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterator
 from concurrent import futures
 from typing import Any
 
-from fitlib.console import say, shorten, warn
 from fitlib.loggers.delivery import Delivery
 from fitlib.loggers.outbox import Outbox, append_records
+from fitlib.process.console import say, shorten, warn
 from fitlib.recording.records import Artifact, Record, Scalars
 from fitlib.recording.secrets import scrub
 

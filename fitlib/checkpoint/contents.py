@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
-from fitlib import seeds
 from fitlib.callback import Checkpoint
 from fitlib.checkpoint.opening import FORMAT_VERSION, HYPERPARAMETERS
 from fitlib.checkpoint.plain import pack, snapshot
-from fitlib.console import warn
-from fitlib.hooks import callback_keys
-from fitlib.run import Run
-from fitlib_strategies.cluster import precompiling
+from fitlib.process import seeds
+from fitlib.process.console import warn
+from fitlib.state.hooks import callback_keys
+from fitlib.state.run import Run
+from fitlib_strategies.launch.cluster import precompiling
 from fitlib_strategies.nested import move_to_device
 
 __all__ = ["freeze", "save", "write_waiting"]

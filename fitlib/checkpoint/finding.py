@@ -4,14 +4,15 @@ import os
 from typing import Any
 
 from fitlib.callback import Checkpoint
-from fitlib.checkpoint import lightning
 from fitlib.checkpoint.opening import is_lightnings, open_checkpoint
 from fitlib.checkpoint.restore import check_resumable
-from fitlib.console import say, shorten, warn
-from fitlib.run import Run
-from fitlib_strategies import CheckpointError, DamagedCheckpointError, archive, storage
-from fitlib_strategies.cluster import precompiling
-from fitlib_strategies.storage import Location
+from fitlib.compat import checkpoints as lightning
+from fitlib.process.console import say, shorten, warn
+from fitlib.state.run import Run
+from fitlib_strategies import CheckpointError, DamagedCheckpointError
+from fitlib_strategies.io import archive, storage
+from fitlib_strategies.io.storage import Location
+from fitlib_strategies.launch.cluster import precompiling
 
 __all__ = ["load_requested", "written_at"]
 

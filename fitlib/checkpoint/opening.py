@@ -5,7 +5,7 @@ import pickle
 from typing import Any
 
 from fitlib.checkpoint.plain import unloaded_in, unpack
-from fitlib.checkpoint.stand_ins import load_with_stand_ins
+from fitlib.compat.stand_ins import load_with_stand_ins
 from fitlib_strategies import CheckpointError, CheckpointIO, DamagedCheckpointError
 from fitlib_strategies.sharded.files import read_shards
 

@@ -3,15 +3,15 @@
 from collections.abc import Callable, Container
 from typing import Any
 
-from fitlib import seeds
-from fitlib.checkpoint import lightning
 from fitlib.checkpoint.contents import param_group_settings
 from fitlib.checkpoint.opening import HYPERPARAMETERS, is_lightnings, require_loaded
 from fitlib.checkpoint.plain import Unloaded, snapshot
-from fitlib.console import say, warn
-from fitlib.hooks import callback_keys
+from fitlib.compat import checkpoints as lightning
+from fitlib.process import seeds
+from fitlib.process.console import say, warn
 from fitlib.progress import Progress, Task
-from fitlib.run import Run
+from fitlib.state.hooks import callback_keys
+from fitlib.state.run import Run
 from fitlib_strategies import CheckpointError
 from fitlib_strategies.nested import map_tensors
 
@@ -106,9 +106,9 @@ def training(
     elif progress.in_epoch:
         feed.begin(progress.epoch)
         feed.skip(progress.batches)
-    doubts = run.strategy.group.gather(feed.reading.doubts, "the place in the data")
-    if (doubt := next((reason for rank in doubts for reason in rank), None)) is not None:
-        warn(f"The resumed run may differ from the unbroken one: {doubt}")
+    reasons = run.strategy.group.gather(feed.options.resume_warnings, "the place in the data")
+    if (reason := next((each for rank in reasons for each in rank), None)) is not None:
+        warn(f"The resumed run may differ from the unbroken one: {reason}")
     seeds.restore(random, run.strategy)
 
 

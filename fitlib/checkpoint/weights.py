@@ -14,11 +14,12 @@ from torch.nn.parameter import is_lazy
 
 from fitlib.checkpoint.opening import open_checkpoint, open_file, require_loaded
 from fitlib.checkpoint.plain import Unloaded, snapshot
-from fitlib.console import say, some_of
 from fitlib.hparams import AttributeDict
-from fitlib_strategies import CheckpointError, DamagedCheckpointError, TorchCheckpointIO, storage
+from fitlib.process.console import say, some_of
+from fitlib_strategies import CheckpointError, DamagedCheckpointError, TorchCheckpointIO
 from fitlib_strategies.advice import did_you_mean, require
-from fitlib_strategies.storage import Location
+from fitlib_strategies.io import storage
+from fitlib_strategies.io.storage import Location
 
 __all__ = ["WeightsReport", "build_datamodule", "build_module", "device_for", "load_weights"]
 

@@ -11,8 +11,8 @@ from typing import Any
 from fitlib.cli import yaml_values
 from fitlib.cli.mistakes import ConfigError, Setting
 from fitlib.cli.yaml_values import KeyPath, TextError
-from fitlib.console import shorten
-from fitlib_strategies import storage
+from fitlib.process.console import shorten
+from fitlib_strategies.io import storage
 
 __all__ = ["ConfigFile", "is_config_name", "read_config"]
 

@@ -5,9 +5,9 @@ import os
 import torch
 
 from fitlib.cli.stored import Stored, whole
-from fitlib.console import shorten
-from fitlib_strategies import storage
+from fitlib.process.console import shorten
 from fitlib_strategies.advice import did_you_mean, require
+from fitlib_strategies.io import storage
 
 __all__ = ["check_target", "export"]
 

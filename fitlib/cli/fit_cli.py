@@ -22,13 +22,13 @@ from fitlib.cli.parser import FitArgumentParser
 from fitlib.cli.reading import ArgsType
 from fitlib.cli.saving import SaveConfigCallback
 from fitlib.cli.sources import Sources
-from fitlib.console import say, shorten, warn
 from fitlib.datamodule import FitDataModule
 from fitlib.fitter import Fitter
-from fitlib.hooks import overrides
 from fitlib.module import FitModule
-from fitlib.seeds import seed_everything
-from fitlib_strategies import storage
+from fitlib.process.console import say, shorten, warn
+from fitlib.process.seeds import seed_everything
+from fitlib.state.hooks import overrides
+from fitlib_strategies.io import storage
 
 __all__ = ["ArgsType", "FitCLI", "LightningCLI"]
 

@@ -21,8 +21,9 @@ from fitlib.cli.saved_run import SavedRun
 from fitlib.cli.saving import is_hidden, resolved_values
 from fitlib.cli.sources import Sources
 from fitlib.cli.stored import is_folder, open_stored
-from fitlib.console import say, warn
-from fitlib_strategies import CheckpointError, storage
+from fitlib.process.console import say, warn
+from fitlib_strategies import CheckpointError
+from fitlib_strategies.io import storage
 
 __all__ = ["ArgsType", "Request", "parse"]
 

@@ -10,11 +10,12 @@ from fitlib.callbacks import ModelCheckpoint
 from fitlib.cli.mistakes import ConfigError
 from fitlib.cli.saving import Origin
 from fitlib.cli.stored import newest_first, open_stored
-from fitlib.console import say, shorten
 from fitlib.fitter import Fitter
 from fitlib.loggers import Tracker
 from fitlib.loggers.run_folder import read_text
-from fitlib_strategies import CheckpointError, storage
+from fitlib.process.console import say, shorten
+from fitlib_strategies import CheckpointError
+from fitlib_strategies.io import storage
 
 __all__ = ["SavedRun"]
 

@@ -17,8 +17,8 @@ from fitlib.fitter import Fitter
 from fitlib.loggers.run_folder import read_text, write_text
 from fitlib.module import FitModule
 from fitlib.recording.secrets import HIDDEN, is_secret, scrub
-from fitlib_strategies import storage
-from fitlib_strategies.cluster import precompiling
+from fitlib_strategies.io import storage
+from fitlib_strategies.launch.cluster import precompiling
 
 __all__ = ["SaveConfigCallback"]
 

@@ -15,8 +15,8 @@ from fitlib.cli.lightning_configs import FITTER_KEYS
 from fitlib.cli.mistakes import ConfigError, Setting, plain_names
 from fitlib.cli.parser import FitArgumentParser
 from fitlib.cli.yaml_values import KeyPath
-from fitlib.console import shorten
-from fitlib_strategies import storage
+from fitlib.process.console import shorten
+from fitlib_strategies.io import storage
 
 __all__ = ["Sources"]
 

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from fitlib.checkpoint.finding import written_at
 from fitlib.checkpoint.opening import open_file
-from fitlib.console import shorten
-from fitlib_strategies import DamagedCheckpointError, TorchCheckpointIO, shard_folder, storage
+from fitlib.process.console import shorten
+from fitlib_strategies import DamagedCheckpointError, TorchCheckpointIO
 from fitlib_strategies.advice import require
+from fitlib_strategies.io import shard_folder, storage
 from fitlib_strategies.sharded.shard import StoredTensor
 
 __all__ = ["Stored", "checkpoint_at", "is_folder", "newest_first", "open_stored", "whole"]

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from fitlib.data.feed import Batch, Feed, Reading
+from fitlib.data.feed import Batch, Feed, FeedOptions
 
 __all__ = ["CombinedFeed"]
 
@@ -14,9 +14,9 @@ class CombinedFeed(Feed):
     kind = "CombinedFeed"
 
     def __init__(
-        self, members: list[Feed], assemble: Callable[[list[Any]], Any], reading: Reading
+        self, members: list[Feed], assemble: Callable[[list[Any]], Any], options: FeedOptions
     ) -> None:
-        super().__init__(reading)
+        super().__init__(options)
         self._members = members
         self._assemble = assemble
         self.shared = all(member.shared for member in members)
@@ -73,7 +73,7 @@ class CombinedFeed(Feed):
         if state is None:
             return
         if len(state["members"]) != len(self._members):
-            self._inexact(f"{self.reading.name} has another number of loaders, and starts anew.")
+            self._inexact(f"{self.options.name} has another number of loaders, and starts anew.")
             return
         self.epoch, self._ended = state["epoch"], state["ended"]
         for position, member in enumerate(self._members):

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from fitlib_strategies import Group
 from fitlib_strategies.nested import tensors_in
 
-__all__ = ["Batch", "Feed", "Reading", "count_samples"]
+__all__ = ["Batch", "Feed", "FeedOptions", "count_samples"]
 
 
 @dataclass(slots=True)
@@ -35,7 +35,7 @@ def count_samples(data: Any) -> int:
 
 
 @dataclass(frozen=True)
-class Reading:
+class FeedOptions:
     """How to read a loader."""
 
     #: The loader's name in messages.
@@ -51,7 +51,7 @@ class Reading:
     #: Whether the loader starts over when it ends.
     cycle: bool = False
     #: Why a resume may not be exact, as feeds find out.
-    doubts: list[str] = field(default_factory=list)
+    resume_warnings: list[str] = field(default_factory=list)
 
 
 class Feed(ABC):
@@ -60,8 +60,8 @@ class Feed(ABC):
     #: Checkpoints tell feeds apart by it, so it stays as it is when a class is renamed.
     kind: ClassVar[str]
 
-    def __init__(self, reading: Reading) -> None:
-        self.reading = reading
+    def __init__(self, options: FeedOptions) -> None:
+        self.options = options
         #: The most batches that a rank takes in an epoch.
         self.limit: int | None = None
         #: The epoch that was last begun.
@@ -116,21 +116,21 @@ class Feed(ABC):
         return min(known, default=None)
 
     def _inexact(self, reason: str) -> None:
-        self.reading.doubts.append(reason)
+        self.options.resume_warnings.append(reason)
 
     def _own_state(self, states: list[dict[str, Any]]) -> dict[str, Any] | None:
         """Pick this rank's state, if the data is of the same kind as it was."""
-        state = states[self.reading.group.rank % len(states)]
+        state = states[self.options.group.rank % len(states)]
         if state["kind"] == self.kind:
             return state
-        self._inexact(f"{self.reading.name} is another kind of loader now, and starts anew.")
+        self._inexact(f"{self.options.name} is another kind of loader now, and starts anew.")
         return None
 
 
-def require_one_order(reading: Reading, marks: list[Any]) -> None:
+def require_one_order(options: FeedOptions, marks: list[Any]) -> None:
     if any(mark != marks[0] for mark in marks):
         raise ValueError(
-            f"{reading.name} differs from rank to rank, so sharding it would lose samples. Build "
+            f"{options.name} differs from rank to rank, so sharding it would lose samples. Build "
             "the same loader on all ranks. If each rank has its own shard already, pass "
             "Fitter(use_distributed_sampler=False)."
         )

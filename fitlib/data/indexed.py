@@ -10,11 +10,10 @@ from typing import Any, NamedTuple
 from torch.utils import data
 from torch.utils.data import DataLoader
 
-from fitlib.console import warn
 from fitlib.data.feed import (
     Batch,
     Feed,
-    Reading,
+    FeedOptions,
     count_samples,
     has_state,
     layers,
@@ -22,7 +21,8 @@ from fitlib.data.feed import (
 )
 from fitlib.data.order import Order, Place, is_sharded, samplers_of
 from fitlib.data.workers import WorkerStart, Wrapper, has_workers, rebuild, stop_workers
-from fitlib.seeds import PrivateGenerators, SideStream, derive, seed_host
+from fitlib.process.console import warn
+from fitlib.process.seeds import PrivateGenerators, SideStream, derive, seed_host
 
 __all__ = ["IndexedFeed"]
 
@@ -116,18 +116,18 @@ class IndexedFeed(Feed):
 
     kind = "IndexedFeed"
 
-    def __init__(self, loader: Any, reading: Reading) -> None:
-        super().__init__(reading)
+    def __init__(self, loader: Any, options: FeedOptions) -> None:
+        super().__init__(options)
         self._loader = loader
-        self._order = Order(loader, reading)
-        group = reading.group
-        self.shared = reading.shard and not is_sharded(loader)
+        self._order = Order(loader, options)
+        group = options.group
+        self.shared = options.shard and not is_sharded(loader)
         self._rank, self._ranks = (group.rank, group.size) if self.shared else (0, 1)
         if self._ranks > 1:
-            require_one_order(reading, group.gather(self._order.length(), "the data's length"))
+            require_one_order(options, group.gather(self._order.length(), "the data's length"))
             self._order.agree()
-        elif not reading.training:
-            _warn_of_padding(loader, reading.name)
+        elif not options.training:
+            _warn_of_padding(loader, options.name)
         self._place = Place()
         self._rounds: Iterator[_Round] = iter(())
         self._next: _Round | None = None
@@ -135,7 +135,7 @@ class IndexedFeed(Feed):
         is_loader = isinstance(loader, DataLoader)
         self._fetch = _Fetch(loader) if is_loader else None
         self._datasets = layers(loader.dataset) if is_loader else []
-        self._workers = WorkerStart(loader, reading.training) if has_workers(loader) else None
+        self._workers = WorkerStart(loader, options.training) if has_workers(loader) else None
         draws = self._fetch is not None and self._fetch.random
         self._stream = SideStream(0) if draws else contextlib.nullcontext()
         self._direct = is_loader and not (draws or self._workers or loader.pin_memory)
@@ -195,7 +195,7 @@ class IndexedFeed(Feed):
         }
 
     def resume(self, states: list[dict[str, Any]]) -> None:
-        state, name = self._own_state(states), self.reading.name
+        state, name = self._own_state(states), self.options.name
         if state is None:
             return
         for dataset, saved in zip(self._stateful_datasets(), state["datasets"], strict=False):
@@ -211,9 +211,9 @@ class IndexedFeed(Feed):
                 "generators, or give the data set state_dict and load_state_dict."
             )
         place = Place(state["samples"], state["checksum"])
-        if not state["shared"] and len(states) != self.reading.group.size:
+        if not state["shared"] and len(states) != self.options.group.size:
             self._inexact(f"{name} does its own sharding, and the number of ranks has changed.")
-            place = Place(sum(each["samples"] for each in states) // self.reading.group.size)
+            place = Place(sum(each["samples"] for each in states) // self.options.group.size)
         self._order.resume(state["order"], state["epoch"], self._total_limit())
         if state["epoch"] is not None:
             self._open(state["epoch"], place)
@@ -248,8 +248,8 @@ class IndexedFeed(Feed):
             self._place = self._place.after(indices[:missing])
             if len(indices) > missing:  # the batch size has changed
                 order = itertools.chain([(indices[missing:], lap)], order)
-        shard = 0 if self.shared else self.reading.group.rank
-        seed = derive(self.reading.seed, "batch", epoch, shard)
+        shard = 0 if self.shared else self.options.group.rank
+        seed = derive(self.options.seed, "batch", epoch, shard)
         self._rounds = _deal(order, self._place, seed, self._rank, self._ranks)
         if self._workers is not None or getattr(self._loader, "pin_memory", False):
             self._rounds, self._tickets.rounds = itertools.tee(self._rounds)
@@ -277,7 +277,7 @@ class IndexedFeed(Feed):
                 collate_fn=_unchanged,
             )
         # This gives `get_worker_info().seed`.
-        seed = derive(self.reading.seed, "workers", self.epoch or 0, self.reading.group.rank)
+        seed = derive(self.options.seed, "workers", self.epoch or 0, self.options.group.rank)
         self._rebuilt.generator.manual_seed(seed)
         if self._workers is None:
             return iter(self._rebuilt)

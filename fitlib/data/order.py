@@ -11,8 +11,8 @@ import torch
 from torch.utils import data
 from torch.utils.data import DataLoader
 
-from fitlib.data.feed import Reading, has_state, size_of
-from fitlib.seeds import PrivateGenerators, SideStream, derive
+from fitlib.data.feed import FeedOptions, has_state, size_of
+from fitlib.process.seeds import PrivateGenerators, SideStream, derive
 
 __all__ = ["Order", "Place", "samplers_of"]
 
@@ -76,15 +76,15 @@ class Order:
     earlier epochs again, which loads no sample.
     """
 
-    def __init__(self, loader: Any, reading: Reading) -> None:
-        self._reading = reading
+    def __init__(self, loader: Any, options: FeedOptions) -> None:
+        self._options = options
         if isinstance(loader, DataLoader):
             self.batched = loader.batch_sampler is not None
             self._samplers, self._generator = samplers_of(loader), loader.generator
         else:
             self.batched, self._samplers, self._generator = False, [range(len(loader))], None
         self._stock = all(type(sampler) in _STOCK for sampler in self._samplers)
-        if reading.overfit and self._stock and type(self._samplers[-1]) is data.RandomSampler:
+        if options.overfit and self._stock and type(self._samplers[-1]) is data.RandomSampler:
             self._samplers = [range(len(self._samplers[-1]))]
             if self.batched:
                 outer: Any = loader.batch_sampler
@@ -98,7 +98,7 @@ class Order:
 
     def agree(self) -> None:
         """Give the samplers of all ranks the generators of rank 0."""
-        group = self._reading.group
+        group = self._options.group
         self._generators.restore(group.broadcast(self._generators.capture(), "the data order"))
 
     def length(self) -> int | None:
@@ -110,9 +110,9 @@ class Order:
             self._first = {"epoch": epoch, "generators": self._generators.capture()}
         if self._stateful is not None:
             self._sampler_state = copy.deepcopy(self._stateful.state_dict())
-        if self._reading.cycle:
+        if self._options.cycle:
             return itertools.islice(self._laps(epoch), limit)
-        if self._reading.overfit:
+        if self._options.overfit:
             self._fixed = self._fixed or list(self._draw(0, 0, limit))
             return zip(self._fixed, itertools.repeat(0))
         return zip(self._draw(epoch, 0, limit), itertools.repeat(0))
@@ -132,7 +132,7 @@ class Order:
             self._stateful.load_state_dict(state["sampler"])
             return
         remembers = self._generators or not self._stock
-        ends = limit is not None or (self.length() is not None and not self._reading.cycle)
+        ends = limit is not None or (self.length() is not None and not self._options.cycle)
         if remembers and ends:
             for earlier in range(first["epoch"], epoch):
                 for _ in self.begin(earlier, limit):
@@ -148,7 +148,7 @@ class Order:
                 return
 
     def _draw(self, epoch: int, lap: int, limit: int | None) -> Iterator[list[Any]]:
-        stream = SideStream(derive(self._reading.seed, "order", epoch, lap), self._stock)
+        stream = SideStream(derive(self._options.seed, "order", epoch, lap), self._stock)
         before = self._generators.capture()
         try:
             with stream:
@@ -169,5 +169,5 @@ class Order:
                 if len(chunk) < chunk_size:
                     return
         finally:
-            if not self._reading.training:  # the training loader may share these generators
+            if not self._options.training:  # the training loader may share these generators
                 self._generators.restore(before)

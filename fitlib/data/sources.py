@@ -9,26 +9,26 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
 from fitlib.data.combined import CombinedFeed
-from fitlib.data.feed import Feed, Reading, has_state
+from fitlib.data.feed import Feed, FeedOptions, has_state
 from fitlib.data.indexed import IndexedFeed
 from fitlib.data.streamed import StreamedFeed
-from fitlib.seeds import derive
+from fitlib.process.seeds import derive
 
 __all__ = ["apply_limit", "evaluation_loaders", "feed_for", "training_feed"]
 
 _BATCH_PARTS = (Tensor, np.ndarray, str, bytes, Mapping, list, tuple, set)
 
 
-def training_feed(source: Any, reading: Reading) -> Feed:
+def training_feed(source: Any, options: FeedOptions) -> Feed:
     """Build the feed of one loader, or of loaders nested in dicts and lists."""
     if not _holds_loaders(source):
-        return feed_for(source, reading)
+        return feed_for(source, options)
     members = []
     for position, loader in enumerate(_leaves(source)):
-        name, seed = f"loader {position} of {reading.name}", derive(reading.seed, position)
-        member = dataclasses.replace(reading, name=name, seed=seed, cycle=True)
+        name, seed = f"loader {position} of {options.name}", derive(options.seed, position)
+        member = dataclasses.replace(options, name=name, seed=seed, cycle=True)
         members.append(feed_for(loader, member))
-    return CombinedFeed(members, lambda parts: _refill(source, parts[::-1]), reading)
+    return CombinedFeed(members, lambda parts: _refill(source, parts[::-1]), options)
 
 
 def evaluation_loaders(source: Any, several: bool) -> list[Any]:
@@ -38,28 +38,28 @@ def evaluation_loaders(source: Any, several: bool) -> list[Any]:
     return _leaves(source)
 
 
-def feed_for(loader: Any, reading: Reading) -> Feed:
+def feed_for(loader: Any, options: FeedOptions) -> Feed:
     """Build the feed of one loader."""
     if isinstance(loader, (list, tuple)) or _can_rebuild(loader):
-        feed: Feed = IndexedFeed(loader, reading)
+        feed: Feed = IndexedFeed(loader, options)
     elif hasattr(loader, "__getitem__") and not isinstance(loader, Iterable):
         raise TypeError(
-            f"{reading.name} is a data set ({type(loader).__name__}), but batches are needed. "
+            f"{options.name} is a data set ({type(loader).__name__}), but batches are needed. "
             "Wrap it: DataLoader(dataset, batch_size=32)."
         )
     elif not isinstance(loader, (str, bytes)) and (
         isinstance(loader, Iterable) or callable(loader)
     ):
-        feed = StreamedFeed(loader, reading)
+        feed = StreamedFeed(loader, options)
     else:
         hint = " Is a `return` missing?" if loader is None else ""
         raise TypeError(
-            f"{reading.name} is {loader!r}, but must be a DataLoader, an iterable of batches, "
+            f"{options.name} is {loader!r}, but must be a DataLoader, an iterable of batches, "
             f"or a function that returns one.{hint}"
         )
     # One rank's own shard may be empty. That all are shows when the first batch is due.
-    if feed.full_length() == 0 and reading.group.size == 1:
-        raise empty_loader(reading.name, loader)
+    if feed.full_length() == 0 and options.group.size == 1:
+        raise empty_loader(options.name, loader)
     return feed
 
 
@@ -79,7 +79,7 @@ def apply_limit(feed: Feed, argument: str, limit: int | float) -> None:
     if isinstance(limit, int):
         feed.limit = limit
     elif limit < 1:
-        feed.limit = batches_in_fraction(feed.full_length(), argument, limit, feed.reading.name)
+        feed.limit = batches_in_fraction(feed.full_length(), argument, limit, feed.options.name)
 
 
 def batches_in_fraction(length: int | None, argument: str, fraction: float, name: str) -> int:

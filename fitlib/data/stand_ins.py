@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-from fitlib import seeds
 from fitlib.data.feed import has_state
 from fitlib.data.workers import Wrapper
+from fitlib.process import seeds
 
 __all__ = ["RandomStateInWorkers", "Watched"]
 

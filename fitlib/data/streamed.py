@@ -12,12 +12,12 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
 from tqdm import tqdm
 
-from fitlib import seeds
-from fitlib.data.feed import Batch, Feed, Reading, has_state, layers, size_of
+from fitlib.data.feed import Batch, Feed, FeedOptions, has_state, layers, size_of
 from fitlib.data.order import is_sharded, samplers_of, set_epoch
 from fitlib.data.stand_ins import RandomStateInWorkers, Watched
 from fitlib.data.workers import WorkerStart, has_workers, rebuild, stop_workers
-from fitlib.seeds import PrivateGenerators, SideStream, derive
+from fitlib.process import seeds
+from fitlib.process.seeds import PrivateGenerators, SideStream, derive
 from fitlib_strategies.nested import tensors_in
 
 __all__ = ["StreamedFeed"]
@@ -35,8 +35,8 @@ class StreamedFeed(Feed):
 
     kind = "StreamedFeed"
 
-    def __init__(self, loader: Any, reading: Reading) -> None:
-        super().__init__(reading)
+    def __init__(self, loader: Any, options: FeedOptions) -> None:
+        super().__init__(options)
         self._loader: Any = loader
         self._source: Any = loader
         is_loader = isinstance(loader, DataLoader)
@@ -44,9 +44,9 @@ class StreamedFeed(Feed):
         self._workers = None
         if has_workers(loader):
             hooked = copy.copy(loader)
-            if has_state(loader) and reading.training:
+            if has_state(loader) and options.training:
                 hooked.worker_init_fn = RandomStateInWorkers(loader.worker_init_fn)
-            self._workers = WorkerStart(hooked, reading.training)
+            self._workers = WorkerStart(hooked, options.training)
         self._watched = None
         if type(loader) is DataLoader and _is_plain_iterable(dataset):
             self._watched = Watched(dataset)
@@ -54,8 +54,8 @@ class StreamedFeed(Feed):
             self._source = rebuild(loader, self._watched, **batching)
 
         map_style = is_loader and not isinstance(dataset, IterableDataset)
-        self.shared = map_style and reading.shard and not is_sharded(loader)
-        group = reading.group
+        self.shared = map_style and options.shard and not is_sharded(loader)
+        group = options.group
         self._rank, self._ranks = (group.rank, group.size) if self.shared else (0, 1)
         #: An iterator cannot start over: each epoch goes on where the last one stopped.
         self.one_shot = isinstance(loader, Iterator) and not isinstance(loader, IterableDataset)
@@ -97,7 +97,7 @@ class StreamedFeed(Feed):
             batch = None if self.exhausted() else self._advance()
         if batch is not None:
             self._taken += 1
-            if not self.reading.cycle and self._size is not None and self._read >= self._size:
+            if not self.options.cycle and self._size is not None and self._read >= self._size:
                 self._end_at_stated_length()
         return batch
 
@@ -132,13 +132,13 @@ class StreamedFeed(Feed):
         return state
 
     def resume(self, states: list[dict[str, Any]]) -> None:
-        state, name = self._own_state(states), self.reading.name
+        state, name = self._own_state(states), self.options.name
         if state is None:
             return
         if state["epoch"] is None:
             self._generators.restore(state["generators"])
             return
-        resized = not state["shared"] and len(states) != self.reading.group.size
+        resized = not state["shared"] and len(states) != self.options.group.size
         if resized:
             self._inexact(
                 f"{name} does its own sharding, and the number of ranks has changed, so samples "
@@ -193,10 +193,10 @@ class StreamedFeed(Feed):
         # Of a finished epoch only the first batch is read again, to check it.
         goal = (0, min(state["read"], 1)) if over else (state["lap"], state["read"])
         with tqdm(
-            desc=f"Replaying {self.reading.name}",
+            desc=f"Replaying {self.options.name}",
             total=None if goal[0] else goal[1] // self._ranks,
             file=sys.stdout,
-            disable=over or self.reading.group.rank > 0,
+            disable=over or self.options.group.rank > 0,
             ncols=None if sys.stdout.isatty() else 0,
             mininterval=0.1 if sys.stdout.isatty() else 30,
         ) as bar:
@@ -204,7 +204,7 @@ class StreamedFeed(Feed):
                 bar.update()
         if self.first_batch != state["first_batch"] or (self._lap, self._read) < goal:
             self._inexact(
-                f"{self.reading.name} gives other batches than it did before. Give it (or its "
+                f"{self.options.name} gives other batches than it did before. Give it (or its "
                 "data set) state_dict and load_state_dict."
             )
         if over:
@@ -212,9 +212,9 @@ class StreamedFeed(Feed):
             self._generators.restore(state["generators"])
 
     def _rewind(self) -> None:
-        epoch = 0 if self.one_shot or self.reading.overfit else self.epoch or 0
-        shard = 0 if self.shared else self.reading.group.rank
-        self._seed = derive(self.reading.seed, "stream", epoch, self._lap, shard)
+        epoch = 0 if self.one_shot or self.options.overfit else self.epoch or 0
+        shard = 0 if self.shared else self.options.group.rank
+        self._seed = derive(self.options.seed, "stream", epoch, self._lap, shard)
         self._stream, self._iterator = SideStream(self._seed), None
         self._size = size_of(self._loader)
         self._read = self._samples = 0
@@ -242,7 +242,7 @@ class StreamedFeed(Feed):
         mine = None
         for taker in range(self._ranks):
             batch = self._next()
-            if batch is None and self.reading.cycle and self._read > 0:
+            if batch is None and self.options.cycle and self._read > 0:
                 self._lap += 1
                 self._rewind()
                 batch = self._next()

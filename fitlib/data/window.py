@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from fitlib.console import warn
 from fitlib.data.feed import Batch, Feed
 from fitlib.data.streamed import StreamedFeed
+from fitlib.process.console import warn
 from fitlib_strategies.nested import map_tensors
 
 __all__ = ["Window", "in_loader_order", "next_window"]
@@ -32,7 +32,7 @@ class Window:
 
 def next_window(feed: Feed, size: int, weigh: Callable[[Batch], float], fill: bool) -> Window:
     """Fetch up to `size` batches. With `fill`, every rank gets as many as any rank has."""
-    group = feed.reading.group
+    group = feed.options.group
     batches: list[Batch] = []
     foreseen = []
     while len(batches) < size:
@@ -65,14 +65,14 @@ def _ask_other_ranks(feed: Feed, batches: list[Batch], size: int) -> Window:
     padding = [0.0] * (size - len(batches))
     weights, present = [batch.weight for batch in batches], [1.0] * len(batches)
     mine = [*weights, *padding, *present, *padding, float(not feed.exhausted())]
-    *sums, unfinished = feed.reading.group.sum(mine, f"the next batch of {feed.reading.name}")
+    *sums, unfinished = feed.options.group.sum(mine, f"the next batch of {feed.options.name}")
     ranks = [int(count) for count in sums[size:] if count]
     return Window(batches, sums[: len(ranks)], ranks, not unfinished)
 
 
 def _lend(feed: Feed, batches: list[Batch], position: int) -> None:
     """Copy a batch of this round to the ranks that have none."""
-    group, purpose = feed.reading.group, "a filler batch"
+    group, purpose = feed.options.group, "a filler batch"
     has_one = position < len(batches) and not batches[position].filler
     lender = group.gather(has_one, purpose).index(True)
     offer = batches[position].data if group.rank == lender else None
@@ -84,12 +84,12 @@ def _lend(feed: Feed, batches: list[Batch], position: int) -> None:
 
 def warn_if_ranks_read_the_same(feed: Feed) -> None:
     """Compare the first batch of a stream across ranks, once that is read."""
-    group = feed.reading.group
+    group = feed.options.group
     if group.size > 1 and isinstance(feed, StreamedFeed) and not feed.shared:
         first = group.gather(feed.first_batch, "the first batch")
         if first[0] and len(set(first)) == 1:
             warn(
-                f"All {group.size} ranks read the same first batch from {feed.reading.name}. "
+                f"All {group.size} ranks read the same first batch from {feed.options.name}. "
                 "An iterable is not sharded for you: give each rank its part, using "
                 "fitter.global_rank and fitter.world_size."
             )

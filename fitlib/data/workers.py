@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
-from fitlib.signals import STOP_SIGNALS, is_listening
+from fitlib.process.signals import STOP_SIGNALS, is_listening
 
 __all__ = ["WorkerStart", "rebuild"]
 

@@ -5,17 +5,17 @@ import time
 from collections.abc import Callable
 from datetime import timedelta
 
-from fitlib import seeds
 from fitlib.checkpoint import contents
 from fitlib.data.feed import require_one_order
 from fitlib.data.window import Window
-from fitlib.hooks import MONITORS_EPOCH_END
 from fitlib.loops import loaders, schedulers
 from fitlib.loops.evaluate import evaluate
-from fitlib.metrics.tally import Tally
+from fitlib.metrics.epoch import EpochMetrics
+from fitlib.process import seeds
+from fitlib.process.signals import STOP_SIGNALS, exception_for
 from fitlib.progress import Task
-from fitlib.run import Run
-from fitlib.signals import STOP_SIGNALS, exception_for
+from fitlib.state.hooks import MONITORS_EPOCH_END
+from fitlib.state.run import Run
 
 __all__ = ["plan_early_end", "plan_epoch_end", "plan_epoch_start", "plan_window_end", "settle"]
 
@@ -122,7 +122,7 @@ def _agree(run: Run) -> None:
     wishes += [run.signal.number == number for number in STOP_SIGNALS]
     if group.size > 1:
         ranks, marks = zip(*group.gather((wishes, feed.mark()), "a window's end"), strict=True)
-        require_one_order(feed.reading, list(marks))
+        require_one_order(feed.options, list(marks))
         wishes = [any(each) for each in zip(*ranks, strict=True)]
     stop, out_of_time, end_epoch, save, *signals = wishes
 
@@ -166,9 +166,9 @@ def _next_epoch(run: Run) -> None:
     run.write_log(metrics.read_epoch(run.module), max(progress.windows - 1, 0))
     for logger in run.writing_loggers:
         logger.save()
-    assert metrics.tally is not None
-    metrics.tally.reset_objects()
-    metrics.tally, metrics.steps = Tally(), {}
+    assert metrics.epoch is not None
+    metrics.epoch.reset_objects()
+    metrics.epoch, metrics.steps = EpochMetrics(), {}
     progress.epoch, progress.batches = progress.epoch + 1, 0
     progress.in_epoch = progress.data_ended = False
 

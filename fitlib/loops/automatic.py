@@ -9,11 +9,11 @@ from torch.optim import LBFGS, Optimizer
 
 from fitlib.data.feed import Batch
 from fitlib.data.window import Window
-from fitlib.hooks import overrides
-from fitlib.loops.batches import unseen
+from fitlib.loops.batches import discarding_side_effects
 from fitlib.loops.handles import ReadyClosure
 from fitlib.loops.optimization import Optimization, check_loss
-from fitlib.run import Run
+from fitlib.state.hooks import overrides
+from fitlib.state.run import Run
 from fitlib_strategies.parameters import parameters_of
 
 __all__ = ["AutomaticOptimization"]
@@ -139,7 +139,7 @@ class AutomaticOptimization(Optimization):
     def _repeat_window(self) -> None:
         """Evaluate the whole window again, at the weights that the optimizer is trying."""
         self._start_over()
-        with unseen(self.run, keep_buffers=True):
+        with discarding_side_effects(self.run, keep_buffers=True):
             for position, batch in enumerate(self.window.batches):
                 self.position, self.batch_idx = position, self.run.progress.batches + position
                 self.train_batch(batch)

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from fitlib.data.feed import Batch
-from fitlib.hooks import fit_arguments, overrides
 from fitlib.metrics import objects
-from fitlib.run import Run
+from fitlib.state.hooks import fit_arguments, overrides
+from fitlib.state.run import Run
 
-__all__ = ["bind_step", "bind_transfer", "bind_weigh", "copy_buffers", "unseen"]
+__all__ = ["bind_step", "bind_transfer", "bind_weigh", "copy_buffers", "discarding_side_effects"]
 
 
 def bind_step(run: Run, name: str, offered: list[str], optional: int = 0) -> int:
@@ -86,7 +86,7 @@ def copy_buffers(run: Run) -> Callable[[], None]:
 
 
 @contextlib.contextmanager
-def unseen(run: Run, keep_buffers: bool = False) -> Iterator[None]:
+def discarding_side_effects(run: Run, keep_buffers: bool = False) -> Iterator[None]:
     """Run a step whose samples must not count: a filler's, or one that an optimizer repeats."""
     metrics = objects.capture(run.module)
     put_back = None if keep_buffers else copy_buffers(run)

@@ -7,10 +7,7 @@ from typing import Any
 import torch
 from torch.optim import LBFGS
 
-from fitlib import seeds
 from fitlib.checkpoint import restore
-from fitlib.console import say, some_of, warn
-from fitlib.hooks import overrides
 from fitlib.loops import agenda, loaders
 from fitlib.loops.automatic import AutomaticOptimization
 from fitlib.loops.evaluate import evaluate
@@ -18,15 +15,18 @@ from fitlib.loops.manual import ManualOptimization
 from fitlib.loops.optimization import Optimization
 from fitlib.loops.session import log_hyperparameters, prepare, session, set_up, split_streams
 from fitlib.loops.train import reason_to_stop, train
-from fitlib.metrics.tally import Tally
-from fitlib.nonfinite import NonFiniteWatch
-from fitlib.optimizers import read_configuration
+from fitlib.metrics.epoch import EpochMetrics
+from fitlib.process import seeds
+from fitlib.process.console import say, some_of, warn
+from fitlib.process.signals import exception_for
 from fitlib.progress import Progress
-from fitlib.run import Run
-from fitlib.signals import exception_for
+from fitlib.state.hooks import overrides
+from fitlib.state.nonfinite import NonFiniteWatch
+from fitlib.state.optimizers import read_configuration
+from fitlib.state.run import Run
 from fitlib_strategies.base import RunFacts
+from fitlib_strategies.io.storage import Location
 from fitlib_strategies.parameters import parameters_of
-from fitlib_strategies.storage import Location
 
 __all__ = ["check_methods", "run_evaluation", "run_fit"]
 
@@ -76,7 +76,7 @@ def run_fit(run: Run, ckpt_path: Location | None, weights_only: bool) -> None:
             with run.metrics.closed():
                 run.hooks.call("on_train_end")
             say(f"Training stopped: {reason}.")
-        run.state.stage = run.metrics.tally = None
+        run.state.stage = run.metrics.epoch = None
         run.hooks.call("on_fit_end")
     if run.signal.number:  # it came when all was done and saved, and is owed its status
         raise exception_for(run.signal.number)
@@ -152,7 +152,7 @@ def _sanity_check(run: Run) -> None:
 def _start_training(run: Run, checkpoint: dict[str, Any] | None, as_loaded: Any) -> None:
     _warn_of_eval_mode(run)
     split_streams(run)
-    run.state.stage, run.metrics.tally = "train", Tally()
+    run.state.stage, run.metrics.epoch = "train", EpochMetrics()
     if checkpoint is None:
         if run.progress.windows and reason_to_stop(run):
             warn(

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from fitlib.metrics import objects
-from fitlib.run import Run
-from fitlib_strategies.graphs.hazard import is_library
+from fitlib.state.run import Run
+from fitlib_strategies.cuda_graphs.hazard import is_library
 
 __all__ = ["compiled_step"]
 

@@ -12,11 +12,11 @@ from fitlib.data.feed import Batch, Feed, require_one_order
 from fitlib.data.sources import empty_loader
 from fitlib.data.window import in_loader_order, next_window, warn_if_ranks_read_the_same
 from fitlib.loops import loaders
-from fitlib.loops.batches import bind_step, bind_transfer, unseen
+from fitlib.loops.batches import bind_step, bind_transfer, discarding_side_effects
 from fitlib.loops.compiled import compiled_step
 from fitlib.loops.graphed import graphed_step
 from fitlib.metrics.meter import Meter
-from fitlib.run import Run
+from fitlib.state.run import Run
 from fitlib_strategies.reading import read_tensors
 
 __all__ = ["evaluate"]
@@ -48,16 +48,16 @@ def evaluate(
                 metrics.suffix = f"/dataloader_idx_{loader_idx}" if len(feeds) > 1 else ""
                 results.append(_run_loader(run, stage, feed, loader_idx, collect))
             metrics.batch, metrics.suffix = None, ""
-            if (tally := metrics.tally) is not None:
+            if (epoch := metrics.epoch) is not None:
                 metrics.read_epoch(run.module)
             hooks.call(f"on_{word}_epoch_end")
-            if tally is not None:
+            if epoch is not None:
                 meters = metrics.read_epoch(run.module)
                 results = [_of_loader(meters, loader_idx) for loader_idx in range(len(feeds))]
                 if stage != "sanity_check":
                     run.write_log(meters, max(run.progress.windows - 1, 0))
                 with torch.inference_mode(False):
-                    tally.reset_objects()
+                    epoch.reset_objects()
         with metrics.closed():
             finish() if finish is not None else hooks.call(f"on_{word}_end")
     return results
@@ -79,13 +79,13 @@ def _run_loader(run: Run, stage: str, feed: Feed, loader_idx: int, collect: bool
         window = next_window(feed, 1, Batch.samples, run.lockstep)
         if batch_idx == 0:
             if not window.round_weights:
-                raise empty_loader(feed.reading.name)
+                raise empty_loader(feed.options.name)
             warn_if_ranks_read_the_same(feed)
         for batch in window.batches:
             metrics.batch, data = batch, transfer(batch.data, loader_idx)
             arguments = (data, batch_idx, loader_idx)
             if batch.filler:
-                with unseen(run):
+                with discarding_side_effects(run):
                     run.strategy.run_step(step, *arguments[:taken])
                 continue
             hooks.call(batch_start, *arguments)
@@ -104,7 +104,7 @@ def _run_loader(run: Run, stage: str, feed: Feed, loader_idx: int, collect: bool
             _log_rows(run, stage, rows)
         if window.last:
             break
-    require_one_order(feed.reading, run.strategy.group.gather(feed.mark(), "a loader's end"))
+    require_one_order(feed.options, run.strategy.group.gather(feed.mark(), "a loader's end"))
     return (
         in_loader_order(run.strategy.group.gather(collected, "the predictions")) if collect else []
     )

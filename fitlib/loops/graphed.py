@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from fitlib.console import warn
-from fitlib.hooks import overrides
 from fitlib.logger import Logger
-from fitlib.run import Run
-from fitlib_strategies.graphs.hazard import CaptureError, Hazard
-from fitlib_strategies.graphs.optimizers import CAPTURED
-from fitlib_strategies.graphs.reach import Reach, Watched
-from fitlib_strategies.graphs.recorder import Capturable
-from fitlib_strategies.graphs.source import argument_use
-from fitlib_strategies.graphs.steps import SPARSE, GraphedStep, Subject
+from fitlib.process.console import warn
+from fitlib.state.hooks import overrides
+from fitlib.state.run import Run
+from fitlib_strategies.cuda_graphs.hazard import CaptureError, Hazard
+from fitlib_strategies.cuda_graphs.optimizers import CAPTURED
+from fitlib_strategies.cuda_graphs.reach import Reach, Watched
+from fitlib_strategies.cuda_graphs.recorder import Capturable
+from fitlib_strategies.cuda_graphs.source import argument_use
+from fitlib_strategies.cuda_graphs.steps import SPARSE, GraphedStep, Subject
 from fitlib_strategies.parameters import sparse_weights
 
 if TYPE_CHECKING:

@@ -3,13 +3,13 @@
 import math
 from typing import Any
 
-from fitlib import seeds
-from fitlib.console import warn
 from fitlib.data import sources
-from fitlib.data.feed import Feed, Reading
+from fitlib.data.feed import Feed, FeedOptions
 from fitlib.data.streamed import StreamedFeed
-from fitlib.hooks import fit_arguments, overrides
-from fitlib.run import Run
+from fitlib.process import seeds
+from fitlib.process.console import warn
+from fitlib.state.hooks import fit_arguments, overrides
+from fitlib.state.run import Run
 
 __all__ = ["STEPS", "close_feeds", "estimated_windows", "feeds", "has_data", "validation_interval"]
 
@@ -60,7 +60,7 @@ def validation_interval(run: Run) -> int | None:
         if length is not None and interval * length < 1:
             return 1
         return sources.batches_in_fraction(
-            length, "val_check_interval", interval, feed.reading.name
+            length, "val_check_interval", interval, feed.options.name
         )
     if run.fitter.check_val_every_n_epoch is not None and length is not None and interval > length:
         raise ValueError(
@@ -100,8 +100,8 @@ def _build(run: Run, kind: str) -> list[Feed]:
         return []
     run.loaders[kind] = source
 
-    def reading(name: str, position: int) -> Reading:
-        return Reading(
+    def options(name: str, position: int) -> FeedOptions:
+        return FeedOptions(
             name,
             seeds.derive(run.seed, kind, position),
             run.strategy.group,
@@ -111,12 +111,12 @@ def _build(run: Run, kind: str) -> list[Feed]:
         )
 
     if kind == "train":
-        built = [sources.training_feed(source, reading(name, 0))]
+        built = [sources.training_feed(source, options(name, 0))]
     else:
         several = fit_arguments(getattr(run.module, STEPS[kind]), 3, optional=1) == 3
         loaders = sources.evaluation_loaders(source, several)
         built = [
-            sources.feed_for(loader, reading(f"{name}[{i}]" if len(loaders) > 1 else name, i))
+            sources.feed_for(loader, options(f"{name}[{i}]" if len(loaders) > 1 else name, i))
             for i, loader in enumerate(loaders)
         ]
     for feed in built:

@@ -10,12 +10,12 @@ from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
-from fitlib import console, seeds
 from fitlib.checkpoint import restore
+from fitlib.process import console, seeds
 from fitlib.recording.transcript import Transcript
-from fitlib.run import Run
-from fitlib.settings import Settings
-from fitlib_strategies import storage
+from fitlib.state.run import Run
+from fitlib.state.settings import Settings
+from fitlib_strategies.io import storage
 
 __all__ = ["finish", "listening", "start"]
 

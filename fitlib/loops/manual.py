@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
 from fitlib.data.feed import Batch
-from fitlib.loops.batches import unseen
+from fitlib.loops.batches import discarding_side_effects
 from fitlib.loops.handles import ReadyClosure, unwrap
 from fitlib.loops.optimization import Optimization, check_loss
-from fitlib.run import Run
-from fitlib_strategies.graphs.hazard import Hazard
+from fitlib.state.run import Run
+from fitlib_strategies.cuda_graphs.hazard import Hazard
 from fitlib_strategies.parameters import parameters_of
 
 __all__ = ["ManualOptimization"]
@@ -181,7 +181,7 @@ class ManualOptimization(Optimization):
 
         def repeat() -> None:
             forward = run.strategy.precision_plugin.forward_context(run.strategy.root_device)
-            with unseen(run, keep_buffers=True), forward:
+            with discarding_side_effects(run, keep_buffers=True), forward:
                 latest[0] = closure()
 
         def result() -> Any:

@@ -11,19 +11,19 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from fitlib.console import warn
 from fitlib.data.feed import Batch
 from fitlib.data.window import Window
-from fitlib.hooks import overrides
 from fitlib.loops.batches import bind_step, bind_transfer, bind_weigh, copy_buffers
 from fitlib.loops.compiled import compiled_step
 from fitlib.loops.graphed import graphed_step, schedulers_between_graphs
 from fitlib.loops.handles import OptimizerHandle
-from fitlib.nonfinite import any_nonfinite
-from fitlib.run import Run
-from fitlib.settings import check_clipping
+from fitlib.process.console import warn
+from fitlib.state.hooks import overrides
+from fitlib.state.nonfinite import any_nonfinite
+from fitlib.state.run import Run
+from fitlib.state.settings import check_clipping
 from fitlib_strategies import Strategy, gradients
-from fitlib_strategies.graphs.optimizers import CapturableSteps
+from fitlib_strategies.cuda_graphs.optimizers import CapturableSteps
 from fitlib_strategies.nested import map_tensors
 from fitlib_strategies.parameters import parameters_of
 from fitlib_strategies.sharded.graph import weightless

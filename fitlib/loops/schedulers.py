@@ -1,9 +1,9 @@
 """Step the learning rate schedulers of automatic optimization."""
 
-from fitlib.console import warn
-from fitlib.metrics.board import never_logged
-from fitlib.optimizers import SchedulerConfig
-from fitlib.run import Run
+from fitlib.metrics.logged import never_logged
+from fitlib.process.console import warn
+from fitlib.state.optimizers import SchedulerConfig
+from fitlib.state.run import Run
 
 __all__ = ["step"]
 

@@ -9,19 +9,19 @@ from typing import Any
 
 import torch
 
-from fitlib import seeds
+from fitlib.bases.hooks import DataHooks
 from fitlib.callback import Checkpoint
 from fitlib.checkpoint import restore
 from fitlib.checkpoint.finding import load_requested
-from fitlib.console import say, warn
-from fitlib.hooks import overrides
 from fitlib.loops import loaders, logs
 from fitlib.module import FitModule
-from fitlib.module_hooks import DataHooks
-from fitlib.run import Run
+from fitlib.process import seeds
+from fitlib.process.console import say, warn
+from fitlib.state.hooks import overrides
+from fitlib.state.run import Run
 from fitlib_strategies import Strategy
+from fitlib_strategies.io.storage import Location
 from fitlib_strategies.ranks import acting_as
-from fitlib_strategies.storage import Location
 
 __all__ = ["log_hyperparameters", "prepare", "prepare_data", "session", "set_up", "split_streams"]
 
@@ -54,7 +54,7 @@ def session(run: Run) -> Iterator[None]:
             cleanup.callback(run.strategy.checkpoint_io.teardown)
             cleanup.callback(loaders.close_feeds, run)
             cleanup.callback(run.release_steps)
-            run.state.stage = run.optimization = run.metrics.tally = run.metrics.batch = None
+            run.state.stage = run.optimization = run.metrics.epoch = run.metrics.batch = None
 
 
 def prepare(run: Run, ckpt_path: Location | None, weights_only: bool) -> dict[str, Any] | None:

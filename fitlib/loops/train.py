@@ -11,9 +11,9 @@ from fitlib.checkpoint import contents
 from fitlib.data.sources import empty_loader
 from fitlib.data.window import Window, next_window, warn_if_ranks_read_the_same
 from fitlib.loops import agenda, schedulers
-from fitlib.loops.batches import unseen
+from fitlib.loops.batches import discarding_side_effects
 from fitlib.loops.optimization import Optimization
-from fitlib.run import Run
+from fitlib.state.run import Run
 
 __all__ = ["train"]
 
@@ -63,7 +63,7 @@ def fetch_window(run: Run, optimization: Optimization) -> Window:
     window = next_window(feed, run.fitter.accumulate_grad_batches, optimization.weigh, fill)
     run.data_seconds += time.perf_counter() - began
     if not window.round_weights and progress.batches == 0:
-        raise empty_loader(f"In epoch {progress.epoch}, {feed.reading.name}")
+        raise empty_loader(f"In epoch {progress.epoch}, {feed.options.name}")
     if progress.total_batches == 0:
         warn_if_ranks_read_the_same(feed)
     return window
@@ -85,7 +85,7 @@ def train_window(run: Run, optimization: Optimization, window: Window) -> None:
             if position == len(window.batches):
                 break
         if batch.filler:
-            with unseen(run):
+            with discarding_side_effects(run):
                 optimization.train_batch(batch)
             continue
         outputs = train_batch(batch)

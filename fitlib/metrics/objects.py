@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from fitlib.console import warn
+from fitlib.process.console import warn
 from fitlib_strategies.nested import move_to_device
 
 __all__ = ["capture", "is_metric", "last_batch_value", "restore"]

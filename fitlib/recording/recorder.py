@@ -9,10 +9,10 @@ from typing import Any
 from fitlib.recording import conversion
 from fitlib.recording.names import encodable, file_name
 from fitlib.recording.records import Artifact, Audio, Image, Media, Record, Scalars, Text
-from fitlib.settings import check_count
-from fitlib_strategies import storage
+from fitlib.state.settings import check_count
+from fitlib_strategies.io import storage
+from fitlib_strategies.io.storage import Location
 from fitlib_strategies.ranks import process_rank
-from fitlib_strategies.storage import Location
 
 __all__ = ["Recorder"]
 

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fitlib.recording.names import file_name
-from fitlib_strategies import storage
+from fitlib_strategies.io import storage
 
 __all__ = [
     "Artifact",

@@ -5,10 +5,10 @@ import os
 import time
 from collections.abc import Iterator
 
-from fitlib import console
+from fitlib.process import console
 from fitlib.recording.names import encodable
 from fitlib.recording.secrets import scrub
-from fitlib_strategies import storage
+from fitlib_strategies.io import storage
 
 __all__ = ["Transcript"]
 

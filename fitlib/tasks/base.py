@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from fitlib.hooks import fit_arguments
 from fitlib.module import FitModule
+from fitlib.state.hooks import fit_arguments
 from fitlib_strategies.parameters import parameters_of
 
 __all__ = ["OptimizerSource", "Task"]

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from fitlib.settings import check_count
+from fitlib.state.settings import check_count
 from fitlib.tasks.weighing import IGNORED, count_labels
 
 __all__ = ["recomputed", "sharded_cross_entropy", "sharded_sum"]

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fitlib.settings import check_count
+from fitlib.state.settings import check_count
 from fitlib.tasks.base import OptimizerSource, Task
 from fitlib.tasks.sharded_loss import recomputed
 from fitlib.tasks.weighing import LossWeight

@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
+from fitlib.bases.hooks import DataHooks
 from fitlib.callback import Callback
-from fitlib.console import say
 from fitlib.data.feed import size_of
 from fitlib.data.workers import rebuild
 from fitlib.fitter import Fitter
 from fitlib.loops.session import prepare_data
 from fitlib.module import FitModule
-from fitlib.module_hooks import DataHooks
+from fitlib.process.console import say
 from fitlib.tuner.memory import capped, is_out_of_memory
 from fitlib.tuner.trial import Job, run_trial, set_attribute
 from fitlib_strategies import SingleDeviceStrategy

@@ -10,16 +10,16 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from fitlib import seeds
-from fitlib.console import say, table
 from fitlib.data import sources
-from fitlib.data.feed import Reading
+from fitlib.data.feed import FeedOptions
 from fitlib.data.indexed import IndexedFeed
 from fitlib.data.order import Order
 from fitlib.datamodule import FitDataModule
-from fitlib.hooks import overrides
 from fitlib.module import FitModule
-from fitlib.settings import check_count
+from fitlib.process import seeds
+from fitlib.process.console import say, table
+from fitlib.state.hooks import overrides
+from fitlib.state.settings import check_count
 from fitlib.tuner.trial import rewound
 from fitlib_strategies import Group, Strategy
 
@@ -93,29 +93,29 @@ def _walk_all(kind: str, source: Any, seed: int, limit: int | None) -> list[Load
         own = seeds.derive(seed, kind, position)
         if kind == "train" and loader is not source:  # as the members of a combined loader
             own = seeds.derive(seeds.derive(seed, kind, 0), position)
-        reports.append(_walk(loader, Reading(name, own, Group()), limit))
+        reports.append(_walk(loader, FeedOptions(name, own, Group()), limit))
     return reports
 
 
-def _walk(loader: Any, reading: Reading, limit: int | None) -> LoaderReport:
-    report, indexed = LoaderReport(reading.name), False
+def _walk(loader: Any, options: FeedOptions, limit: int | None) -> LoaderReport:
+    report, indexed = LoaderReport(options.name), False
     with rewound(loader):
         start = time.perf_counter()
         try:
-            with contextlib.closing(sources.feed_for(loader, reading)) as feed:
+            with contextlib.closing(sources.feed_for(loader, options)) as feed:
                 indexed, feed.limit = isinstance(feed, IndexedFeed), limit
                 feed.begin(0)
                 while (batch := feed.take()) is not None:
                     report.batches += 1
                     report.samples += batch.samples()
             if not report.batches:
-                raise sources.empty_loader(reading.name, loader)
+                raise sources.empty_loader(options.name, loader)
         except Exception as error:  # whatever the user's data set raises
             report.error = error
         report.seconds = time.perf_counter() - start
     if report.error is not None and indexed and isinstance(loader, DataLoader):
         with rewound(loader), contextlib.suppress(Exception):  # the sampler may be what fails
-            order = Order(loader, reading).begin(0, None)
+            order = Order(loader, options).begin(0, None)
             report.indices = next(itertools.islice(order, report.batches, None))[0]
             report.culprits = [index for index in report.indices if _fails(loader.dataset, index)]
     return report

@@ -10,7 +10,6 @@ from typing import Any
 
 from torch.utils.data import DataLoader, Dataset
 
-from fitlib import seeds
 from fitlib.callback import Callback
 from fitlib.data.feed import has_state, layers
 from fitlib.data.order import samplers_of
@@ -18,7 +17,8 @@ from fitlib.datamodule import FitDataModule
 from fitlib.fitter import Fitter
 from fitlib.logger import Loggers
 from fitlib.module import FitModule
-from fitlib.run import Run
+from fitlib.process import seeds
+from fitlib.state.run import Run
 from fitlib_strategies import Strategy
 from fitlib_strategies.parameters import parameters_of
 

@@ -5,15 +5,15 @@ from typing import Any
 import numpy as np
 
 from fitlib.callbacks.whole_parameters import require_whole_parameters
-from fitlib.console import say, warn
 from fitlib.datamodule import FitDataModule
 from fitlib.fitter import Fitter
 from fitlib.module import FitModule
-from fitlib.settings import check_count
+from fitlib.process.console import say, warn
+from fitlib.state.settings import check_count
 from fitlib.tuner.batch_size import BatchSizeSearch, can_resize
 from fitlib.tuner.learning_rate import LearningRateCurve, Sweep
 from fitlib.tuner.trial import Job, run_trial, set_attribute
-from fitlib.wiring import check_module
+from fitlib.wiring.parts import check_module
 from fitlib_strategies.advice import unknown_choice
 
 __all__ = ["Tuner"]

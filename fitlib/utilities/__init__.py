@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from fitlib import migration
+from fitlib.compat import migration
 from fitlib.hparams import AttributeDict
 from fitlib.utilities import exceptions, model_summary, types
 from fitlib.utilities.grads import grad_norm

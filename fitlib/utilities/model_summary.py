@@ -7,10 +7,10 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from fitlib import seeds
-from fitlib.console import table
 from fitlib.module import FitModule
-from fitlib.settings import check_count
+from fitlib.process import seeds
+from fitlib.process.console import table
+from fitlib.state.settings import check_count
 from fitlib_strategies import Strategy
 from fitlib_strategies.nested import tensors_in
 from fitlib_strategies.parameters import whole_shape

@@ -9,9 +9,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fitlib_strategies.cluster import Placement
-from fitlib_strategies.distributed.world import RankError, World
 from fitlib_strategies.group import Group
+from fitlib_strategies.launch.cluster import Placement
+from fitlib_strategies.launch.world import RankError, World
 
 __all__ = ["ProcessGroup"]
 

@@ -77,7 +77,7 @@ class DeepSpeedStrategy(ShardedStrategy):
 
     def setup_optimizers(self, optimizers: Sequence[Optimizer], manual: bool) -> None:
         assert self._module is not None
-        assert self._untouched is not None
+        assert self._snapshot is not None
         module, root = self._module, Root(self._module)
         trained = self._trained(optimizers)
         plugin = self.precision_plugin
@@ -96,7 +96,7 @@ class DeepSpeedStrategy(ShardedStrategy):
             owners = [m for m in module.modules() if list(m.parameters(recurse=self.stage == 3))]
             self._steps.follow(owners, gathering=self.stage == 3)
             self._steps.anchored_on = self.root_device if trained and not manual else None
-        self._untouched.mark()
+        self._snapshot.mark()
         self._adopt(optimizers)
 
     def _trained(self, optimizers: Sequence[Optimizer]) -> list[Tensor]:
@@ -250,14 +250,14 @@ class DeepSpeedStrategy(ShardedStrategy):
             torch.autograd.graph.increment_version(changing)  # an older graph must now fail
 
     def _stop_engine(self, module: nn.Module, connected: bool) -> dict[Tensor, Shard]:
-        assert self._untouched is not None
+        assert self._snapshot is not None
         engine, self._engine, self._module = self._engine, None, None
         shards = dict(engine.shards) if engine else {}
         for parameter in shards:
             parameter.grad = None
         if engine is not None:
             engine.close()
-        self._untouched.restore(zero_engine.LATER_ATTRIBUTES)
+        self._snapshot.restore(zero_engine.LATER_ATTRIBUTES)
         if self._half_weights is not None:
             self._half_weights.restore(shards)
         self._half_weights = None

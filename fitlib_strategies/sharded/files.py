@@ -15,10 +15,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fitlib_strategies import shard_folder, storage
-from fitlib_strategies.archive import CheckpointError, DamagedCheckpointError
-from fitlib_strategies.checkpoint_io import CheckpointIO
 from fitlib_strategies.distributed.process_group import ProcessGroup
+from fitlib_strategies.io import shard_folder, storage
+from fitlib_strategies.io.archive import CheckpointError, DamagedCheckpointError
+from fitlib_strategies.io.checkpoint_io import CheckpointIO
 from fitlib_strategies.sharded.shard import Shard, StoredTensor, gathered
 
 __all__ = ["made_whole", "read_shards", "write_shards"]

@@ -82,8 +82,8 @@ class FSDPStrategy(ShardedStrategy):
         self._steps.follow(units, gathering=True)
         for layer in engine.rest:
             self._gather_outside_steps(layer)
-        assert self._untouched is not None
-        self._untouched.mark()
+        assert self._snapshot is not None
+        self._snapshot.mark()
 
     def _gather_outside_steps(self, layer: nn.Module) -> None:
         """Let hooks call a layer whose parameters only a step would gather."""
@@ -183,11 +183,11 @@ class FSDPStrategy(ShardedStrategy):
             torch.autograd.graph.increment_version([leaves.get(p, p) for p in changing])
 
     def _stop_engine(self, module: nn.Module, connected: bool) -> dict[Tensor, Shard]:
-        assert self._untouched is not None
+        assert self._snapshot is not None
         engine, self._engine, shards = self._engine, None, {}
         while self._reducers:
             self._reducers.popitem()[1].close()
-        self._untouched.restore()
+        self._snapshot.restore()
         if engine is not None:
             engine.forget()
             for optimizer in self._optimizers:

@@ -7,9 +7,9 @@ import uuid
 from collections.abc import Iterator
 from typing import NamedTuple, TypeVar
 
-from fitlib_strategies.cluster import Placement
 from fitlib_strategies.distributed.process_group import ProcessGroup
-from fitlib_strategies.distributed.world import RankError
+from fitlib_strategies.launch.cluster import Placement
+from fitlib_strategies.launch.world import RankError
 
 __all__ = ["STEP", "LockstepGroup"]
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from fitlib_strategies.sharded.shard import Shard
 
-__all__ = ["SetAside", "reads_no_values", "set_aside", "take_back"]
+__all__ = ["ShardedPlaceholder", "reads_no_values", "set_aside", "take_back"]
 
 _VIEWS = {"data", "T", "mT", "H", "mH", "real", "imag"}
 _ABOUT = {"dim", "ndimension", "size", "numel", "nelement", "element_size", "stride", "__len__"}
@@ -24,7 +24,7 @@ def reads_no_values(function: Callable[..., Any]) -> bool:
     return name in _ABOUT
 
 
-class SetAside(nn.Parameter):
+class ShardedPlaceholder(nn.Parameter):
     """Has its true shape and type, and raises if its values are asked for."""
 
     shard: Shard
@@ -47,16 +47,16 @@ class SetAside(nn.Parameter):
 
 
 def set_aside(parameter: Tensor, shard: Shard) -> None:
-    """Turn this very object into a `SetAside`, so that tied weights and optimizers follow."""
+    """Turn this very object into a placeholder, so that tied weights and optimizers follow."""
     parameter.grad = None
     parameter.data = shard.values.new_zeros((), device="cpu").expand(shard.shape)
     vars(parameter).update(shard=shard, _own_class=type(parameter))
-    parameter.__class__ = SetAside
+    parameter.__class__ = ShardedPlaceholder
 
 
 def take_back(parameter: Tensor) -> Shard | None:
     """Undo `set_aside`, and return the shard. The caller gives the parameter its values."""
-    if not isinstance(parameter, SetAside):
+    if not isinstance(parameter, ShardedPlaceholder):
         return None
     parameter.__class__ = vars(parameter).pop("_own_class")
     shard: Shard = vars(parameter).pop("shard")

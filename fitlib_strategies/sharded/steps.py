@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fitlib_strategies.distributed.world import RankError
+from fitlib_strategies.launch.world import RankError
 from fitlib_strategies.nested import tensors_in
 from fitlib_strategies.sharded.graph import Output, adding_zeros, walk
 from fitlib_strategies.sharded.lockstep import STEP, LockstepGroup

@@ -14,20 +14,20 @@ from torch.optim import Optimizer
 
 from fitlib_strategies import gradients
 from fitlib_strategies.advice import unknown_choice
-from fitlib_strategies.background import AsyncCheckpointIO
-from fitlib_strategies.checkpoint_io import TorchCheckpointIO
 from fitlib_strategies.distributed import replicas
-from fitlib_strategies.distributed.children import is_interactive
 from fitlib_strategies.hardware import Hardware
+from fitlib_strategies.io.background import AsyncCheckpointIO
+from fitlib_strategies.io.checkpoint_io import TorchCheckpointIO
+from fitlib_strategies.launch.children import is_interactive
 from fitlib_strategies.parallel import ParallelStrategy
 from fitlib_strategies.parameters import parameters_of
 from fitlib_strategies.sharded import files, pieces, weights
 from fitlib_strategies.sharded.building import building_sharded
 from fitlib_strategies.sharded.lockstep import LockstepGroup
-from fitlib_strategies.sharded.set_aside import SetAside, set_aside, take_back
+from fitlib_strategies.sharded.set_aside import ShardedPlaceholder, set_aside, take_back
 from fitlib_strategies.sharded.shard import Shard, StoredTensor, gathered, part_of
 from fitlib_strategies.sharded.steps import Steps
-from fitlib_strategies.sharded.undo import Untouched
+from fitlib_strategies.sharded.undo import ModuleSnapshot
 
 __all__ = ["ShardedStrategy"]
 
@@ -56,7 +56,7 @@ class ShardedStrategy(ParallelStrategy, ABC):
         self.state_dict_type = state_dict_type
         self.checkpoint_io = TorchCheckpointIO(mapped=True)
         self._steps: Steps | None = None
-        self._untouched: Untouched | None = None
+        self._snapshot: ModuleSnapshot | None = None
         self._buffers: replicas.SharedBuffers | None = None
         self._optimizers: list[Optimizer] = []
         self._born_sharded = False
@@ -114,7 +114,7 @@ class ShardedStrategy(ParallelStrategy, ABC):
         parameters = dict.fromkeys(module.parameters())
         replicas.require_same_layout(parameters, self.group)
         weights.require_shardable(module, self.title)
-        sharded = any(isinstance(each, SetAside) for each in parameters)
+        sharded = any(isinstance(each, ShardedPlaceholder) for each in parameters)
         self._born_sharded = sharded and module not in _CAME_WHOLE
         if not sharded:
             _CAME_WHOLE.add(module)
@@ -126,7 +126,7 @@ class ShardedStrategy(ParallelStrategy, ABC):
         self._buffers = replicas.SharedBuffers(module, self.sync_batchnorm)
         replicas.require_same_layout(self._buffers.current(), self.group)
         self.end_window(module)
-        self._untouched = Untouched(module)
+        self._snapshot = ModuleSnapshot(module)
 
     def _bring(self, parameter: Tensor) -> None:
         """Make a parameter whole on the device, with the same values on every rank."""
@@ -148,7 +148,7 @@ class ShardedStrategy(ParallelStrategy, ABC):
                     state[name] = (own.values if own else part_of(value, shard)).to(shard.values)
 
     def teardown(self, module: nn.Module) -> None:
-        if self._untouched is None or self._buffers is None:
+        if self._snapshot is None or self._buffers is None:
             return
         world = self.group.world
         connected = self.group.size == 1 or (world is not None and world.host is not None)
@@ -157,7 +157,7 @@ class ShardedStrategy(ParallelStrategy, ABC):
             self._places.update({each: self._places_of(each) for each in self._optimizers})
         shards = self._stop_engine(module, connected)
         self._buffers.close()
-        self._steps = self._untouched = self._buffers = None
+        self._steps = self._snapshot = self._buffers = None
         self._optimizers = []
         for parameter, shard in shards.items():
             if connected and not self._born_sharded:
@@ -220,7 +220,9 @@ class ShardedStrategy(ParallelStrategy, ABC):
     def _shard(self, tensor: Tensor | None) -> Shard | None:
         if tensor is None:
             return None
-        return tensor.shard if isinstance(tensor, SetAside) else self._engine_shard(tensor)
+        return (
+            tensor.shard if isinstance(tensor, ShardedPlaceholder) else self._engine_shard(tensor)
+        )
 
     def _gradients(self, parameters: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         """Return stand-ins that have this rank's sharded gradients, and the other parameters."""

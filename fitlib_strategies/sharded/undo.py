@@ -2,13 +2,13 @@
 
 from torch import nn
 
-__all__ = ["Untouched"]
+__all__ = ["ModuleSnapshot"]
 
 _HOOKS = [name for name, value in vars(nn.Module()).items() if name.endswith(("hooks", "kwargs"))]
 _HOOKS += ["_forward_hooks_always_called"]
 
 
-class Untouched:
+class ModuleSnapshot:
     """A module as it was. What is changed between now and `mark` is what `restore` undoes."""
 
     def __init__(self, module: nn.Module) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from fitlib_strategies.hardware import Hardware
-from fitlib_strategies.storage import absolute
+from fitlib_strategies.io.storage import absolute
 from fitlib_strategies.xla.strategy import XLAStrategy
 
 __all__ = ["NeuronStrategy", "has_eager_neuron"]

@@ -12,10 +12,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fitlib_strategies.cluster import LOOPBACK, Placement, precompiling
-from fitlib_strategies.distributed import launch
 from fitlib_strategies.distributed.process_group import ProcessGroup
 from fitlib_strategies.distributed.reducer import in_buckets
+from fitlib_strategies.launch import start
+from fitlib_strategies.launch.cluster import LOOPBACK, Placement, precompiling
 from fitlib_strategies.xla import runtime
 
 __all__ = ["Replicas", "find_placement"]
@@ -26,7 +26,7 @@ _BUCKET_MB = "ALLREDUCE_GRADIENTS_BUCKET_SIZE_MB"
 
 def find_placement() -> Placement | None:
     """Return this process's place among several that torchrun or `torch_xla.launch` started."""
-    place = launch.script_placement()
+    place = start.script_placement()
     if place is None and "PJRT_LOCAL_PROCESS_RANK" in os.environ and runtime.replica_count() > 1:
         place = _launched_by_xla()
         os.environ.update(place.as_variables())  # from here on, it is like any other launch
@@ -95,7 +95,7 @@ class Replicas(ProcessGroup):
 
     @contextlib.contextmanager
     def connected(self, timeout: timedelta) -> Iterator[None]:
-        self.world = launch.script_world(self._place, starts_others=False)
+        self.world = start.script_world(self._place, starts_others=False)
         self.world.join(torch.device("cpu"), "gloo", timeout)
         with self.world.watched(may_exit=True):
             self._prove_connection()

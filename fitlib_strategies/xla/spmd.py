@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from fitlib_strategies.distributed.launch import script_placement
 from fitlib_strategies.hardware import Hardware
+from fitlib_strategies.launch.start import script_placement
 from fitlib_strategies.nested import tensors_in
 from fitlib_strategies.xla import runtime
 from fitlib_strategies.xla.strategy import XLAStrategy

@@ -13,8 +13,8 @@ from torch.optim import LBFGS, Optimizer
 
 from fitlib_strategies.advice import unknown_choice
 from fitlib_strategies.base import Strategy
-from fitlib_strategies.cluster import precompiling
 from fitlib_strategies.hardware import Hardware
+from fitlib_strategies.launch.cluster import precompiling
 from fitlib_strategies.nested import map_tensors
 from fitlib_strategies.parameters import sparse_weights
 from fitlib_strategies.reading import read_tensors

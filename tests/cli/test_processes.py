@@ -15,8 +15,8 @@ from safetensors.torch import load_file
 
 from fitlib.testing.suite.toys import assert_same_weights, loader, quiet_fitter
 from tests.cli.parts import Net
-from tests.distributed.jobs import Job
 from tests.paths import ROOT
+from tests.strategies.launch.jobs import Job
 
 DOCTOR = """
 import json, os, sys

@@ -31,10 +31,11 @@ from fitlib.loggers import (
 )
 from fitlib.recording.secrets import scrub_command
 from fitlib.testing.suite.toys import MemoryLogger, Regression, loader, quiet_fitter
-from fitlib_strategies import AsyncCheckpointIO, TorchCheckpointIO, storage
+from fitlib_strategies import AsyncCheckpointIO, TorchCheckpointIO
+from fitlib_strategies.io import storage
 from tests.loggers import readers
 from tests.loggers.job import Everything
-from tests.strategies.test_storage import s3_server  # noqa: F401
+from tests.strategies.io.test_storage import s3_server  # noqa: F401
 
 trackers = pytest.mark.xdist_group("trackers")
 

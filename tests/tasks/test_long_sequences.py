@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 from fitlib.tasks import NoamLR, TokenBatchSampler, TruncatedBPTT, WarmupLR, sharded_cross_entropy
 from fitlib.testing.suite.oracle import WITHIN, chunks
 from fitlib.testing.suite.toys import assert_same_weights, quiet_fitter
-from tests.tasks.checks import SGD, also_sharded, assert_resumes_exactly, seeded
+from tests.checks import SGD, also_sharded, assert_resumes_exactly, seeded
 
 
 class Recurrent(nn.Module):

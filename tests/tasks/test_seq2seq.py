@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 from fitlib.tasks import NoamLR, Seq2Seq, TokenBatchSampler
 from fitlib.testing.suite.oracle import WITHIN
 from fitlib.testing.suite.toys import assert_same_weights, quiet_fitter
-from tests.tasks.checks import SGD, also_sharded, assert_resumes_exactly, seeded
+from tests.checks import SGD, also_sharded, assert_resumes_exactly, seeded
 
 PAD, BOS, EOS, WORDS = 0, 1, 2, 6
 IDS = {"pad_id": PAD, "bos_id": BOS, "eos_id": EOS}

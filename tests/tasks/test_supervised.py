@@ -10,7 +10,7 @@ from torchmetrics.classification import MulticlassF1Score
 from fitlib.tasks import Supervised, WarmupLR
 from fitlib.testing.suite.oracle import WITHIN, chunks, plain_loop
 from fitlib.testing.suite.toys import assert_same_weights, loader, network, quiet_fitter
-from tests.tasks.checks import SGD, also_sharded, assert_resumes_exactly, seeded
+from tests.checks import SGD, also_sharded, assert_resumes_exactly, seeded
 
 
 def classifier(dropout=0.0):

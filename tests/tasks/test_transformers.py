@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 from fitlib.tasks import TransformersTask
 from fitlib.testing.suite.toys import MemoryLogger, assert_same_weights, quiet_fitter
-from tests.tasks.checks import SGD, also_sharded, assert_resumes_exactly, seeded
+from tests.checks import SGD, also_sharded, assert_resumes_exactly, seeded
 
 PAD, END, WORDS = 0, 1, 12
 

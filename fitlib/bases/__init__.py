@@ -1,0 +1,1 @@
+"""What a FitModule and a FitDataModule are made of."""

@@ -1,0 +1,1 @@
+"""All that exists only for Lightning's code, names and files."""

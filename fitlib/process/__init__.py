@@ -1,0 +1,1 @@
+"""What belongs to the process: its console, its random generators and its signals."""

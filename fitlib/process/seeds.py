@@ -1,0 +1,147 @@
+"""Seeds, and the global generators of torch, numpy and `random`."""
+
+import contextlib
+import hashlib
+import os
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.random import mtrand
+
+from fitlib.process.console import say
+from fitlib_strategies import Strategy
+
+__all__ = ["seed_everything"]
+
+
+def seed_everything(seed: int | None = None, workers: bool = False, verbose: bool = True) -> int:
+    """Seed torch, numpy and `random`, and return the seed.
+
+    Without a seed, the variable `PL_GLOBAL_SEED` gives it, or else it is 0. Loader workers are
+    always seeded, so both values of `workers` get what `True` asks for.
+    """
+    given: object = os.environ.get("PL_GLOBAL_SEED", "0") if seed is None else seed
+    if isinstance(given, str) and given.isdecimal():
+        given = int(given)
+    if not isinstance(given, (int, np.integer)) or not 0 <= given < 2**32:
+        raise ValueError(f"seed={given!r} must be an integer from 0 to {2**32 - 1}.")
+    seed = int(given)
+    seed_host(seed)
+    torch.manual_seed(seed)
+    if verbose:
+        say(f"Seed set to {seed}.")
+    return seed
+
+
+def derive(*parts: int | str) -> int:
+    """Mix a seed with labels and counters into an unrelated 63-bit seed."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
+
+
+def seed_host(seed: int) -> None:
+    """Seed the three generators on the host, and leave those of devices alone."""
+    torch.default_generator.manual_seed(seed)
+    np.random.seed(seed % 2**32)
+    random.seed(seed)
+
+
+def capture(strategy: Strategy | None = None) -> dict[str, Any]:
+    """Return the state of the host's generators, and that of the strategy's device."""
+    version, words, spare = random.getstate()
+    state = {
+        "torch": torch.get_rng_state(),
+        "numpy": np.random.get_state(legacy=False),
+        "python": (version, np.array(words, np.uint32), spare),  # quicker to save than 625 ints
+    }
+    if strategy is not None and (on_device := strategy.generator_state()) is not None:
+        state[strategy.root_device.type] = on_device
+    return state
+
+
+def restore(state: dict[str, Any], strategy: Strategy | None = None) -> None:
+    torch.set_rng_state(state["torch"])
+    np.random.set_state(state["numpy"])
+    version, words, spare = state["python"]
+    random.setstate((version, tuple(words.tolist()), spare))
+    if strategy is not None and strategy.root_device.type in state:
+        strategy.load_generator_state(state[strategy.root_device.type])
+
+
+@contextlib.contextmanager
+def preserved(strategy: Strategy) -> Iterator[None]:
+    """Undo whatever the block draws."""
+    state = capture(strategy)
+    try:
+        yield
+    finally:
+        restore(state, strategy)
+
+
+class SideStream:
+    """A random stream that stands in for the host's global generators inside `with` blocks.
+
+    Data is read on such streams. The model's own draws then do not depend on how far ahead the
+    data was read, and the data does not depend on what the model drew.
+    """
+
+    def __init__(self, seed: int, torch_only: bool = False) -> None:
+        self._torch = torch.Generator().manual_seed(seed).get_state()
+        # Exchanging numpy's bit generator is a hundred times faster than copying its state.
+        # It discards the spare normal deviate that numpy keeps, alike in every run.
+        self._numpy: np.random.BitGenerator = np.random.MT19937(seed)
+        self._python = random.Random(seed).getstate()
+        self._torch_only = torch_only
+
+    def __enter__(self) -> None:
+        self._exchange()
+
+    def __exit__(self, *_: object) -> None:
+        self._exchange()
+
+    def _exchange(self) -> None:
+        mine, self._torch = self._torch, torch.get_rng_state()
+        torch.set_rng_state(mine)
+        if not self._torch_only:
+            bits, self._numpy = self._numpy, mtrand.get_bit_generator()
+            mtrand.set_bit_generator(bits)
+            state, self._python = self._python, random.getstate()
+            random.setstate(state)
+
+
+class PrivateGenerators:
+    """The generators that some objects, such as samplers, keep as attributes."""
+
+    def __init__(self, *owners: object) -> None:
+        kinds = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+        values = [value for owner in owners for value in getattr(owner, "__dict__", {}).values()]
+        self._generators: list[Any] = [
+            value
+            for value in {id(value): value for value in values}.values()
+            if isinstance(value, kinds)
+            and not isinstance(value, random.SystemRandom)
+            and value is not torch.default_generator
+        ]
+
+    def __bool__(self) -> bool:
+        return bool(self._generators)
+
+    def capture(self) -> list[Any]:
+        return [
+            generator.bit_generator.state
+            if isinstance(generator, np.random.Generator)
+            else (getattr(generator, "get_state", None) or generator.getstate)()
+            for generator in self._generators
+        ]
+
+    def restore(self, states: list[Any]) -> None:
+        """Put captured states back, unless they belong to other kinds of generators."""
+        if list(map(type, states)) != list(map(type, self.capture())):
+            return
+        for generator, state in zip(self._generators, states, strict=True):
+            if isinstance(generator, np.random.Generator):
+                generator.bit_generator.state = state
+            else:
+                (getattr(generator, "set_state", None) or generator.setstate)(state)

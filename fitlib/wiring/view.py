@@ -1,0 +1,276 @@
+"""What a Fitter shows of its run."""
+
+import math
+from typing import Any, TypeVar
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from fitlib.callback import Callback, Checkpoint
+from fitlib.callbacks import EarlyStopping, ProgressBar
+from fitlib.datamodule import FitDataModule
+from fitlib.logger import Logger, Loggers
+from fitlib.loops import loaders
+from fitlib.module import FitModule
+from fitlib.state.optimizers import SchedulerConfig
+from fitlib.state.run import Run, State
+from fitlib_strategies import Precision, Strategy
+from fitlib_strategies.cuda_graphs.steps import GraphCounts
+
+__all__ = ["RunView"]
+
+C = TypeVar("C")
+
+
+class RunView:
+    """Read-only properties, for callbacks and modules."""
+
+    _run: Run
+    default_root_dir: str
+    num_nodes: int
+
+    # Progress
+
+    @property
+    def current_epoch(self) -> int:
+        return self._run.progress.epoch
+
+    @property
+    def global_step(self) -> int:
+        """The number of windows in which any optimizer has stepped."""
+        return self._run.progress.global_step
+
+    @property
+    def batches_done(self) -> int:
+        """The number of this epoch's batches whose window has ended."""
+        return self._run.progress.batches
+
+    @property
+    def estimated_stepping_batches(self) -> int | float:
+        """The number of updates that the limits allow, or infinity. It may build the loader."""
+        if self._run.state.fn is None:
+            raise RuntimeError("estimated_stepping_batches is known from configure_optimizers on.")
+        return loaders.estimated_windows(self._run)
+
+    @property
+    def is_last_batch(self) -> bool:
+        """Whether this rank has no batch left in the epoch. A stream is read ahead to tell."""
+        run, optimization = self._run, self._run.optimization
+        if optimization is None or run.busy_with not in ("window", "window end"):
+            return run.progress.data_ended
+        return optimization.is_last_batch()
+
+    @property
+    def state(self) -> State:
+        return self._run.state
+
+    @property
+    def training(self) -> bool:
+        return self.state.stage == "train"
+
+    @property
+    def sanity_checking(self) -> bool:
+        return self.state.stage == "sanity_check"
+
+    @property
+    def validating(self) -> bool:
+        return self.state.stage == "validate"
+
+    @property
+    def evaluating(self) -> bool:
+        return self.validating or self.testing
+
+    @property
+    def testing(self) -> bool:
+        return self.state.stage == "test"
+
+    @property
+    def predicting(self) -> bool:
+        return self.state.stage == "predict"
+
+    @property
+    def interrupted(self) -> bool:
+        return self.state.status == "interrupted"
+
+    @property
+    def received_signal(self) -> int | None:
+        """The signal at which all ranks have stopped, between two windows."""
+        return self._run.received_signal
+
+    @property
+    def ckpt_path(self) -> str | None:
+        """The checkpoint that this call started from."""
+        return self._run.ckpt_path
+
+    @property
+    def cuda_graph_counts(self) -> dict[str, GraphCounts]:
+        """How often each step method of the latest call was replayed, and why not."""
+        return self._run.graph_counts
+
+    # Metrics
+
+    @property
+    def callback_metrics(self) -> dict[str, Tensor]:
+        """The latest value of everything logged. Step values are on the device, and unreduced."""
+        return self._run.metrics.for_callbacks
+
+    @property
+    def logged_metrics(self) -> dict[str, float]:
+        """The latest values that the loggers got."""
+        return self._run.metrics.for_loggers
+
+    @property
+    def progress_bar_metrics(self) -> dict[str, float]:
+        """The values logged with `prog_bar=True`, as of the last log point."""
+        return self._run.metrics.for_bar
+
+    def reduced_metrics(self) -> dict[str, float]:
+        """Read `callback_metrics`, reduced across ranks, to decide on. Every rank must call it."""
+        return self._run.metrics.agreed()
+
+    @property
+    def awaits_first_validation(self) -> bool:
+        """Whether a monitor that is missing now may still come from validation."""
+        return self._run.awaits_first_validation
+
+    # Data
+
+    @property
+    def data_seconds(self) -> float:
+        """The time that this rank has waited for training batches, since the Fitter was built."""
+        return self._run.data_seconds
+
+    @property
+    def datamodule(self) -> FitDataModule | None:
+        return self._run.datamodule
+
+    @property
+    def train_dataloader(self) -> Any:
+        return self._run.loaders.get("train")
+
+    @property
+    def val_dataloaders(self) -> Any:
+        return self._run.loaders.get("val")
+
+    @property
+    def test_dataloaders(self) -> Any:
+        return self._run.loaders.get("test")
+
+    @property
+    def predict_dataloaders(self) -> Any:
+        return self._run.loaders.get("predict")
+
+    @property
+    def num_training_batches(self) -> int | float:
+        """An epoch's batches on one rank, or infinity if that is not known."""
+        return next(iter(self._lengths("train")), math.inf)
+
+    @property
+    def num_val_batches(self) -> list[int | float]:
+        return self._lengths("val")
+
+    @property
+    def num_test_batches(self) -> list[int | float]:
+        return self._lengths("test")
+
+    @property
+    def num_predict_batches(self) -> list[int | float]:
+        return self._lengths("predict")
+
+    def _lengths(self, kind: str) -> list[int | float]:
+        lengths = [feed.length() for feed in self._run.feeds.get(kind, ())]
+        return [math.inf if length is None else length for length in lengths]
+
+    # Parts
+
+    @property
+    def model(self) -> FitModule | None:
+        return getattr(self._run, "module", None)
+
+    @property
+    def lightning_module(self) -> FitModule | None:
+        """Another name for `model`."""
+        return self.model
+
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        return self._run.optimizers
+
+    @property
+    def lr_scheduler_configs(self) -> list[SchedulerConfig]:
+        return self._run.schedulers
+
+    @property
+    def strategy(self) -> Strategy:
+        return self._run.strategy
+
+    @property
+    def precision_plugin(self) -> Precision:
+        return self.strategy.precision_plugin
+
+    @property
+    def precision(self) -> str:
+        return self.precision_plugin.precision
+
+    @property
+    def callbacks(self) -> list[Callback]:
+        return self._run.callbacks
+
+    @property
+    def checkpoint_callbacks(self) -> list[Checkpoint]:
+        return self._callbacks_of(Checkpoint)
+
+    @property
+    def checkpoint_callback(self) -> Checkpoint | None:
+        return next(iter(self.checkpoint_callbacks), None)
+
+    @property
+    def early_stopping_callback(self) -> EarlyStopping | None:
+        return next(iter(self._callbacks_of(EarlyStopping)), None)
+
+    @property
+    def progress_bar_callback(self) -> ProgressBar | None:
+        return next(iter(self._callbacks_of(ProgressBar)), None)
+
+    def _callbacks_of(self, kind: type[C]) -> list[C]:
+        return [callback for callback in self.callbacks if isinstance(callback, kind)]
+
+    @property
+    def loggers(self) -> Loggers:
+        return self._run.loggers
+
+    @property
+    def logger(self) -> Logger | None:
+        return next(iter(self.loggers), None)
+
+    @property
+    def log_dir(self) -> str:
+        """The first logger's folder for this run, or else `default_root_dir`."""
+        return (self.logger and self.logger.log_dir) or self.default_root_dir
+
+    # Ranks
+
+    @property
+    def global_rank(self) -> int:
+        return self.strategy.group.rank
+
+    @property
+    def local_rank(self) -> int:
+        return self.strategy.group.local_rank
+
+    @property
+    def node_rank(self) -> int:
+        return self.strategy.group.node_rank
+
+    @property
+    def world_size(self) -> int:
+        return self.strategy.group.size
+
+    @property
+    def num_devices(self) -> int:
+        """The number of ranks on each machine."""
+        return self.world_size // self.num_nodes
+
+    @property
+    def is_global_zero(self) -> bool:
+        return self.global_rank == 0

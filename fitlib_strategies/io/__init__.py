@@ -1,0 +1,1 @@
+"""Write and read checkpoints, on any file system."""

@@ -1,0 +1,156 @@
+"""Saving while training goes on."""
+
+import collections
+import functools
+import mmap
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fitlib_strategies.io.checkpoint_io import CheckpointIO, TorchCheckpointIO, identity
+from fitlib_strategies.nested import map_tensors
+
+__all__ = ["AsyncCheckpointIO", "DefaultOnCUDA"]
+
+#: Shape, strides, type, and the CUDA device that the tensor comes from, if any.
+_Layout = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device | None]
+_LARGE = 1 << 20
+
+
+class AsyncCheckpointIO(CheckpointIO):
+    """Copies a checkpoint to host memory, and lets another IO write it from a thread.
+
+    There is one snapshot at most: a save first waits for the one before, and then reuses its
+    memory, which is pinned for tensors from a CUDA device. Work is done in order and stops at a
+    failure, so no old checkpoint is removed unless its successor is safe.
+    """
+
+    def __init__(self, checkpoint_io: CheckpointIO | None = None) -> None:
+        self.checkpoint_io = checkpoint_io or TorchCheckpointIO()
+        self._thread: ThreadPoolExecutor | None = None
+        self._latest: Future[None] | None = None
+        self._buffers: dict[_Layout, list[Tensor]] = collections.defaultdict(list)
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], path: str, storage_options: Any = None
+    ) -> None:
+        self.save_copies(checkpoint, [path], storage_options)
+
+    def save_copies(
+        self, checkpoint: dict[str, Any], paths: Sequence[str], storage_options: Any = None
+    ) -> None:
+        self.wait()
+        snapshot = self._snapshot(checkpoint)
+        save = self.checkpoint_io.save_copies
+        self._queue(functools.partial(save, snapshot, list(paths), storage_options))
+
+    def load_checkpoint(self, path: str, weights_only: bool = True) -> dict[str, Any]:
+        self.wait()
+        return self.checkpoint_io.load_checkpoint(path, weights_only)
+
+    def remove_checkpoint(self, path: str) -> None:
+        self._queue(functools.partial(self.checkpoint_io.remove_checkpoint, path))
+
+    def prepare(self, tensors: Iterable[Tensor]) -> None:
+        """Get the snapshot's memory now: touching fresh pages costs several times the copy."""
+        wanted = collections.Counter(_layout(each) for each in tensors if _is_dense(each))
+
+        def reserve() -> None:
+            for layout, count in wanted.items():
+                while len(self._buffers[layout]) < count:
+                    self._buffers[layout].append(_allocate(layout, touch=True))
+
+        self._queue(reserve)
+
+    def then(self, work: Callable[[], None]) -> None:
+        self._queue(functools.partial(self.checkpoint_io.then, work))
+
+    def poll(self) -> None:
+        if self._latest is not None and self._latest.done():
+            self.wait()
+
+    def teardown(self) -> None:
+        try:
+            self.wait()
+        finally:
+            if self._thread is not None:
+                self._thread.shutdown(wait=False)
+            self._thread, self._buffers = None, collections.defaultdict(list)
+        self.checkpoint_io.teardown()
+
+    def _queue(self, work: Callable[[], None]) -> None:
+        before = self._latest
+
+        def unless_failed() -> None:
+            if before is not None:
+                before.result()
+            work()
+
+        self._thread = self._thread or ThreadPoolExecutor(1, "fitlib-checkpoints")
+        self._latest = self._thread.submit(unless_failed)
+
+    def wait(self) -> None:
+        """Finish all work, and raise if any of it failed."""
+        if self._latest is not None:
+            error = self._latest.exception()
+            self._latest = None
+            if error is not None:
+                raise error
+
+    def _snapshot(self, checkpoint: dict[str, Any]) -> Any:
+        spare, self._buffers = self._buffers, collections.defaultdict(list)
+        copies: dict[tuple[Any, ...], Tensor] = {}
+        grew = False
+
+        def copy(tensor: Tensor) -> Tensor:
+            nonlocal grew
+            if not _is_dense(tensor):
+                return tensor if tensor.is_meta else tensor.detach().to("cpu", copy=True)
+            if (key := identity(tensor)) not in copies:  # tied weights are stored once
+                layout = _layout(tensor)
+                grew |= not spare[layout]
+                buffer = spare[layout].pop() if spare[layout] else _allocate(layout)
+                self._buffers[layout].append(buffer)
+                copies[key] = buffer.copy_(tensor.detach(), non_blocking=tensor.is_cuda)
+            return copies[key]
+
+        with torch.inference_mode(False):
+            snapshot = map_tensors(checkpoint, copy)
+        for device in {layout[3] for layout in self._buffers} - {None}:
+            torch.cuda.current_stream(device).synchronize()
+        if not grew:  # weights alone were saved, and a full checkpoint will need the rest again
+            for layout, buffers in spare.items():
+                self._buffers[layout] += buffers
+        return snapshot
+
+
+class DefaultOnCUDA(AsyncCheckpointIO):
+    """What a GPU gets unasked. A save that the user's own code makes is waited for."""
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_meta)
+
+
+def _layout(tensor: Tensor) -> _Layout:
+    """Strides count, as optimizer state must come back in its parameter's memory format."""
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device if tensor.is_cuda else None
+
+
+def _allocate(layout: _Layout, touch: bool = False) -> Tensor:
+    shape, stride, dtype, source = layout
+    like = torch.empty_strided(shape, stride, dtype=dtype, device="meta")
+    if source is not None:
+        with torch.cuda.device(source):  # a new thread would pin through the first GPU
+            return torch.empty_like(like, device="cpu", pin_memory=True)
+    buffer = torch.empty_like(like, device="cpu")
+    if buffer.nbytes < _LARGE:
+        return buffer
+    # Private pages would have to be faulted in again after each fork of loader workers.
+    memory = torch.frombuffer(mmap.mmap(-1, buffer.nbytes), dtype=torch.uint8)
+    if touch:  # through numpy, which starts no team of threads to compete with training
+        memory.numpy()[:: mmap.PAGESIZE] = 0
+    return memory.view(dtype).as_strided(shape, buffer.stride())

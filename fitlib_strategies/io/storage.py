@@ -1,0 +1,230 @@
+"""Files on any fsspec file system, written all or nothing.
+
+Only calls that take a path literally are used: `rm`, `cat` and `mv` read brackets as a pattern.
+"""
+
+import contextlib
+import datetime
+import os
+import shutil
+import tempfile
+import uuid
+from collections.abc import Iterator
+from typing import IO, Any
+
+from fitlib_strategies.advice import require
+from fitlib_strategies.io import downloads
+
+__all__ = ["Location", "absolute", "check_writable", "exists", "join", "reading", "writing"]
+
+Location = str | os.PathLike[str]
+
+_PARTIAL = ".fitlib-partial"
+
+
+def is_local(path: Location) -> bool:
+    return "://" not in os.fspath(path).removeprefix("file://")
+
+
+def is_http(path: Location) -> bool:
+    return os.fspath(path).startswith(("http://", "https://"))
+
+
+def absolute(path: Location) -> str:
+    """Return a URL as it is, and a local path in full."""
+    text = os.fspath(path)
+    if is_local(text):
+        return os.path.abspath(os.path.expanduser(text.removeprefix("file://")))
+    return text if text.endswith("://") else text.rstrip("/")
+
+
+def join(folder: Location, *names: str) -> str:
+    if is_local(folder):
+        return os.path.join(folder, *names)
+    return "/".join([os.fspath(folder).removesuffix("/"), *filter(None, names)])
+
+
+def parent(path: Location) -> str:
+    return os.path.dirname(absolute(path))
+
+
+def is_inside(path: Location, folder: Location, depth: int | None = None) -> bool:
+    """Whether a path lies below a folder, and if `depth` is given, in that many levels at most."""
+    start = join(absolute(folder), "x").removesuffix("x")
+    if not absolute(path).startswith(start):
+        return False
+    return depth is None or absolute(path)[len(start) :].replace(os.sep, "/").count("/") <= depth
+
+
+def filesystem(path: Location, options: dict[str, Any] | None = None) -> tuple[Any, str]:
+    """Return the fsspec file system of a path, and the path's name on it."""
+    import fsspec
+
+    if is_local(path):
+        return fsspec.filesystem("file"), absolute(path)
+    options = dict(options or {})
+    if os.fspath(path).startswith(("s3://", "s3a://")):
+        require("s3fs", "s3")
+        options["use_listings_cache"] = False  # another process may have written since
+    found, name = fsspec.core.url_to_fs(os.fspath(path), **options)
+    return found, name
+
+
+def exists(path: Location) -> bool:
+    found, name = filesystem(path)
+    return bool(found.exists(name))
+
+
+def remove(path: Location) -> None:
+    """Delete one file, if it is there."""
+    found, name = filesystem(path)
+    with contextlib.suppress(FileNotFoundError):
+        found.rm_file(name)
+
+
+def copy(source: Location, target: Location) -> None:
+    with reading(source) as old, writing(target) as new:
+        shutil.copyfileobj(old, new)
+
+
+def rename(source: Location, target: Location) -> None:
+    if is_local(source) and is_local(target):
+        os.replace(absolute(source), absolute(target))
+    else:
+        copy(source, target)
+        remove(source)
+
+
+def children(folder: Location) -> list[str]:
+    """Name the files and folders directly in a folder. A missing folder has none."""
+    found, name = filesystem(folder)
+    try:
+        entries = found.ls(name, detail=False)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    return sorted(os.path.basename(entry.rstrip("/")) for entry in entries if entry != name)
+
+
+def files_below(folder: Location, depth: int = 0) -> dict[str, float]:
+    """Map the files in a folder, and in `depth` levels below, to the time of their last change."""
+    found, name = filesystem(folder)
+    try:  # not `find`, which takes a listing that failed for an empty folder
+        entries = found.ls(name, detail=True)
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    files = {}
+    for info in entries:
+        if (entry := info["name"].rstrip("/")) == name:
+            continue
+        path = join(absolute(folder), os.path.basename(entry))
+        if info["type"] != "directory":
+            changed = info.get("mtime") or info.get("LastModified") or info.get("created") or 0
+            seconds = changed.timestamp() if isinstance(changed, datetime.datetime) else changed
+            files[path] = float(seconds)
+        elif depth > 0:
+            files |= files_below(path, depth - 1)
+    return files
+
+
+def remove_partial_files(folder: Location, depth: int = 0) -> None:
+    """Delete what killed processes left half written. No live run may be writing there."""
+    for path in files_below(folder, depth):
+        if path.endswith(_PARTIAL):
+            remove(path)
+
+
+@contextlib.contextmanager
+def explained(failure: str, advice: str = "") -> Iterator[None]:
+    """Turn whatever a file system raises into an `OSError` that says what was being done."""
+    try:
+        yield
+    except (ImportError, MemoryError):
+        raise
+    except Exception as error:  # the clients of object stores have error classes of their own
+        cause = str(getattr(error, "strerror", None) or error) or type(error).__name__
+        message = f"{failure}: {cause.rstrip('.')}.{advice}"
+        number = error.errno if isinstance(error, OSError) else None
+        raise (OSError(number, message) if number else OSError(message)) from error
+
+
+def check_writable(folder: Location, purpose: str) -> None:
+    """Create the folder, and raise unless a file can be written into it."""
+    probe = join(folder, f".{uuid.uuid4().hex}{_PARTIAL}")
+    with explained(f"Cannot write {purpose} to {folder}", " Choose a folder that is writable."):
+        with writing(probe) as file:
+            file.write(b"probe")
+        remove(probe)
+
+
+@contextlib.contextmanager
+def writing(path: Location, options: dict[str, Any] | None = None) -> Iterator[IO[bytes]]:
+    """Give a file that takes the place of `path` when the block ends without an error."""
+    if is_http(path):
+        raise OSError("HTTP URLs can only be read")
+    if not is_local(path):
+        found, name = filesystem(path, options)
+        with tempfile.TemporaryDirectory(prefix="fitlib-") as folder:
+            staged = os.path.join(folder, "upload")
+            with open(staged, "w+b") as file:
+                yield file
+            if found.async_impl:  # an object store shows an upload only when it is complete
+                found.put_file(staged, name)
+            else:
+                _publish(found, staged, name)
+        return
+
+    target = os.path.realpath(absolute(path))
+    folder = os.path.dirname(target)
+    os.makedirs(folder, exist_ok=True)
+    staged = os.path.join(folder, f".{uuid.uuid4().hex}{_PARTIAL}")  # a sibling: on the same disk
+    try:
+        with open(staged, "w+b") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(staged, target)
+    finally:
+        with contextlib.suppress(OSError):
+            os.remove(staged)
+    with contextlib.suppress(OSError):  # not every file system can sync a folder
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _publish(found: Any, staged: str, name: str) -> None:
+    """Upload to a file system that would show a file while it is still being written."""
+    if "memory" in found.protocol:
+        with open(staged, "rb") as file:
+            found.pipe_file(name, file.read())
+        return
+    sibling = f"{os.path.dirname(name)}/.{uuid.uuid4().hex}{_PARTIAL}"
+    found.makedirs(os.path.dirname(name), exist_ok=True)
+    try:
+        found.put_file(staged, sibling)
+        found.mv(sibling, name)  # the source, which alone may be a pattern, has no brackets
+    finally:
+        with contextlib.suppress(OSError):
+            found.rm_file(sibling)
+
+
+@contextlib.contextmanager
+def reading(path: Location) -> Iterator[IO[bytes]]:
+    """Give a local file with the contents of `path`, downloaded once however often it is read."""
+    if is_local(path):
+        with open(absolute(path), "rb") as file:
+            yield file
+    elif is_http(path):
+        with downloads.cached(os.fspath(path)) as download:
+            yield download
+    else:
+        found, name = filesystem(path)
+        if found.isdir(name):
+            raise IsADirectoryError(path)
+        with tempfile.TemporaryDirectory(prefix="fitlib-") as folder:
+            staged = os.path.join(folder, "download")
+            found.get_file(name, staged)
+            with open(staged, "rb") as file:
+                yield file

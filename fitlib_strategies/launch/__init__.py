@@ -1,0 +1,1 @@
+"""Find the ranks that a launcher has started, or start them."""

@@ -1,0 +1,227 @@
+"""This process's connection to the other ranks, and what happens when one of them fails."""
+
+import contextlib
+import os
+import socket
+import sys
+import threading
+import time
+import traceback
+import uuid
+import warnings
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from fitlib_strategies.launch.children import Children, exit_now
+from fitlib_strategies.launch.cluster import LOOPBACK, Placement
+
+__all__ = ["GRACE_SECONDS", "RankError", "World", "listen"]
+
+#: How long a rank has to notice another's failure by itself, before it is ended.
+GRACE_SECONDS = 5.0
+#: The least time for a rank that was just started to run the script up to the Fitter's call.
+_STARTUP_SECONDS = 600.0
+
+
+class RankError(RuntimeError):
+    """Another rank has failed, or has not come to where this one waits."""
+
+
+def listen(place: Placement) -> socket.socket:
+    """Open rank 0's port. A run on one machine cannot be reached from others."""
+    if place.one_machine and place.address in (LOOPBACK, "localhost"):
+        return socket.create_server((LOOPBACK, place.port), backlog=1024)
+    both = socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if both else socket.AF_INET
+    return socket.create_server(("", place.port), family=family, backlog=4096, dualstack_ipv6=both)
+
+
+class World:
+    """Holds torch's default process group for tensors, and a gloo group for talk on the host.
+
+    A rank that fails posts its traceback and closes both, which ends the waiting of the others
+    with that traceback. All can then join again, if the script goes on.
+    """
+
+    def __init__(
+        self, place: Placement, children: Children, listener: socket.socket | None = None
+    ) -> None:
+        self.place, self.children = place, children
+        self.process = os.getpid()
+        self.host: Any = None
+        self.timeout = timedelta(0)
+        self._listener = listener
+        self._server: Any = None
+        self._store: Any = None
+        self._owns_default = False
+        #: Set once this rank has left the call, or knows that it is failing.
+        self._aware = threading.Event()
+
+    def join(self, device: torch.device, backend: str | None, timeout: timedelta) -> None:
+        """Connect to the other ranks, unless that has been done."""
+        if self.host is not None and timeout == self.timeout:
+            return
+        self.leave()
+        self.timeout, place = timeout, self.place
+        if place.one_machine:
+            interface = "lo0" if sys.platform == "darwin" else "lo"
+            for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+                os.environ.setdefault(variable, interface)
+        warnings.filterwarnings("ignore", r"barrier\(\): using the device")  # it is the right one
+        if not dist.is_initialized():
+            self._store = self._meet(self._connect())
+            hook = sys.excepthook
+            dist.init_process_group(
+                backend or dist.get_default_backend_for_device(device),
+                store=self._store,
+                rank=place.rank,
+                world_size=place.size,
+                timeout=timeout,
+            )
+            self._owns_default, sys.excepthook = True, hook  # it would be wrapped at each join
+        self.host = dist.new_group(backend="gloo", timeout=timeout)
+
+    def leave(self) -> None:
+        host, self.host = self.host, None
+        if host is not None and dist.is_initialized():
+            dist.destroy_process_group(host)
+        del host  # its sockets close with its last reference
+        if self._owns_default and dist.is_initialized():
+            dist.destroy_process_group()
+        self._owns_default = False
+
+    def fail(self, error: BaseException) -> None:
+        """Tell the others why this rank stops, and stop talking to them."""
+        if self.host is not None and not self._aware.is_set():
+            if isinstance(error, Exception):
+                text = "".join(traceback.format_exception(error))
+                self.post_failure(f"Rank {self.place.rank} has failed:\n\n{text}")
+            self._aware.set()
+            if self._owns_default and dist.get_backend() != "gloo":
+                # Destroying it would wait for collectives that the others will never join.
+                dist.group.WORLD.abort()  # type: ignore[union-attr]
+            self.leave()
+
+    @contextlib.contextmanager
+    def waiting(self, purpose: str) -> Iterator[None]:
+        """Surround a collective, and turn its failure into an error that gives the cause."""
+        if self.host is None:
+            raise RankError(f"Rank {self.place.rank} is not connected, so {purpose} cannot work.")
+        try:
+            yield
+        except RuntimeError as error:
+            timed_out = "timed out" in str(error).lower() or "timeout" in str(error).lower()
+            if not timed_out:
+                time.sleep(0.5)  # for a killed rank's status to arrive
+            cause = self._failure()
+            if cause is None and timed_out:
+                cause = (
+                    f"Not all ranks came within {self.timeout.total_seconds():g} s. One is stuck, "
+                    "or took a branch that the others did not. For slow steps, raise "
+                    "the strategy's timeout."
+                )
+            cause = cause or f"Another rank is gone: {error}"
+            raise RankError(f"Rank {self.place.rank} was waiting for {purpose}. {cause}") from None
+
+    @contextlib.contextmanager
+    def watched(self, may_exit: bool) -> Iterator[None]:
+        """End this process if another rank fails and this one, stuck or busy, does not notice."""
+        self._aware = aware = threading.Event()
+        caller = threading.get_ident()
+
+        def watch() -> None:
+            while not aware.wait(0.25):
+                if (cause := self._failure()) is None:
+                    continue
+                self.post_failure(cause)
+                if not aware.wait(GRACE_SECONDS):
+                    self.children.finish(patience=0)
+                    if may_exit:
+                        stack = "".join(traceback.format_stack(sys._current_frames()[caller]))
+                        print(
+                            f"{cause}\nRank {self.place.rank} ends here:\n{stack}", file=sys.stderr
+                        )
+                        exit_now(1)
+                return
+
+        watcher = threading.Thread(target=watch, name="fitlib-ranks", daemon=True)
+        watcher.start()
+        try:
+            yield
+        except BaseException as error:
+            self.fail(error)
+            raise
+        finally:
+            aware.set()
+            watcher.join(1)
+
+    def swap_notes(self, own_key: str, note: str, other_key: str) -> str | None:
+        """Leave a note where any rank's thread can read it, and return another's, if any."""
+        with contextlib.suppress(RuntimeError):
+            if self._store is not None:
+                self._store.set(own_key, note)
+                if self._store.check([other_key]):
+                    return str(self._store.get(other_key).decode())
+        return None
+
+    def post_failure(self, cause: str) -> None:
+        """Give a reason for which all ranks must end."""
+        if self._store is not None:
+            with contextlib.suppress(RuntimeError):  # rank 0, which keeps the store, may be gone
+                self._store.compare_set("failure", "", cause)  # the first cause is the true one
+
+    def _failure(self) -> str | None:
+        try:
+            if self._store is not None and self._store.check(["failure"]):
+                return str(self._store.get("failure").decode())
+        except RuntimeError:
+            return "Rank 0 is gone."
+        return self.children.failure()
+
+    def _connect(self) -> Any:
+        place = self.place
+        if self._server is None:
+            if not (place.address and place.port):
+                raise ValueError(
+                    "RANK and WORLD_SIZE are set, but MASTER_ADDR or MASTER_PORT is not."
+                )
+            serves = place.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+            self._server = dist.TCPStore(  # type: ignore[attr-defined]
+                LOOPBACK if serves else place.address,
+                place.port,
+                is_master=serves,
+                timeout=self.timeout,
+                wait_for_workers=False,
+                master_listen_fd=(self._listener or listen(place)).detach() if serves else None,
+            )
+        return self._server
+
+    def _meet(self, server: Any) -> Any:
+        """Agree on a fresh part of the store. It may hold what ranks left before a restart."""
+        place, token = self.place, uuid.uuid4().hex
+        patience = max(self.timeout.total_seconds(), _STARTUP_SECONDS if self.children else 0)
+        deadline = time.monotonic() + patience
+        absent = set(range(1, place.size)) if place.rank == 0 else {0}
+        server.set(f"fitlib/hello/{place.rank}", token)
+        while absent:
+            if place.rank == 0:
+                for rank in absent:
+                    if server.check([hello := f"fitlib/hello/{rank}"]):
+                        server.set(f"fitlib/reply/{server.get(hello).decode()}", token)
+                absent = {rank for rank in absent if not server.check([f"{token}/here/{rank}"])}
+            elif server.check([reply := f"fitlib/reply/{token}"]):
+                token, absent = server.get(reply).decode(), set()
+                server.set(f"{token}/here/{place.rank}", "")
+            if absent and (cause := self.children.failure(or_success=True)):
+                raise RankError(f"{cause} Every rank must reach this call of the Fitter.")
+            if absent and time.monotonic() > deadline:
+                raise RankError(
+                    f"Rank {place.rank} has waited {patience:g} s for rank(s) "
+                    f"{sorted(absent)} of {place.size} to join at {place.address}:{place.port}."
+                )
+            time.sleep(0.01 if absent else 0)
+        return dist.PrefixStore(token, server)  # type: ignore[attr-defined]

@@ -1,0 +1,150 @@
+"""DeepSpeedStrategy's names and configs."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+from fitlib.testing.suite.oracle import WITHIN
+from fitlib.testing.suite.toys import Regression, assert_same_weights, loader
+from fitlib_strategies import DeepSpeedStrategy
+from tests.strategies.sharded.models import Model, text, trained
+
+pytestmark = pytest.mark.only("deepspeed")
+one_stage = pytest.mark.only("deepspeed_stage_2")
+
+#: Of the kind that Transformers users have.
+AUTO = {
+    "fp16": {"enabled": "auto", "loss_scale": 0, "initial_scale_power": 8, "hysteresis": 2},
+    "bf16": {"enabled": "auto"},
+    "optimizer": {"type": "AdamW", "params": {"lr": "auto", "betas": [0.9, 0.999], "eps": "auto"}},
+    "scheduler": {"type": "WarmupLR", "params": {"warmup_max_lr": "auto"}},
+    "zero_optimization": {
+        "overlap_comm": True,
+        "contiguous_gradients": True,
+        "reduce_bucket_size": "auto",
+        "stage3_prefetch_bucket_size": "auto",
+        "stage3_param_persistence_threshold": 10,
+        "stage3_gather_16bit_weights_on_model_save": True,
+    },
+    "gradient_accumulation_steps": 2,
+    "gradient_clipping": "auto",
+    "train_batch_size": "auto",
+    "train_micro_batch_size_per_gpu": 2,
+    "steps_per_print": 2000,
+    "flops_profiler": {"enabled": False},
+}
+
+
+def stage(on):
+    return int(on.strategy[-1])
+
+
+@pytest.mark.parametrize(("precision", "within"), [("32-true", WITHIN), ("bf16-mixed", 2e-2)])
+def test_offload_changes_no_result(on, precision, within):
+    options = {"accumulate_grad_batches": 2, "gradient_clip_val": 0.3, "precision": precision}
+    module, fitter = Model(), on.fitter(strategy=f"{on.strategy}_offload", max_epochs=2, **options)
+    fitter.fit(module, text(), text())
+    assert_same_weights(module.net, trained(2 * on.ranks, 2, clip=0.3), within)
+    assert all(state["exp_avg"].is_cpu for state in fitter.optimizers[0].state.values())
+
+
+def test_a_json_file_with_auto_values(on):
+    path = Path(f"zéro {on.rank}.json")
+    path.write_text(json.dumps(AUTO, indent=2), encoding="utf-8-sig", newline="\r\n")
+    module, strategy = Model(), DeepSpeedStrategy(config=path, stage=stage(on))
+    options = {"accumulate_grad_batches": 2, "gradient_clip_val": 0.3}
+    on.fitter(strategy=strategy, max_epochs=2, **options).fit(module, text(), text())
+    assert_same_weights(module.net, trained(2 * on.ranks, 2, clip=0.3), WITHIN)
+
+
+@one_stage
+def test_the_loss_scale_comes_from_the_config(on):
+    strategy = DeepSpeedStrategy(config=AUTO)
+    fitter = on.fitter(
+        strategy=strategy, max_steps=2, accumulate_grad_batches=2, precision="16-mixed"
+    )
+    fitter.fit(Model(), text())
+    assert fitter.precision_plugin.loss_scale == 2**8
+
+
+@pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed", "bf16-true"])
+def test_half_weights_resume_exactly_with_batch_norm(on, precision):
+    types = set()
+
+    def run(epochs, ckpt_path=None):
+        module = Regression(lr=0.01)
+        module.net.insert(0, nn.BatchNorm1d(4))
+        module.net[1].register_forward_hook(lambda layer, *_: types.add(layer.weight.dtype))
+        fitter = on.fitter(max_epochs=epochs, precision=precision)
+        fitter.fit(module, loader(48), loader(), ckpt_path=ckpt_path)
+        fitter.save_checkpoint(f"{epochs}.ckpt")
+        assert fitter.global_step > 0
+        return module
+
+    run(1)
+    assert_same_weights(run(2, "1.ckpt"), run(2))
+    assert types == {torch.float16 if precision == "16-mixed" else torch.bfloat16}
+
+
+@one_stage
+@pytest.mark.parametrize(
+    ("config", "words"),
+    [
+        ({"gradient_accumulation_steps": 4}, r'steps": 4.*Fitter\(accumulate_grad_batches=1\)'),
+        ({"gradient_clipping": 1.0}, r'clipping": 1.0.*Fitter\(gradient_clip_val=None\)'),
+        ({"bf16": {"enabled": True}}, r'"bf16.enabled": true.*Fitter\(precision="32-true"\)'),
+        ({"train_micro_batch_size_per_gpu": 8}, 'gpu": 8.*batch_size=2'),
+        ({"train_batch_size": 64}, '"train_batch_size": 64.*batch_size=2 on'),
+        ({"optimizer": {"type": "Lamb"}}, '"Lamb".*AdamW from configure_optimizers'),
+        ({"optimizer": {"type": "Adam", "params": {"lr": 0.5}}}, 'lr": 0.5.*lr=0.01'),
+        ({"scheduler": {"params": {"warmup_num_steps": 5}}}, "warmup_num_steps.*configure_opt"),
+    ],
+)
+def test_a_contradiction_names_both_sides_before_step_one(on, config, words):
+    fitter = on.fitter(strategy=DeepSpeedStrategy(config=config), max_epochs=1)
+    with on.raises(ValueError, words):
+        fitter.fit(Model(), text())
+    assert fitter.global_step == 0
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"stage": 0}, 'Stage 0 is strategy="ddp"'),
+        ({"stage": 3, "config": {"zero_optimization": {"stage": 2}}}, r'stage": 2.*\(stage=3\)'),
+        ({"stage": 2, "offload_parameters": True}, "needs stage=3"),
+        ({"config": {"zero_optimisation": {}}}, 'Did you mean "zero_optimization"'),
+        ({"config": {"zero_optimization": True}}, "needs an object"),
+        ({"config": {"zero_optimization": {"offload_param": {"device": "nvme"}}}}, "NVMe"),
+        ({"config": {"zero_optimization": {"zero_quantized_weights": True}}}, "zero_quantized"),
+    ],
+)
+def test_bad_arguments_are_named(options, words):
+    with pytest.raises(ValueError, match=words):
+        DeepSpeedStrategy(**options)
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [("{'a': 1}", "line 1"), ("[]", "holds a list"), ('{"fp16": {}, "fp16": {}}', '"fp16" twice')],
+)
+def test_a_bad_file_is_named(content, words):
+    Path("zero.json").write_text(content)
+    with pytest.raises(ValueError, match=rf"zero\.json.*{words}"):
+        DeepSpeedStrategy(config="zero.json")
+
+
+@one_stage
+def test_parameters_added_in_mid_run_are_refused(on):
+    class Growing(Regression):
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.net[0].parameters(), 0.1)
+
+        def on_train_epoch_end(self):
+            self.optimizers().add_param_group({"params": self.net[3].parameters()})
+
+    with on.raises(RuntimeError, "Give the optimizer all of them from the start"):
+        on.fitter(max_epochs=2).fit(Growing(), loader())

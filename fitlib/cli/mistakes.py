@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from fitlib.compat.configs import FITTER_KEYS
 from fitlib_strategies import CheckpointError, RankError
 
 __all__ = ["ConfigError", "Setting", "blaming", "is_refusal", "reporting"]
@@ -31,15 +32,14 @@ class Setting:
     value: Any
     place: str
     #: The class path of the object that it belongs to.
-    owner: str | None = None
-    beside_class_path: bool = False
+    owner: str = ""
 
     @property
     def names(self) -> tuple[str, ...]:
         return plain_names(self.key)
 
     def belongs_to(self, class_path: str) -> bool:
-        return (self.owner or "").rpartition(".")[2] == class_path.rpartition(".")[2]
+        return self.owner.rpartition(".")[2] == class_path.rpartition(".")[2]
 
     def mistake(self, cause: str) -> ConfigError:
         parts = (f"[{part}]" if isinstance(part, int) else f".{part}" for part in self.key)
@@ -49,8 +49,8 @@ class Setting:
 def plain_names(key: Sequence[Any]) -> tuple[str, ...]:
     """Reduce a key to what all its spellings share: `("fitter", "callbacks", "patience")`."""
     parts = (name.rstrip("+") for part in key if isinstance(part, str) for name in part.split("."))
-    names = [name for name in parts if name not in ("init_args", "dict_kwargs")]
-    return ("fitter", *names[1:]) if names[:1] == ["trainer"] else tuple(names)
+    names = [name for name in parts if name not in ("class_path", "init_args", "dict_kwargs")]
+    return ("fitter", *names[1:]) if names and names[0] in FITTER_KEYS else tuple(names)
 
 
 @contextlib.contextmanager

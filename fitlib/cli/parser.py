@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from fitlib.callback import Callback
-from fitlib.cli import complaints, yaml_values
+from fitlib.cli import complaints, long_lists, yaml_values
 from fitlib.fitter import Fitter
 from fitlib.logger import Logger
 from fitlib_strategies import CheckpointIO, Precision, Strategy
@@ -24,6 +24,7 @@ jsonargparse.set_loader("fitlib", yaml_values.load_value, (yaml_values.TextError
 jsonargparse.set_dumper("fitlib", yaml_values.dump)
 # Otherwise a class path with a mistake would reach an argument without annotation as a dict.
 jsonargparse.set_parsing_settings(instantiate_subclass_spec_in_any=True)
+long_lists.share_between_items()
 
 
 def _fitter_parts(

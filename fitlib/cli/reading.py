@@ -14,8 +14,8 @@ from jsonargparse import ArgumentError, Namespace
 
 from fitlib.cli import complaints, yaml_values
 from fitlib.cli.command import RUNS, unknown_command
-from fitlib.cli.config_file import ConfigFile
-from fitlib.cli.mistakes import ConfigError, Setting
+from fitlib.cli.config_file import ConfigFile, read_config
+from fitlib.cli.mistakes import ConfigError, Setting, plain_names
 from fitlib.cli.parser import FitArgumentParser
 from fitlib.cli.saved_run import SavedRun
 from fitlib.cli.saving import is_hidden, resolved_values
@@ -59,12 +59,12 @@ class Request:
     def gather(self, sources: Sources, default_files: Sequence[str]) -> None:
         for pattern in default_files if self.run is None else ():
             for path in sorted(glob.glob(os.path.expanduser(pattern))):
-                sources.add_file(path)
+                sources.add(read_config(path))
         if self.run is not None:
             own = ("ckpt_path", "verbose", "return_predictions", "predictions_path")
-            sources.add_file(self.run.config, leave_out=own)
+            sources.add(read_config(self.run.config), leave_out=own)
         if self.values is not None:
-            sources.add(ConfigFile("args", self.values, {}))
+            sources.add(ConfigFile("args", self.values))
         sources.add_words(self.words)
         paths = [each.value for each in sources.settings if each.names == ("ckpt_path",)]
         if self.run is not None and paths and paths[-1] not in (None, "null", "last", "best"):
@@ -96,10 +96,10 @@ def parse(parser: FitArgumentParser, sources: Sources, run: SavedRun | None) -> 
         raise ConfigError(f"{error}{run.advice(str(error)) if run else ''}") from error.__cause__
     values = resolved_values(parser, config)
     if run is None and (saved := _from_checkpoint(values, sources)):
-        sources.add(ConfigFile(values["ckpt_path"], saved, {}))
+        sources.add(ConfigFile(values["ckpt_path"], saved))
         config = _parsed(parser, sources)
         values = resolved_values(parser, config)
-    resolved = list(ConfigFile("", values, {}).settings(values, (), ()))[1:]
+    resolved = list(ConfigFile("", values).settings(values, (), ()))[1:]
     _check_credentials(resolved, sources)
     _check_nulls(resolved, sources, parser)
     return config
@@ -111,7 +111,7 @@ def _parsed(parser: FitArgumentParser, sources: Sources) -> Namespace:
             warnings.filterwarnings("ignore", r"(?s).*Unable to serialize")
             config: Namespace = parser.parse_args(sources.arguments)
     except ArgumentError as error:
-        raise complaints.explain(str(error), sources.settings, sources.files) from error
+        raise complaints.explain(str(error), sources.settings) from error
     config.pop("config", None)
     return config
 
@@ -194,8 +194,8 @@ def _check_nulls(resolved: list[Setting], sources: Sources, parser: FitArgumentP
             else:
                 refused = annotation is parameter.empty and parameter.default is parameter.empty
             if refused:
-                cause = f'Parser key "{key}":\n  It needs a value for {parameter.name}.'
-                raise complaints.explain(cause, sources.settings, sources.files)
+                cause = f"It needs a value for {parameter.name}."
+                raise complaints.mistake_at(plain_names([key]), cause, sources.settings, each.owner)
 
 
 def _imported(class_path: Any) -> Any:

@@ -9,13 +9,12 @@ import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from fitlib.cli import lightning_configs, yaml_values
-from fitlib.cli.config_file import ConfigFile, is_config_name, read_config
-from fitlib.cli.lightning_configs import FITTER_KEYS
+from fitlib.cli import yaml_values
+from fitlib.cli.config_file import ConfigFile, read_config
 from fitlib.cli.mistakes import ConfigError, Setting, plain_names
 from fitlib.cli.parser import FitArgumentParser
 from fitlib.cli.yaml_values import KeyPath
-from fitlib.process.console import shorten
+from fitlib.compat.configs import FITTER_KEYS, translated, translated_text
 from fitlib_strategies.io import storage
 
 __all__ = ["Sources"]
@@ -34,7 +33,6 @@ class Sources:
     ) -> None:
         self.arguments: list[str] = []
         self.settings: list[Setting] = []
-        self.files: list[str] = []
         self._command, self._commands = command, commands
         self._fitter_key = next(key for key in FITTER_KEYS if key in parser.sections)
         #: The keys whose value may be the name of a file that holds it.
@@ -59,12 +57,8 @@ class Sources:
             else:
                 self._add_option(option, value if equals else waiting.pop(0), joined=bool(equals))
 
-    def add_file(self, path: str, leave_out: Collection[str] = (), depth: int = 0) -> None:
-        self.add(read_config(path), leave_out, depth)
-
     def add(self, file: ConfigFile, leave_out: Collection[str] = (), depth: int = 0) -> None:
         """Take a config: first the file that it builds on, and last its command's own section."""
-        self.files.append(shorten(file.name))
         values = {} if file.values is None else file.values
         if not isinstance(values, dict):
             raise ConfigError(
@@ -77,7 +71,7 @@ class Sources:
                 raise setting.mistake("It takes the name of the config that this one builds on.")
             if depth == MAX_INCLUDES:
                 raise setting.mistake(f"Configs build on others past the limit of {depth} files.")
-            self.add_file(_beside(file, setting.value), leave_out, depth + 1)
+            self.add(read_config(_beside(file, setting.value)), leave_out, depth + 1)
         skipped = {*self._commands, *leave_out, "config", "subcommand"}
         self._add_keys(file, {k: v for k, v in values.items() if k not in skipped}, ())
         if self._command is not None and isinstance(values.get(self._command), dict):
@@ -86,17 +80,15 @@ class Sources:
     def _add_option(self, option: str, value: str, joined: bool) -> None:
         key = option[2:]
         if option in ("-c", "--config"):
-            if value.lstrip().startswith("{") or "\n" in value:
-                self.add(_inline(value))
-            else:
-                self.add_file(value)
+            is_inline = value.lstrip().startswith("{") or "\n" in value
+            self.add(_inline(value) if is_inline else read_config(value))
         elif self._names_file((key,), value):
-            self._add_keys(ConfigFile("", None, {}), {key: value}, ())
+            self._add_keys(ConfigFile("", None), {key: value}, ())
         else:
-            place, owners = "command line", [each.owner for each in self._chosen_for(key)]
-            owner = value if _CLASS_NAME.fullmatch(value) else next(reversed(owners), None)
-            self.settings.append(Setting((key,), value, place, owner))
-            option, value = f"--{self._renamed(key)}", lightning_configs.translated_text(key, value)
+            owners = [each.owner for each in self.settings if each.names == plain_names([key])[:-1]]
+            owner = value if _CLASS_NAME.fullmatch(value) else next(reversed(owners), "")
+            self.settings.append(Setting((key,), value, "command line", owner))
+            option, value = f"--{self._renamed(key)}", translated_text(key, value)
             # argparse would take -1e-3 for an option, and an option may take several words.
             whole = joined or value.startswith("-")
             self.arguments += [f"{option}={value}"] if whole else [option, value]
@@ -111,19 +103,14 @@ class Sources:
                 continue  # a section whose lines are all commented out
             value = self._with_files(file, value, (*at, key), (str(key),))
             if plain_names([key]) in self._fixed and not isinstance(value, dict):
-                raise Setting((key,), value, file.place((*at, key))).mistake(
-                    "It takes keys with values."
-                )
-            if key in FITTER_KEYS:
-                value = lightning_configs.without_lightnings_defaults("Trainer", value)
-            result[self._renamed(str(key))] = lightning_configs.translated(value)
+                raise ConfigError(f"{file.place((*at, key))}: {key}: It takes keys with values.")
+            result[self._renamed(str(key))] = translated(value, key)
         self.arguments.append(f"--config={yaml_values.dump(result)}")
 
     def _with_files(self, file: ConfigFile, value: Any, path: KeyPath, key: KeyPath) -> Any:
         """Note a value's settings, and put each file that it names in that name's place."""
         if self._names_file(key, value):
             file = read_config(_beside(file, value))
-            self.files.append(shorten(file.name))
             value, path = file.values, ()
         if plain_names(key) == ("fitter",) and isinstance(value, dict):
             self.settings.append(next(file.settings(value, path, key)))
@@ -132,14 +119,11 @@ class Sources:
         return value
 
     def _names_file(self, key: KeyPath, value: Any) -> bool:
-        return plain_names(key) in self._objects and is_config_name(value)
-
-    def _chosen_for(self, key: str) -> list[Setting]:
-        """List the earlier settings that may have chosen the class which this key belongs to."""
-        return [each for each in self.settings if each.names == plain_names([key])[:-1]]
+        is_name = isinstance(value, str) and value.lower().endswith((".yaml", ".yml", ".json"))
+        return is_name and plain_names(key) in self._objects
 
     def _renamed(self, key: str) -> str:
-        return re.sub(r"^(fitter|trainer)(?=\.|$)", self._fitter_key, key)
+        return re.sub(rf"^({'|'.join(FITTER_KEYS)})(?=\.|$)", self._fitter_key, key)
 
 
 def _beside(file: ConfigFile, name: str) -> str:
@@ -152,6 +136,6 @@ def _beside(file: ConfigFile, name: str) -> str:
 
 def _inline(text: str) -> ConfigFile:
     try:
-        return ConfigFile("--config", yaml_values.load(text)[0], {})
+        return ConfigFile("--config", yaml_values.load(text)[0])
     except yaml_values.TextError as error:
         raise ConfigError(f"--config: {error}") from None

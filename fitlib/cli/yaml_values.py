@@ -1,14 +1,18 @@
 """YAML to plain values and back, within limits, with the line of each key."""
 
-import copy
 import math
 import re
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
 import yaml
 
-__all__ = ["KeyPath", "TextError", "dump", "load", "load_value", "number"]
+if TYPE_CHECKING or not yaml.__with_libyaml__:
+    from yaml import SafeLoader
+else:
+    from yaml import CSafeLoader as SafeLoader
+
+__all__ = ["MAX_BYTES", "KeyPath", "TextError", "dump", "load", "load_value", "number"]
 
 MAX_BYTES = 2**20
 MAX_DEPTH = 32
@@ -23,9 +27,18 @@ _WORDS |= {"true": True, "yes": True, "on": True, "false": False, "no": False, "
 _INTEGER = re.compile(r"[-+]?(0|[1-9](_?[0-9]){0,99}|0x[0-9a-fA-F]{1,99})")
 _DIGITS = "[0-9]+(_[0-9]+)*"
 _FLOAT = re.compile(rf"[-+]?({_DIGITS}(?=[.eE])(\.({_DIGITS})?)?|\.{_DIGITS})([eE][-+]?[0-9]+)?")
-_TOO_DEEP = f"It nests deeper than the limit of {MAX_DEPTH} levels."
 _TAGS = "tag:yaml.org,2002:"
-_PARSER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_TOO_DEEP = f"It nests deeper than the limit of {MAX_DEPTH} levels."
+#: The likely fix, by a word in PyYAML's error.
+_ADVICE = {
+    "any token|tab": "Indent with spaces, not tabs. Put text that begins with `, @ or % in quotes.",
+    "nesting depth": _TOO_DEEP,
+    "escape": "Put a path with backslashes in single quotes.",
+    "alias": "If it is text that begins with *, put it in quotes.",
+    "mapping values": "Check the indentation, and that the colon in the line above has an "
+    "ordinary space after it. Put text with a colon in quotes.",
+    "": "Check the indentation, and put text with `:`, `#`, brackets or braces in quotes.",
+}
 
 
 class TextError(ValueError):
@@ -36,20 +49,28 @@ class TextError(ValueError):
         self.line = line
 
 
-def load(text: str) -> tuple[Any, dict[KeyPath, int]]:
+def load(text: str | bytes) -> tuple[Any, dict[KeyPath, int]]:
     """Return the values, and the line of each key and list item."""
-    if len(text) > MAX_BYTES:
-        raise TextError(f"It is larger than the limit of {MAX_BYTES} bytes.", 1)
-    builder = _Builder(text)
+    data = text.encode(errors="surrogatepass") if isinstance(text, str) else text
     try:
-        return builder.document(), builder.lines
+        _check_depth(data)
+        documents = [each for each in yaml.compose_all(data, _Loader) if each.value != ""]
+        if documents[1:]:
+            raise TextError(
+                "A second document follows a `---`. Keep only one.", _line(documents[1])
+            )
+        lines = _lines(documents[0]) if documents else {}
+        return _Loader("").construct_object(documents[0]) if documents else None, lines
+    except yaml.reader.ReaderError as error:
+        cause = f"This is not text that YAML allows: {error.reason}. Save the file as UTF-8."
+        raise TextError(cause, data.count(b"\n", 0, error.position) + 1) from None
     except yaml.MarkedYAMLError as error:
-        raise _syntax_error(error, text) from None
-    except (yaml.YAMLError, UnicodeError):
-        found = re.search("[\0-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ud800-\udfff]", text)
-        name = f"U+{ord(found[0]):04X} " if found else ""
-        line = text.count("\n", 0, found.start() if found else 0) + 1
-        raise TextError(f"The character {name}is not allowed in YAML.", line) from None
+        # For an unclosed quote or bracket, the line where it opens says more than the file's end.
+        is_open = re.search("quoted|flow|simple key", error.context or "")
+        mark: Any = (is_open and error.context_mark) or error.problem_mark
+        cause = " ".join(filter(None, [error.problem, error.context]))
+        advice = next(fix for words, fix in _ADVICE.items() if re.search(words, cause))
+        raise TextError(f"This is not valid YAML: {cause}. {advice}", mark.line + 1) from None
 
 
 def load_value(text: str) -> Any:
@@ -81,139 +102,77 @@ def number(text: str) -> int | float:
     return int(whole[1]) * int(10 ** int(whole[2])) if whole else float(text)
 
 
-@dataclass
-class _Anchored:
-    value: Any
-    values: int
-    characters: int
-    levels: int
+class _Loader(SafeLoader):
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        is_plain = kind is yaml.ScalarNode and implicit[0] and value != "<<"
+        return "plain" if is_plain else super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
+
+    def construct_object(self, node: Any, deep: bool = False) -> Any:
+        """Build each alias anew, since jsonargparse changes values in place."""
+        match node.id, node.tag.removeprefix(_TAGS):
+            case "mapping", "map":
+                return self.construct_mapping(node)
+            case "sequence", "seq":
+                return self.construct_sequence(node)
+            case "scalar", "str" | "merge":
+                return node.value
+            case "scalar", "float" if isinstance(scalar(node.value), int):
+                return float(scalar(node.value))
+            case "scalar", "plain" | "int" | "float" | "bool" | "null":
+                return scalar(node.value)
+        cause = f"The tag {node.tag.replace(_TAGS, '!!')} is not supported."
+        raise TextError(f"{cause} Write plain values, and class_path for an object.", _line(node))
 
 
-class _Builder:
-    """Works on the parser's events, so that it stops as soon as a limit is passed."""
-
-    def __init__(self, text: str) -> None:
-        self.lines: dict[KeyPath, int] = {}
-        self._events: Any = yaml.parse(text, Loader=_PARSER)
-        self._anchors: dict[str, _Anchored] = {}
-        self._values = self._characters = self._deepest = 0
-
-    def document(self) -> Any:
-        next(self._events)
-        if isinstance(next(self._events), yaml.StreamEndEvent):
-            return None
-        values = self._node(next(self._events), ())
-        for event in self._events:  # a last "---" with nothing below it is harmless
-            if isinstance(event, yaml.NodeEvent) and getattr(event, "value", None) != "":
-                raise TextError("A second document follows a `---`. Keep only one.", _line(event))
-        return values
-
-    def _node(self, event: Any, path: KeyPath) -> Any:
-        if isinstance(event, yaml.AliasEvent):
-            if (known := self._anchors.get(event.anchor or "")) is None:
-                raise TextError(
-                    f"The alias *{event.anchor} has no finished &{event.anchor} above it. If it "
-                    "is text, put it in quotes.",
-                    _line(event),
-                )
-            self._count(event, known.values, known.characters, len(path) + known.levels)
-            return copy.deepcopy(known.value)
-
-        values, characters, deepest = self._values, self._characters, self._deepest
-        self._deepest = 0
-        self._count(event, 1, len(getattr(event, "value", "")), len(path))
-        tag = (event.tag or "").removeprefix(_TAGS)
-        if tag not in ("", "!", "str", "int", "float", "bool", "null", "seq", "map"):
-            raise TextError(
-                f"The tag {event.tag.replace(_TAGS, '!!')} is not supported. Write plain values, "
-                "and class_path for an object.",
-                _line(event),
-            )
-        if isinstance(event, yaml.ScalarEvent):
-            is_text = tag in ("!", "str") or (event.style and not tag)
-            value = event.value if is_text else scalar(event.value)
-            value = float(value) if tag == "float" and isinstance(value, int) else value
-        elif isinstance(event, yaml.SequenceStartEvent):
-            value = self._sequence(path)
-        else:
-            value = self._mapping(path)
-        if event.anchor:
-            self._anchors[event.anchor] = _Anchored(
-                value,
-                self._values - values,
-                self._characters - characters,
-                self._deepest - len(path),
-            )
-        self._deepest = max(self._deepest, deepest)
-        return value
-
-    def _sequence(self, path: KeyPath) -> list[Any]:
-        items: list[Any] = []
-        while not isinstance(event := next(self._events), yaml.SequenceEndEvent):
-            self.lines[*path, len(items)] = _line(event)
-            items.append(self._node(event, (*path, len(items))))
-        return items
-
-    def _mapping(self, path: KeyPath) -> dict[Any, Any]:
-        own: dict[Any, Any] = {}
-        merged: dict[Any, Any] = {}
-        while not isinstance(event := next(self._events), yaml.MappingEndEvent):
-            key, line = self._node(event, (*path, None)), _line(event)
-            if isinstance(key, (dict, list)):
-                raise TextError("A key must be a word. Put text with braces in quotes.", line)
-            if key is None or isinstance(key, bool):  # an argument may be called "on"
-                key = getattr(event, "value", key)
-            if key in own:
-                first = self.lines[*path, key]
-                raise TextError(f"{key} is given twice, here and in line {first}.", line)
-            self.lines[*path, key] = line
-            if key != "<<":
-                own[key] = self._node(next(self._events), (*path, key))
-                continue
-            bases = self._node(next(self._events), (*path, key))
-            for base in bases if isinstance(bases, list) else [bases]:
-                if not isinstance(base, dict):
-                    raise TextError("<< merges keys, so it needs an alias of a section.", line)
-                merged = base | merged
-        return merged | own
-
-    def _count(self, event: Any, values: int, characters: int, depth: int) -> None:
-        self._values += values
-        self._characters += characters
-        self._deepest = max(self._deepest, depth)
-        expanded = " with its aliases written out" if self._anchors else ""
-        if depth > MAX_DEPTH:
+def _check_depth(data: bytes) -> None:
+    """Look before composing, which recurses in C."""
+    depth = 0
+    for event in yaml.parse(data, _Loader):
+        depth += isinstance(event, yaml.CollectionStartEvent)
+        depth -= isinstance(event, yaml.CollectionEndEvent)
+        if depth > MAX_DEPTH + 1:
             raise TextError(_TOO_DEEP, _line(event))
-        if self._values > MAX_VALUES:
-            cause = f"It has more than the limit of {MAX_VALUES} values{expanded}."
-            raise TextError(cause, _line(event))
-        if self._characters > MAX_BYTES:
-            cause = f"It is larger than the limit of {MAX_BYTES} bytes{expanded}."
-            raise TextError(cause, _line(event))
 
 
-def _line(event: Any) -> int:
-    return int(event.start_mark.line) + 1
+def _lines(document: yaml.Node) -> dict[KeyPath, int]:
+    """Find the lines, and stop as soon as the values, with aliases written out, pass a limit."""
+    lines: dict[KeyPath, int] = {}
+    size = 0
+    for count, (path, node) in enumerate(_walk(document, ()), 1):
+        line = lines.setdefault(path, _line(node))
+        text = node.value if isinstance(node, yaml.ScalarNode) else ""
+        if node.tag == "plain" and re.match(r"([\w.-]+:)?\xa0", text):  # it would pass for a letter
+            raise TextError("This line has a no-break space, as text from a web page does.", line)
+        if len(path) > MAX_DEPTH:
+            raise TextError(_TOO_DEEP, lines[path[:1]])
+        if count > MAX_VALUES or (size := size + len(text)) > MAX_BYTES:
+            limit = f"{MAX_VALUES} values" if count > MAX_VALUES else f"{MAX_BYTES} bytes"
+            cause = f"It has more than the limit of {limit} with its aliases written out."
+            raise TextError(cause, lines[path[:1]])
+    return lines
 
 
-def _syntax_error(error: yaml.MarkedYAMLError, text: str) -> TextError:
-    # For an unclosed quote or bracket, the line where it opens says more than the file's end.
-    context = error.context or ""
-    opened = any(part in context for part in ("quoted", "flow", "simple key"))
-    mark = (opened and error.context_mark) or error.problem_mark
-    line = mark.line if mark else 0
-    if "nesting depth" in (error.problem or ""):  # libyaml looks ahead, and has a limit of its own
-        return TextError(_TOO_DEEP, line + 1)
-    written = "".join(text.split("\n")[line : line + 1])
-    advice = "Check the indentation, and put text with `:`, `#`, brackets or braces in quotes."
-    if re.match(r" *\t", written):
-        advice = "Indent with spaces, not tabs."
-    elif re.match(r" *\w+:\S", "".join(text.split("\n")[max(line - 1, 0) : line])):
-        advice = "In the line above, the colon needs a space after it."
-    elif "quoted" in context and "\\" in written:
-        advice = "Put a path with backslashes in single quotes."
-    cause = " ".join(filter(None, [error.problem, context]))
-    return TextError(f"This is not valid YAML: {cause}. {advice}", line + 1)
+def _walk(node: yaml.Node, path: KeyPath) -> Iterator[tuple[KeyPath, yaml.Node]]:
+    """Give each node with its path. A key comes before its value, and has the same path."""
+    yield path, node
+    seen: dict[Any, int] = {}
+    for index, item in enumerate(node.value if isinstance(node, yaml.SequenceNode) else ()):
+        yield from _walk(item, (*path, index))
+    for key, item in node.value if isinstance(node, yaml.MappingNode) else ():
+        if not isinstance(key, yaml.ScalarNode):
+            raise TextError("A key must be a word. Put text with braces in quotes.", _line(key))
+        if key.value.lower() in _WORDS:  # an argument may be called "on"
+            key.tag = f"{_TAGS}str"
+        name = scalar(key.value) if key.tag == "plain" else key.value
+        if name in seen:
+            raise TextError(f"{name} is given twice, here and in line {seen[name]}.", _line(key))
+        seen[name] = _line(key)
+        yield (*path, name), key
+        yield from _walk(item, (*path, name))
+
+
+def _line(part: Any) -> int:
+    return int(part.start_mark.line) + 1
 
 
 class _Dumper(yaml.SafeDumper):

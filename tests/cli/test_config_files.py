@@ -22,13 +22,14 @@ def read(data, name="réglages.yaml"):
 
 
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
-def test_any_unicode_encoding_and_line_ending(encoding, ending):
-    file = read(YAML.replace("\n", ending).encode(encoding))
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16-le", "utf-16-be"])
+def test_what_editors_save_with_any_line_ending(encoding, ending):
+    mark = "\ufeff" * encoding.startswith("utf-16")
+    file = read((mark + YAML.replace("\n", ending)).encode(encoding))
     assert file.values == VALUES
     assert file.place(("data", "lr")) == "réglages.yaml:4"
     text = json.dumps(VALUES, indent="\t").replace("0.001", "1e-3").replace("\n", ending)
-    file = read(text.encode(encoding), "c.json")
+    file = read((mark + text).encode(encoding), "c.json")
     assert file.values == VALUES
     assert file.place(("data", "lr")) == "c.json:4"
 
@@ -87,12 +88,15 @@ BOMB = "a0: &a0 [x, x, x, x, x, x, x, x, x]\n" + "".join(
 TOWER = "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}]\n" for n in range(1, 99))
 REFUSED = {
     "size": ("#" * 2**20 + "\n", "c.yaml: It is larger than the limit of 1048576 bytes"),
-    "nesting": ("a: " + "[" * 500_000, ":1: It nests deeper than the limit of 32 levels"),
+    "nesting": ("a: " + "[" * 500_000, ":1: .*It nests deeper than the limit of 32 levels"),
     "json nesting": ('{"a":' * 100_000, ":1: It nests deeper than the limit of 32 levels"),
     "nesting by aliases": (TOWER, ":32: It nests deeper than the limit of 32 levels"),
     "aliases": (BOMB, ":5: It has more than the limit of 50000 values with its aliases"),
     "aliases of long text": (f"a: &a {'x' * 400_000}\nb: [*a, *a]\n", ":2: .* bytes with its"),
-    "alias of itself": ("a: &a [*a]\n", r":1: The alias \*a has no finished &a"),
+    "alias of itself": ("a: &a [*a]\n", ":1: It nests deeper than the limit of 32 levels"),
+    "text like an alias": ("a: 1\nb: *png\n", ":2: .* undefined alias.* in quotes"),
+    "template": ("a: {{epoch}}\n", ":1: A key must be a word"),
+    "tag of another kind": ("a: !!int [1]\n", ":1: The tag !!int is not supported"),
     "doubled key": ("a: 1\nb: 2\na: 3\n", ":3: a is given twice, here and in line 1"),
     "doubled json key": ('{"a": 1,\n"a": 3}', ":2: a is given twice"),
     "python tag": ("a: !!python/object/apply:os.getcwd []\n", ":1: The tag !!python/object"),
@@ -100,12 +104,14 @@ REFUSED = {
     "tab": ("a:\n\tb: 1\n", ":2: .* Indent with spaces"),
     "no-break space": ("a:\n\xa0\xa0b: 1\n", ":2: This line has a no-break space"),
     "empty": ("\n", ":1: The file is empty"),
-    "fence": ("```yaml\na: 1\n```\n", ":1: It begins with a Markdown fence"),
-    "tight colon": ("a:\n  b:1\n  c: 2\n", ":3: .* line above, the colon needs a space"),
+    "fence": ("```yaml\na: 1\n```\n", ":1: This is not valid YAML"),
+    "tight colon": ("a:\n  b:1\n  c: 2\n", ":3: .* colon in the line above has an ordinary space"),
     "open quote": ("a: 'x\nb: 1\nc: 2\n", ":1: This is not valid YAML"),
     "backslash": ('a: 1\nb: "C:\\data"\n', ":2: .* single quotes"),
-    "control character": ("a: 1\nb: \0\n", ":2: The character U.0000"),
-    "code page": ("a: 1\nb: été\n".encode("cp1252"), ":2: The byte 0xE9 .* Save the file as UTF-8"),
+    "control character": ("a: 1\nb: \0\n", ":2: .* characters are not allowed"),
+    "code page": ("a: 1\nb: été\n".encode("cp1252"), ":2: .* Save the file as UTF-8"),
+    "UTF-32": ("a: 1\n".encode("utf-32"), ":1: .* Save the file as UTF-8"),
+    "UTF-16 with no mark": ("a: 1\n".encode("utf-16-le"), ":1: .* Save the file as UTF-8"),
 }
 
 
@@ -119,6 +125,18 @@ def test_refusals_name_the_line_and_the_cause(case):
 def test_a_config_at_the_limits_is_read():
     assert read("a: " + "[" * 32 + "]" * 32).values
     assert read("a: 1\n" + "#" * (2**20 - 5)).values == {"a": 1}
+
+
+def test_keys_are_words_and_a_last_marker_is_harmless():
+    assert read("on: off\nnull: <<\n1: 2\n---\n").values == {"on": False, "null": "<<", 1: 2}
+
+
+def test_json_that_is_no_yaml_is_read_as_json():
+    file = read('{"a": "\\ud83d\\ude00 \u2028 \x7f",\n"b"\n: 1}', "c.json")
+    assert file.values == {"a": "😀 \u2028 \x7f", "b": 1}
+    assert file.place(("b",)) == "c.json:2"
+    with pytest.raises(ConfigError, match="c.json: .* Save the file as UTF-8"):
+        read('{"a": "été"}'.encode("cp1252"), "c.json")
 
 
 def test_invalid_json_names_its_line():

@@ -15,11 +15,16 @@ IN_A_FILE = [
     ("patience: 50", "patience: x", f":13: {CALLBACK}.init_args.patience: It takes an integer"),
     ("patience", "patiense", f":13: {CALLBACK}.init_args.patiense: There is no such argument. Did"),
     ("patience: 50", "mode: mini", f':13: {CALLBACK}.init_args.mode: mode="mini" is unknown.'),
-    ("        monitor: val_loss\n", "", f":11: {CALLBACK}.init_args: It needs a value for monitor"),
+    ("        monitor: val_loss\n", "", f":10: {CALLBACK}: It needs a value for monitor"),
     (
         "EarlyStopping",
         "EarlyStop",
         f":10: {CALLBACK}.class_path: fitlib.callbacks has no EarlyStop.",
+    ),
+    (
+        "fitlib.callbacks.ModelCheckpoint",
+        "torch.nn.Tanh",
+        ":8: fitter.callbacks[0].class_path: torch.nn.Tanh is no Callback.",
     ),
     ("max_epochs", "max epochs", ":2: fitter.max epochs: A key has no spaces."),
     ("fitter:", "fitter: 3\nother:", ":1: fitter: It takes keys with values."),
@@ -28,6 +33,12 @@ IN_A_FILE = [
     ("model:", "modle:", ':14: modle: There is no such argument. Did you mean "model"?'),
     ("tests.cli.parts.Net", "nope.Net", ":15: model.class_path: There is no module nope."),
     ("parts.Net", "parts.Data", ":15: model.class_path: tests.cli.parts.Data is no FitModule."),
+    ("parts.Data", "parts.Net", ":20: data.class_path: tests.cli.parts.Net is no FitDataModule."),
+    (
+        "  class_path: tests.cli.parts.Net\n",
+        "",
+        ":16: model.init_args.lr: There is no such argument. Choose the class first",
+    ),
     ("1e-2", "0,01", ':17: model.init_args.lr: It takes a number, but got "0,01".'),
     ("lr: 1e-2", "lr:", ":17: model.init_args.lr: It needs a value for lr."),
     ("lr: 1e-2", "note: no", ":17: model.init_args.note: It takes text or null, but got false. If"),
@@ -68,6 +79,19 @@ ASSEMBLED = "fit --model tests.cli.parts.Assembled"
         ("fit config.yaml --trainer.max_epochs x", "command line: trainer.max_epochs: It takes"),
         ("fit config.yaml --fitter.max_epochs", "command line: argument --fitter.max_epochs: exp"),
         (f"{ASSEMBLED} --model.activation Tanh", "command line: model: It needs a value for width"),
+        ("fit config.yaml --model.lr null", "command line: model.lr: It needs a value for lr."),
+        (
+            "fit config.yaml --data tests.cli.parts.Net",
+            "command line: data: tests.cli.parts.Net is no FitDataModule.",
+        ),
+        (
+            "fit config.yaml --optimizer Adam --optimizer.lr 0,1",
+            "command line: optimizer.lr: It takes a number",
+        ),
+        (
+            "fit config.yaml model.lr=1",
+            "command line: unrecognized arguments: model.lr=1. Write a setting as --key value",
+        ),
         ("fit", "There is no model."),
         ("fit lost.yaml", "lost.yaml: There is no such config or run folder."),
         ("fit list.yaml", "list.yaml: A config has keys such as"),
@@ -79,6 +103,12 @@ ASSEMBLED = "fit --model tests.cli.parts.Assembled"
 def test_a_mistake_on_the_command_line(fitlib, config, line, message):
     Path("list.yaml").write_text("- 1\n")
     assert fitlib.exits(line, 2).startswith(message)
+
+
+def test_a_module_that_is_still_built_on_lightning_is_told_so(fitlib):
+    Path("unported.py").write_text("import lightning\nclass Old(lightning.LightningModule): ...\n")
+    error = fitlib.exits("fit --model unported.Old", 2)
+    assert "unported.Old is no FitModule. It is built on Lightning's class" in error
 
 
 def test_the_file_that_has_the_mistake_is_named_among_several(fitlib, config):

@@ -1,9 +1,10 @@
 """Read configs that were written for LightningCLI, or saved by it."""
 
 import re
+import sys
 from typing import Any
 
-__all__ = ["FITTER_KEYS", "translated", "translated_text", "without_lightnings_defaults"]
+__all__ = ["FITTER_KEYS", "advice_on_class", "translated", "translated_text"]
 
 FITTER_KEYS = ("fitter", "trainer")
 
@@ -31,8 +32,13 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
 }
 
 
-def translated(value: Any) -> Any:
-    """Return the value with fitlib's class paths in the place of Lightning's."""
+def translated(value: Any, section: str = "") -> Any:
+    """Return a value with fitlib's class paths in the place of Lightning's.
+
+    `section` is its key, if it stands at the top of a config.
+    """
+    if section in FITTER_KEYS:
+        value = _without_defaults("Trainer", value)
     if isinstance(value, list):
         return [translated(item) for item in value]
     if not isinstance(value, dict):
@@ -41,7 +47,7 @@ def translated(value: Any) -> Any:
     if result.get("class_path") == "ReduceLROnPlateau":  # torch's has the same name
         result["class_path"] = "fitlib.cli.ReduceLROnPlateau"
     if (found := _CLASS_PATH.fullmatch(str(value.get("class_path")))) and "init_args" in result:
-        result["init_args"] = without_lightnings_defaults(found[2], result["init_args"])
+        result["init_args"] = _without_defaults(found[2], result["init_args"])
     if "class_path" in result and result.get("init_args", {}) is None:  # all commented out
         del result["init_args"]
     return result
@@ -56,7 +62,16 @@ def translated_text(key: str, text: str) -> str:
     return _class_path(text)
 
 
-def without_lightnings_defaults(kind: str, arguments: Any) -> Any:
+def advice_on_class(class_path: str) -> str:
+    """Say what to do about an imported class that was refused, if it is built on Lightning's."""
+    module, _, name = class_path.rpartition(".")
+    bases = getattr(getattr(sys.modules.get(module), name, None), "__mro__", ())
+    if any(base.__module__.startswith(("lightning.", "pytorch_lightning.")) for base in bases):
+        return " It is built on Lightning's class: import fitlib's in its place."
+    return ""
+
+
+def _without_defaults(kind: str, arguments: Any) -> Any:
     if not isinstance(arguments, dict):
         return arguments
     defaults = _DEFAULTS.get(kind, {})

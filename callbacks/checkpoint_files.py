@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import os
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +12,8 @@ from torch import Tensor
 from fitlib.callback import Checkpoint
 from fitlib.callbacks import monitoring
 from fitlib.callbacks.file_names import fill_template, folder_depth
-from fitlib.checkpoint.finding import written_at
+from fitlib.run_folder.files import free_name, written_at
+from fitlib.run_folder.folder import RunFolder
 from fitlib_strategies import Group
 from fitlib_strategies.io import shard_folder, storage
 
@@ -73,7 +73,7 @@ class CheckpointFiles(Checkpoint):
         if self.dirpath is not None:
             return [self.dirpath]
         runs = fitter.logger.run_folders() if fitter.logger else []
-        return [storage.join(run, "checkpoints") for run in runs or [fitter.default_root_dir]]
+        return [RunFolder(run).checkpoint_folder for run in runs or [fitter.default_root_dir]]
 
     def format_checkpoint_name(
         self, metrics: Mapping[str, Any], filename: str | None = None, ver: int | None = None
@@ -116,11 +116,9 @@ class CheckpointFiles(Checkpoint):
         """Return the path of `last.ckpt`, after moving aside one that this run did not follow."""
         path = self._last_path()
         ours = (getattr(each, "last_model_path", "") for each in fitter.checkpoint_callbacks)
-        if path not in ours and self.enable_version_counter and fitter.is_global_zero:
-            stem, extension = os.path.splitext(path)
-            names = (f"{stem}-v{number}{extension}" for number in itertools.count(1))
-            if storage.exists(path):
-                shard_folder.rename(path, next(n for n in names if not storage.exists(n)))
+        moves_aside = path not in ours and self.enable_version_counter and fitter.is_global_zero
+        if moves_aside and storage.exists(path):
+            shard_folder.rename(path, free_name(path, "-v", first=1))
         self.last_model_path = path
         return path
 

@@ -15,6 +15,7 @@ from fitlib.callbacks.checkpoint_files import CheckpointFiles
 from fitlib.callbacks.file_names import check_template, fill_template
 from fitlib.module import FitModule
 from fitlib.process.console import say, shorten, warn
+from fitlib.run_folder.folder import RunFolder
 from fitlib.state.settings import check_count, check_flag, duration
 from fitlib_strategies import Group
 from fitlib_strategies.io import storage
@@ -133,7 +134,7 @@ class ModelCheckpoint(CheckpointFiles):
             raise ValueError("CHECKPOINT_NAME_LAST is one fixed name, so it takes no fields.")
         if self.save_on_exception and fitter.world_size > 1:
             warn("save_on_exception saves only at a signal here: an error puts ranks out of step.")
-        self.dirpath = self.dirpath or storage.absolute(storage.join(fitter.log_dir, "checkpoints"))
+        self.dirpath = self.dirpath or storage.absolute(RunFolder(fitter.log_dir).checkpoint_folder)
         if fitter.global_step == 0:  # a new run, or a resumed one whose state comes next
             self._forget_files()
         self._resumed_from, self._group = fitter.ckpt_path, fitter.strategy.group

@@ -6,15 +6,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fitlib.recording.conversion import as_number
+from fitlib.recording.media_logging import MediaLogging
 from fitlib.recording.names import encodable, file_name
-from fitlib.recording.recorder import Recorder
 from fitlib.recording.records import Artifact, Media, Record, Scalars
 from fitlib_strategies.io import shard_folder, storage
 
 __all__ = ["DummyLogger", "Logger", "Loggers"]
 
 
-class Logger(Recorder):
+class Logger(MediaLogging):
     """Records a run. A subclass needs `log_metrics` and `log_hyperparams` only.
 
     The Fitter calls the methods that write on rank 0, and passes plain Python numbers. They run in
@@ -98,7 +98,7 @@ class Logger(Recorder):
         """Continue that run: from a checkpoint before `start`, or on other ranks after it."""
 
 
-class Loggers(Recorder, list[Logger]):
+class Loggers(MediaLogging, list[Logger]):
     """A Fitter's loggers. What is logged here goes to each of them, and without any, nowhere."""
 
     @property

@@ -2,11 +2,11 @@
 
 import csv
 import io
-import itertools
 import os
 from collections.abc import Iterable, Mapping
 
 from fitlib.loggers.outbox import append
+from fitlib.run_folder.files import free_name
 from fitlib_strategies.io import storage
 
 __all__ = ["CSVTable"]
@@ -57,9 +57,7 @@ class CSVTable:
         """Keep the first rows, and move the others to a file of their own."""
         _, rows, _ = self._read()
         if len(rows) > count:
-            stem = self.path.removesuffix(".csv")
-            names = (f"{stem}.superseded-{number}.csv" for number in itertools.count(1))
-            self._rewrite(next(name for name in names if not storage.exists(name)), rows[count:])
+            self._rewrite(free_name(self.path, ".superseded-", first=1), rows[count:])
             self._rewrite(self.path, rows[:count])
             self._written = count
 

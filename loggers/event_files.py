@@ -5,7 +5,6 @@ fsspec. So its `SummaryWriter` is given these files in the place of that writer,
 `_get_file_writer` (tried with 2.6.5).
 """
 
-import itertools
 import os
 import struct
 import threading
@@ -18,6 +17,7 @@ from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.record_writer import masked_crc32c
 
 from fitlib.loggers.outbox import append
+from fitlib.run_folder.files import free_name
 from fitlib_strategies.io import storage
 
 __all__ = ["EventFiles", "NativeWriter"]
@@ -82,9 +82,8 @@ class EventFiles:
                         kept += frame
                         highest = max(highest, event.step if event.HasField("summary") else -1)
                 if moved:
-                    names = (f"events.superseded-{number}" for number in itertools.count(1))
-                    aside = (storage.join(self._folder, name) for name in names)
-                    _replace(next(itertools.filterfalse(storage.exists, aside)), _header() + moved)
+                    aside = free_name(storage.join(self._folder, "events"), ".superseded-", first=1)
+                    _replace(aside, _header() + moved)
                     _replace(path, kept)
             self._path = None
             self.write([_start_mark(highest + 1)])  # for a TensorBoard that has read them already

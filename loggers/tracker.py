@@ -5,7 +5,6 @@ import atexit
 import contextlib
 import dataclasses
 import importlib.util
-import json
 import math
 import os
 import tempfile
@@ -15,16 +14,16 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from fitlib.logger import DummyLogger, Logger
-from fitlib.loggers.delivery import Delivery
-from fitlib.loggers.ledger import Ledger
-from fitlib.loggers.provenance import describe
-from fitlib.loggers.run_folder import RunFolder, read_text, write_text
 from fitlib.loggers.writer import Writer
 from fitlib.process.console import warn
 from fitlib.recording.conversion import as_number
 from fitlib.recording.names import encodable, file_name
 from fitlib.recording.parameters import plain
 from fitlib.recording.records import Artifact, Hyperparameters, Media, Record, Rewind, Scalars
+from fitlib.run_folder.choice import FolderChoice
+from fitlib.run_folder.folder import RunFolder
+from fitlib.run_folder.provenance import describe
+from fitlib.state.settings import check_count
 from fitlib_strategies.advice import require, unknown_choice
 from fitlib_strategies.io import storage
 from fitlib_strategies.io.storage import Location
@@ -67,11 +66,13 @@ class Tracker(Logger):
             require(*self.needs)
         if log_model not in (False, True, "all"):
             raise unknown_choice("log_model", log_model, ["False", "True", "all"])
+        if version is not None and not isinstance(version, str):
+            check_count("version", version, 0)
         self.log_model = log_model
         self.native: Any = None
         self._save_dir, self._name = storage.absolute(save_dir), name or ""
         self._prefix = f"{prefix}-" if prefix else ""
-        self._folder = RunFolder(storage.join(self._save_dir, self._subfolder()), version)
+        self._choice = FolderChoice(storage.join(self._save_dir, self._subfolder()), version)
         self._run_id = self._given_id = run_id
         #: Whether these settings have reached the tracker before, here or before a resume.
         self._has_worked = False
@@ -137,11 +138,11 @@ class Tracker(Logger):
     @property
     def root_dir(self) -> str:
         """The folder that holds this experiment's runs."""
-        return self._folder.root
+        return self._choice.root
 
     @property
     def version(self) -> int | str:
-        return self._folder.version
+        return self._choice.version
 
     @property
     def log_dir(self) -> str:
@@ -167,44 +168,44 @@ class Tracker(Logger):
     @property
     def experiment(self) -> Any:
         """The tracker's own object. On other ranks, and while there is none, it is a dummy."""
-        is_open = self.is_recording and self._started().delivery.is_open
+        is_open = self.is_recording and self._started().is_open
         return self.native if is_open else DummyLogger().experiment
 
     def run_folders(self) -> list[str]:
         self._find_given_run()
-        versions = self._folder.versions() if self._given_id is None else [self._folder.version]
-        return list(map(self._folder.path_of, versions))
+        versions = self._choice.versions() if self._given_id is None else [self._choice.version]
+        return list(map(self._choice.path_of, versions))
 
     def share_folder(self, other: "Tracker") -> None:
         """Use the other's folder, if this one was only going to take the next beside it."""
-        mine, theirs = self._folder, other._folder
-        if mine.root == theirs.root and not (mine.fixed or theirs.fixed or mine.id):
-            self._folder, self._owns_folder = theirs, False
+        mine, theirs = self._choice, other._choice
+        if mine.root == theirs.root and mine.is_guess and not theirs.fixed:
+            self._choice, self._owns_folder = theirs, False
 
     def continue_in(self, folder: Location) -> None:
         """Make this the run's folder, whatever it is called now and wherever it has been moved."""
-        self._folder.relocate(folder)
+        self._choice.relocate(folder)
 
     def state_dict(self) -> dict[str, Any]:
-        state = {"version": self._folder.version, "run_id": self._folder.id, "time": time.time()}
+        state = {"version": self._choice.version, "run_id": self._folder.id, "time": time.time()}
         return state | {"tracker_id": self._run_id, "place": self.place}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        folder, theirs = self._folder, state_dict.get("tracker_id")
+        choice, theirs = self._choice, state_dict.get("tracker_id")
         if not self.is_recording:
-            folder.move_to(state_dict["version"])
+            choice.move_to(state_dict["version"])
             self._run_id = theirs
             return
         if self._given_id not in (None, theirs):
             return
-        in_folder = folder.holds(state_dict["version"], state_dict["run_id"])
+        in_folder = choice.holds(state_dict["version"], state_dict["run_id"])
         in_tracker = theirs is not None and state_dict["place"] == self.place
         if not (in_folder or in_tracker):
             return
         if self._writer is not None:  # it was used before the Fitter could say which run this is
             self._stop()
-        if in_folder and not folder.fixed:
-            folder.move_to(state_dict["version"])
+        if in_folder and not choice.fixed:
+            choice.move_to(state_dict["version"])
         self._run_id, self._has_worked = (theirs, True) if in_tracker else (self._given_id, False)
         self._start(Rewind(dict(state_dict)))
 
@@ -228,9 +229,9 @@ class Tracker(Logger):
                 self.start()
 
     def log_settings(self, settings: Mapping[str, Any]) -> None:
-        self._folder.fixed = True
+        self._choice.fixed = True
         if self._owns_folder:
-            describe(self.log_dir, settings)
+            describe(RunFolder(self.log_dir), settings)
 
     def record(self, record: Record) -> None:
         writer = self._started()
@@ -271,6 +272,10 @@ class Tracker(Logger):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"native": None, "_writer": None, "clock": None}
 
+    @property
+    def _folder(self) -> RunFolder:
+        return self._choice.folder
+
     def _subfolder(self) -> str:
         return self._name and file_name(encodable(self._name))
 
@@ -280,33 +285,26 @@ class Tracker(Logger):
     def _next_step(self) -> int:
         return self.step if self.clock is not None or self._writer is None else self.step + 1
 
-    def _id_file(self, folder: str) -> str:
-        return storage.join(folder, f".{type(self).__name__}.id")
-
     def _find_given_run(self) -> None:
-        folder = self._folder
-        for version in folder.versions() if self._given_id and not folder.fixed else ():
-            if self._known_id(folder.path_of(version)) == self._given_id:
-                folder.move_to(version)
+        choice = self._choice
+        for version in choice.versions() if self._given_id and not choice.fixed else ():
+            if self._known_id(choice.path_of(version)) == self._given_id:
+                choice.move_to(version)
                 return
 
     def _known_id(self, folder: str) -> str | None:
-        place, run_id = json.loads(read_text(self._id_file(folder)) or "[0, 0]")
-        return str(run_id) if place == self.place else None
+        return RunFolder(folder).tracker_id(type(self).__name__, self.place)
 
     def _started(self) -> Writer:
         return self._writer or self._start(None)
 
     def _start(self, rewind: Rewind | None) -> Writer:
         self._find_given_run()
-        self._folder.claim()
-        if self._run_id is None and self._folder.fixed:
+        self._choice.claim()
+        if self._run_id is None and self._choice.fixed:
             self._run_id = self._known_id(self.log_dir)
         title, asked, status = type(self).__name__, self._run_id, self._folder.status()
-        stem = storage.join(self.local_dir, title)
-        ledger = Ledger(storage.join(self.local_dir, f".{title}.sent"))
-        delivery = Delivery(self, self._open_run, ledger if self.only_appends else None)
-        writer = Writer(title, stem, delivery, self.interval, self.patience)
+        writer = Writer(self, self._open_run)
         writer.start(must_open=not self._has_worked)
         self._writer, self._status = writer, status if status in _STATUS.values() else "finished"
         atexit.register(self._stop)
@@ -324,7 +322,7 @@ class Tracker(Logger):
     def _open_run(self) -> None:
         self._run_id, self._has_worked = self.open(self._run_id), True
         if self._run_id is not None:
-            write_text(self._id_file(self.log_dir), json.dumps([self.place, self._run_id]))
+            RunFolder(self.log_dir).set_tracker_id(type(self).__name__, self.place, self._run_id)
 
     def _stop(self) -> None:
         writer, self._writer = self._writer, None

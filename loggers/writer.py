@@ -10,18 +10,42 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent import futures
-from typing import Any
+from typing import Any, Protocol, cast
 
-from fitlib.loggers.delivery import Delivery
 from fitlib.loggers.outbox import Outbox, append_records
+from fitlib.loggers.sent_points import SentPoints
 from fitlib.process.console import say, shorten, warn
-from fitlib.recording.records import Artifact, Record, Scalars
+from fitlib.recording.records import Artifact, Hyperparameters, Media, Record, Rewind, Scalars, Text
 from fitlib.recording.secrets import scrub
+from fitlib.run_folder.folder import RunFolder
 
 __all__ = ["Writer"]
 
 _LONGEST_PAUSE = 30.0
 _SLOWEST_UPLOAD = 1e6  # bytes a second
+
+
+class Destination(Protocol):
+    """What a writer uses of a `Tracker`, which says what each member means."""
+
+    only_appends: bool
+    takes_text: bool
+    interval: float
+    patience: float
+
+    @property
+    def run_id(self) -> str | None: ...
+    @property
+    def log_dir(self) -> str: ...
+    @property
+    def local_dir(self) -> str: ...
+    def write_scalars(self, rows: list[Scalars]) -> None: ...
+    def write_hyperparams(self, params: dict[str, Any]) -> None: ...
+    def write_media(self, media: Media) -> None: ...
+    def write_artifact(self, artifact: Artifact, files: dict[str, str]) -> None: ...
+    def rewind(self, state: dict[str, Any], until: float) -> None: ...
+    def close(self, status: str) -> None: ...
+    def is_down(self, error: Exception) -> bool: ...
 
 
 class Writer:
@@ -31,13 +55,14 @@ class Writer:
     that it refuses a record, which is then set aside.
     """
 
-    def __init__(
-        self, title: str, stem: str, delivery: Delivery, interval: float, patience: float
-    ) -> None:
-        self.outbox = Outbox(f"{stem}.unsent.jsonl")
-        self._refused = f"{stem}.refused.jsonl"
-        self._title, self.delivery = title, delivery
-        self._interval, self._patience = interval, patience
+    def __init__(self, tracker: Destination, open_run: Callable[[], None]) -> None:
+        self._tracker, self._open_run, self._title = tracker, open_run, type(tracker).__name__
+        self._folder, local = RunFolder(tracker.log_dir), RunFolder(tracker.local_dir)
+        self.outbox = Outbox(local.file(f"{self._title}.unsent.jsonl"))
+        self._refused = local.file(f"{self._title}.refused.jsonl")
+        self._sent = SentPoints(local.file(f".{self._title}.sent"))
+        #: Whether the tracker has opened its run. If that has failed, it is tried when needed.
+        self.is_open = False
         #: Why the tracker is thought to be down, and when to try it next.
         self.trouble: str | None = None
         self._retry_at = self._pause = 0.0
@@ -54,7 +79,7 @@ class Writer:
         """Open the run. Unless it must, a tracker that fails to is only taken to be down."""
         threading.Thread(target=self._run, name="fitlib-logger", daemon=True).start()
         try:
-            self._call(self.delivery.open, 5 * self._patience)  # it may ask for a login
+            self._call(self._open, 5 * self._tracker.patience)  # it may ask for a login
         except BaseException as error:
             if must_open or not isinstance(error, Exception):
                 self._end_thread()
@@ -82,7 +107,7 @@ class Writer:
         try:
             if self._wait(self._submit(self._deliver), math.inf):
                 # It may have uploads of its own to finish.
-                self._call(lambda: self.delivery.close(status), 10 * self._patience)
+                self._call(lambda: self._close(status), 10 * self._tracker.patience)
         except Exception as error:
             if self.trouble is None:
                 self._news.append((warn, f"{self._title} could not end its run: {_cause(error)}"))
@@ -157,7 +182,7 @@ class Writer:
     def _run(self) -> None:
         while not self._is_stopped:
             try:
-                job = self._jobs.get(timeout=self._interval)
+                job = self._jobs.get(timeout=self._tracker.interval)
             except queue.Empty:
                 job = self._deliver
             job()
@@ -181,11 +206,11 @@ class Writer:
     def _send_or_set_aside(self, batch: list[Record]) -> None:
         staged = batch[0].staged if isinstance(batch[0], Artifact) else None
         for _ in range(2):  # it may have been down, and have come back before it was asked
-            with self._watched(self._patience + _upload_seconds(batch[0])):
+            with self._watched(self._tracker.patience + _upload_seconds(batch[0])):
                 try:
-                    self.delivery.send(batch)
+                    self._send(batch)
                 except Exception as error:
-                    if self.delivery.is_down(error):
+                    if not self.is_open or self._tracker.is_down(error):
                         raise
                     cause = _cause(error)
                     continue
@@ -201,6 +226,50 @@ class Writer:
             self._has_refused = True
             advice = f"It and any others that are refused go to {shorten(self._refused)}."
             self._news.append((warn, f"{self._title} has refused a record: {cause} {advice}"))
+
+    def _send(self, batch: list[Record]) -> None:
+        """Hand a batch to the tracker's method for its kind of record."""
+        tracker, record = self._tracker, batch[0]
+        if isinstance(record, Hyperparameters):  # the folder gets them even if the tracker is down
+            self._folder.write_yaml("hparams.yaml", record.values)
+        self._open()
+        if isinstance(record, Hyperparameters):
+            tracker.write_hyperparams(record.values)
+        elif isinstance(record, Artifact):
+            with record.files() as files:
+                tracker.write_artifact(record, files)
+        elif isinstance(record, Rewind):
+            if tracker.only_appends and record.state.get("tracker_id") == tracker.run_id:
+                self._sent.rewind()
+            tracker.rewind(record.state, record.time)
+        elif isinstance(record, (Scalars, Media)) and (batch := self._sent.unsent(batch)):
+            if isinstance(record, Media):
+                tracker.write_media(record)
+            else:
+                tracker.write_scalars([self._without_text(cast(Scalars, row)) for row in batch])
+            if tracker.only_appends:
+                with contextlib.suppress(OSError):  # they are sent, and must not be sent again
+                    self._sent.add(batch)
+
+    def _without_text(self, row: Scalars) -> Scalars:
+        """Write the text among a row's values as text, and return the rest."""
+        texts = {name: value for name, value in row.values.items() if isinstance(value, str)}
+        if not texts or self._tracker.takes_text:
+            return row
+        for name, text in texts.items():
+            self._tracker.write_media(Text(name, text, step=row.step, time=row.time))
+        values = {name: value for name, value in row.values.items() if name not in texts}
+        return dataclasses.replace(row, values=values)
+
+    def _open(self) -> None:
+        if not self.is_open:
+            self._open_run()
+            self.is_open = True
+
+    def _close(self, status: str) -> None:
+        if self.is_open:
+            self.is_open = False
+            self._tracker.close(status)
 
     @contextlib.contextmanager
     def _watched(self, patience: float) -> Iterator[None]:

@@ -21,7 +21,8 @@ from tests.paths import ROOT
 
 pytestmark = pytest.mark.xdist_group("packaging")  # the wheel is built once
 
-CORE = ["torch", "numpy", "fsspec", "tqdm"]
+IMPORTED = ["torch", "numpy", "fsspec", "tqdm"]
+CORE = [*IMPORTED, "pyyaml"]  # which is imported on first use
 #: The source folders, and their places in an installation.
 FOLDERS = {
     "fitlib": "fitlib",
@@ -169,7 +170,7 @@ def test_the_wheel_holds_every_module_and_py_typed_and_nothing_else(wheel):
     assert shipped == modules | {"fitlib/py.typed", "fitlib_strategies/py.typed"}
 
 
-def test_the_core_requires_four_packages():
+def test_the_core_requires_five_packages():
     config = configparser.ConfigParser()
     config.read(ROOT / "setup.cfg")
     lines = config["options"]["install_requires"].strip().splitlines()
@@ -179,13 +180,13 @@ def test_the_core_requires_four_packages():
 def test_importing_fitlib_imports_no_optional_package():
     """This environment has them all, so an import inside `try` shows too."""
     script = (
-        f"import sys, {', '.join(CORE)}; before = set(sys.modules); "
+        f"import sys, {', '.join(IMPORTED)}; before = set(sys.modules); "
         "import fitlib, fitlib.callbacks, fitlib.loggers; print(*set(sys.modules) - before)"
     )
     loaded = {
         name.partition(".")[0] for name in run(sys.executable, "-c", script, cwd=ROOT).split()
     }
-    core = {name.removesuffix(".py") for d in with_dependencies(CORE) for name in top_level(d)}
+    core = {name.removesuffix(".py") for d in with_dependencies(IMPORTED) for name in top_level(d)}
     loaded -= {name for name in loaded if "cython" in name}  # numpy's extensions make these up
     assert loaded - core - sys.stdlib_module_names == {"fitlib", "fitlib_strategies"}
 

@@ -4,16 +4,15 @@ import contextlib
 import os
 import sys
 from collections.abc import Iterator
-from typing import Any
 
 from fitlib.callbacks import ModelCheckpoint
 from fitlib.cli.mistakes import ConfigError
-from fitlib.cli.saving import Origin
-from fitlib.cli.stored import newest_first, open_stored
+from fitlib.cli.stored import open_stored
 from fitlib.fitter import Fitter
 from fitlib.loggers import Tracker
-from fitlib.loggers.run_folder import read_text
 from fitlib.process.console import say, shorten
+from fitlib.run_folder.files import checkpoints_in
+from fitlib.run_folder.folder import Origin, RunFolder
 from fitlib_strategies import CheckpointError
 from fitlib_strategies.io import storage
 
@@ -25,14 +24,12 @@ class SavedRun:
 
     def __init__(self, folder: str) -> None:
         self.folder = storage.absolute(folder)
-        self.origin = Origin.of(self.folder) or Origin()
-        self.config = storage.join(self.folder, self.origin.config)
+        self._run = RunFolder.at(self.folder)
+        self.origin = self._run.origin() or Origin()
+        self.config = self._run.file(self.origin.config)
         if not storage.exists(self.config):
-            names = [storage.join(self.folder, name) for name in storage.children(self.folder)]
-            runs = [
-                shorten(name) for name in names if os.path.basename(name).startswith("version_")
-            ]
-            hint = f" Name one run, such as {runs[-1]}." if runs else ""
+            runs = [name for name in storage.children(self.folder) if name.startswith("version_")]
+            hint = f" Name one run, such as {shorten(self._run.file(runs[-1]))}." if runs else ""
             raise ConfigError(f"{folder}: It has no {self.origin.config}, so it is no run.{hint}")
 
     def advice(self, mistake: str) -> str:
@@ -63,7 +60,7 @@ class SavedRun:
         for saver in _savers(fitter):
             then = self.origin.folder
             if saver.dirpath is None:
-                saver.dirpath = storage.join(self.folder, "checkpoints")
+                saver.dirpath = self._run.checkpoint_folder
             elif then and storage.is_inside(storage.join(saver.dirpath, "x"), then):
                 saver.dirpath = self.folder + saver.dirpath.removeprefix(then)
         if training and isinstance(fitter.logger, Tracker):
@@ -75,34 +72,23 @@ class SavedRun:
         """Return the `ckpt_path` to use if the user gives none."""
         savers = _savers(fitter)
         monitored = None if training else next((each for each in savers if each.monitor), None)
-        files = [
-            path
-            for saver in savers
-            for path in storage.files_below(str(saver.dirpath), saver.folder_depth)
-            if path.endswith(saver.FILE_EXTENSION)
-        ]
-        run_id = read_text(storage.join(self.folder, ".run_id"))
-        if run_id and not all(storage.is_inside(path, self.folder) for path in files):
+        files: dict[str, float] = {}
+        for saver in savers:
+            files |= checkpoints_in(str(saver.dirpath), saver.folder_depth, saver.FILE_EXTENSION)
+        if self._run.id and not all(storage.is_inside(path, self.folder) for path in files):
             # Other runs may share the `dirpath`, so its newest file need not be this run's.
-            for path in newest_first(files):
-                if (callbacks := _callbacks_if_of_run(path, run_id)) is not None:
-                    state = callbacks.get(monitored.state_key, {}) if monitored else {}
-                    return str(state.get("best_model_path") or path)
+            for path in sorted(files, key=files.__getitem__, reverse=True):
+                with contextlib.suppress(CheckpointError):
+                    if self._run.is_source_of(checkpoint := open_stored(path).contents):
+                        states = checkpoint["callbacks"]
+                        state = states.get(monitored.state_key, {}) if monitored else {}
+                        return str(state.get("best_model_path") or path)
         elif files or len(savers) < len(fitter.checkpoint_callbacks):
             return "best" if monitored else "last"
         raise ConfigError(
             f"{shorten(self.folder)}: This run has no checkpoint. To start it anew, use "
             f"fit --config {shorten(self.config)}"
         )
-
-
-def _callbacks_if_of_run(path: str, run_id: str) -> dict[str, Any] | None:
-    with contextlib.suppress(CheckpointError):
-        checkpoint = open_stored(path).contents
-        loggers = checkpoint.get("fitlib", {}).get("loggers", ())
-        if any(state.get("run_id") == run_id for _, state in loggers):
-            return dict(checkpoint["callbacks"])
-    return None
 
 
 def _savers(fitter: Fitter) -> list[ModelCheckpoint]:

@@ -1,12 +1,9 @@
 """Save the resolved config with a run."""
 
-import itertools
 import json
 import os
 import sys
 import warnings
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass
 from typing import Any
 
 from jsonargparse import ArgumentParser, Namespace
@@ -14,32 +11,14 @@ from jsonargparse import ArgumentParser, Namespace
 from fitlib.callback import Callback
 from fitlib.cli import yaml_values
 from fitlib.fitter import Fitter
-from fitlib.loggers.run_folder import read_text, write_text
 from fitlib.module import FitModule
 from fitlib.recording.secrets import HIDDEN, is_secret, scrub
+from fitlib.run_folder.files import free_name
+from fitlib.run_folder.folder import Origin, RunFolder
 from fitlib_strategies.io import storage
 from fitlib_strategies.launch.cluster import precompiling
 
 __all__ = ["SaveConfigCallback"]
-
-_ORIGIN_FILE = ".origin.json"
-
-
-@dataclass(frozen=True)
-class Origin:
-    """What continuing a run needs beside its config: where and by what it was last started."""
-
-    config: str = "config.yaml"
-    folder: str = ""
-    working_directory: str = ""
-    script: str = ""
-
-    @classmethod
-    def of(cls, folder: str) -> "Origin | None":
-        try:
-            return cls(**json.loads(read_text(storage.join(folder, _ORIGIN_FILE)) or ""))
-        except (ValueError, TypeError):
-            return None
 
 
 class SaveConfigCallback(Callback):
@@ -69,45 +48,33 @@ class SaveConfigCallback(Callback):
             return
         if self.save_to_log_dir:
             with storage.explained(f"Cannot save the config in {fitter.log_dir}"):
-                self._write(storage.absolute(fitter.log_dir), stage)
+                self._write(RunFolder(storage.absolute(fitter.log_dir)), stage)
         self.save_config(fitter, module, stage)
         self.already_saved = True
 
     def save_config(self, fitter: Fitter, module: FitModule, stage: str) -> None:
         """Override it to send `self.config` elsewhere too. It is called once, on rank 0."""
 
-    def _write(self, folder: str, stage: str) -> None:
+    def _write(self, folder: RunFolder, stage: str) -> None:
         values = _for_saving(resolved_values(self.parser, self.config))
         is_json = self.config_filename.endswith(".json")
         text = json.dumps(values, indent=2) + "\n" if is_json else yaml_values.dump(values)
-        origin, (stem, extension) = Origin.of(folder), os.path.splitext(self.config_filename)
-
-        def names(stem: str) -> Iterator[str]:
-            return (f"{stem}{f'.{n}' if n else ''}{extension}" for n in itertools.count())
 
         def holds_other(name: str) -> bool:
-            if not storage.exists(path := storage.join(folder, name)):
-                return False
-            with storage.reading(path) as file:
-                return file.read() != text.encode()
+            return folder.read(name) not in (None, text)
 
+        name, origin = self.config_filename, folder.origin()
         if origin is not None and stage == "fit":
             name = origin.config
             if holds_other(name) and not self.overwrite:
-                earlier = itertools.islice(names(os.path.splitext(name)[0]), 1, None)
-                paths = (storage.join(folder, each) for each in earlier)
-                storage.copy(
-                    storage.join(folder, name), next(p for p in paths if not storage.exists(p))
-                )
-        elif self.overwrite and origin is None:
-            name = self.config_filename
-        else:  # with no logger, the folder may be the one that holds the user's own config
-            choices = itertools.chain([self.config_filename], names(f"{stem}.{stage}"))
-            name = next(each for each in choices if not holds_other(each))
-        write_text(storage.join(folder, name), text)
+                storage.copy(folder.file(name), folder.file(folder.free_name(name)))
+        elif holds_other(name) and not (self.overwrite and origin is None):
+            # With no logger, the folder may be the one that holds the user's own config.
+            stem, extension = os.path.splitext(name)
+            name = free_name(f"{stem}.{stage}{extension}", is_taken=holds_other)
+        folder.write(name, text)
         if stage == "fit":
-            origin = Origin(name, folder, os.getcwd(), sys.argv[0])
-            write_text(storage.join(folder, _ORIGIN_FILE), json.dumps(asdict(origin)))
+            folder.set_origin(Origin(name, folder.path, os.getcwd(), sys.argv[0]))
 
 
 def resolved_values(parser: ArgumentParser, config: Namespace) -> dict[str, Any]:

@@ -1,21 +1,22 @@
 """Open and verify a checkpoint of any kind, or a file of weights, without a module."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
-from fitlib.checkpoint.finding import written_at
 from fitlib.checkpoint.opening import open_file
 from fitlib.process.console import shorten
+from fitlib.run_folder.files import checkpoints_in
+from fitlib.run_folder.folder import RunFolder
 from fitlib_strategies import DamagedCheckpointError, TorchCheckpointIO
 from fitlib_strategies.advice import require
 from fitlib_strategies.io import shard_folder, storage
 from fitlib_strategies.sharded.shard import StoredTensor
 
-__all__ = ["Stored", "checkpoint_at", "is_folder", "newest_first", "open_stored", "whole"]
+__all__ = ["Stored", "checkpoint_at", "is_folder", "open_stored", "whole"]
 
 
 @dataclass
@@ -69,9 +70,8 @@ def checkpoint_at(path: str) -> str:
         return path
     if path.rstrip("/").endswith(shard_folder.SUFFIX):
         return path.rstrip("/").removesuffix(shard_folder.SUFFIX)
-    for folder in (path, storage.join(path, "checkpoints")):
-        if found := [each for each in storage.files_below(folder) if each.endswith(".ckpt")]:
-            return newest_first(found)[0]
+    if found := list(checkpoints_in(path)) or RunFolder(path).checkpoints():
+        return found[0]
     raise FileNotFoundError(f"There is no .ckpt file in {shorten(path)} or in its checkpoints.")
 
 
@@ -81,13 +81,6 @@ def is_folder(path: str) -> bool:
     with storage.explained(f"Cannot read {path}"):
         found, name = storage.filesystem(path)
         return bool(found.isdir(name))
-
-
-def newest_first(paths: Iterable[str]) -> list[str]:
-    def time(path: str) -> float:
-        return written_at(path) or storage.files_below(storage.parent(path))[path]
-
-    return sorted(paths, key=time, reverse=True)
 
 
 def _safetensors(path: str) -> dict[str, Tensor]:

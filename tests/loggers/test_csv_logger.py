@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 from fitlib import Fitter
 from fitlib.callbacks import ModelCheckpoint
 from fitlib.loggers import CSVLogger
-from fitlib.loggers.yaml_text import to_yaml
+from fitlib.run_folder.folder import RunFolder
 from fitlib.testing.suite.toys import MemoryLogger, Regression, loader, quiet_fitter
 
 
@@ -160,7 +160,19 @@ PLAIN = st.recursive(
 @settings(derandomize=True, database=None, deadline=None, max_examples=150)
 @given(st.dictionaries(st.text(max_size=8) | st.sampled_from(["no", "On"]), PLAIN, max_size=3))
 def test_plain_hyperparameters_are_read_back_unchanged(values):
-    assert yaml.safe_load(to_yaml(values)) == values
+    (folder := RunFolder("memory://hyperparameters")).write_yaml("hparams.yaml", values)
+    assert yaml.safe_load(folder.read("hparams.yaml")) == values
+
+
+@pytest.mark.parametrize("text", ["1e3", "1234e567", "0o7", "08", "no", "null", "a\x85b", "1.0"])
+def test_text_stays_text_for_any_yaml_reader(text):
+    class Name(str):
+        pass
+
+    (logger := CSVLogger("logs")).log_hyperparams({"plain": text, Name("sub"): Name(text)})
+    written = pathlib.Path(logger.log_dir, "hparams.yaml").read_text("utf-8")
+    assert yaml.safe_load(written) == {"plain": text, "sub": text}
+    assert all(value.style in ("'", '"') for _, value in yaml.compose(written).value)
 
 
 def test_other_hyperparameters_become_plain():

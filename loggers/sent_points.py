@@ -10,10 +10,10 @@ import numpy as np
 from fitlib.loggers.outbox import append
 from fitlib.recording.records import Media, Record, Scalars
 
-__all__ = ["Ledger"]
+__all__ = ["SentPoints"]
 
 
-class Ledger:
+class SentPoints:
     """A file of 8-byte digests, each of a name, a step and a value.
 
     It serves trackers that can only add. A value that differs from the earlier one is sent.

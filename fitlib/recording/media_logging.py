@@ -14,12 +14,12 @@ from fitlib_strategies.io import storage
 from fitlib_strategies.io.storage import Location
 from fitlib_strategies.ranks import process_rank
 
-__all__ = ["Recorder"]
+__all__ = ["MediaLogging"]
 
 _MOST_BINS = 512
 
 
-class Recorder(ABC):
+class MediaLogging(ABC):
     """Call these on any rank: rank 0 logs, and the others do nothing.
 
     The data is copied before a call returns. `step` is by default the one that `self.log` uses.

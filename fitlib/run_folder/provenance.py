@@ -2,7 +2,6 @@
 
 import contextlib
 import datetime
-import itertools
 import os
 import platform
 import shlex
@@ -11,23 +10,18 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from fitlib.loggers.run_folder import write_text
-from fitlib.loggers.yaml_text import to_yaml
 from fitlib.recording.parameters import plain
 from fitlib.recording.secrets import scrub_command
-from fitlib_strategies.io import storage
+from fitlib.run_folder.folder import RunFolder
 
 __all__ = ["describe"]
 
 
-def describe(folder: str, settings: Mapping[str, Any]) -> None:
+def describe(folder: RunFolder, settings: Mapping[str, Any]) -> None:
     """Write `run.yaml` for a run's first call, and `run.N.yaml` for each later `fit`."""
-    path, numbers = storage.join(folder, "run.yaml"), itertools.count(1)
-    if settings["call"] != "fit" and storage.exists(path):
-        return
-    while storage.exists(path):
-        path = storage.join(folder, f"run.{next(numbers)}.yaml")
-    write_text(path, to_yaml(_process() | plain(settings) | {"packages": _packages()}))
+    name = folder.free_name("run.yaml")
+    if name == "run.yaml" or settings["call"] == "fit":
+        folder.write_yaml(name, _process() | plain(settings) | {"packages": _packages()})
 
 
 def _process() -> dict[str, Any]:

@@ -1,0 +1,39 @@
+"""Find a folder's checkpoints, and a name that no file in it has."""
+
+import itertools
+import os
+from collections.abc import Callable
+
+from fitlib_strategies.io import archive, storage
+
+__all__ = ["checkpoints_in", "free_name", "written_at"]
+
+
+def checkpoints_in(folder: str, depth: int = 0, extension: str = ".ckpt") -> dict[str, float]:
+    """Map the checkpoints in a folder and `depth` levels below it to their times, newest first."""
+    with storage.explained(f"Cannot look for checkpoints in {folder}"):
+        files = storage.files_below(folder, depth)
+    times = {path: written_at(path) or files[path] for path in files if path.endswith(extension)}
+    return dict(sorted(times.items(), key=lambda each: each[1], reverse=True))
+
+
+def written_at(path: str) -> float | None:
+    """Return the time in a file's seal, which survives copying and is finer than a second."""
+    found, name = storage.filesystem(path)
+    try:
+        start = max(found.size(name) - archive.SEAL_SIZE, 0)
+        return archive.sealed_at(found.cat_file(name, start=start))
+    except OSError:
+        return None
+
+
+def free_name(
+    path: str, mark: str = ".", first: int = 0, is_taken: Callable[[str], bool] = storage.exists
+) -> str:
+    """Return the first free one of `run.yaml`, `run.1.yaml`, `run.2.yaml` and so on.
+
+    `mark` comes before the number. Number 0 is the path itself, so `first=1` leaves that out.
+    """
+    stem, extension = os.path.splitext(path)
+    paths = (f"{stem}{mark}{n}{extension}" if n else path for n in itertools.count(first))
+    return next(itertools.filterfalse(is_taken, paths))

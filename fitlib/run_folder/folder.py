@@ -1,0 +1,135 @@
+"""One run's folder, and the files that say whose it is."""
+
+import contextlib
+import json
+import math
+import os
+import uuid
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from fitlib.run_folder import files
+from fitlib_strategies.io import storage
+
+__all__ = ["Origin", "RunFolder"]
+
+_ID, _ORIGIN, _STATUS = ".run_id", ".origin.json", "status.txt"
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What continuing a run needs beside its config: where and by what it was last started."""
+
+    config: str = "config.yaml"
+    folder: str = ""
+    working_directory: str = ""
+    script: str = ""
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    """A local folder or a URL, which need not exist yet. Only rank 0 writes through this class."""
+
+    path: str
+    #: Tells the run from a stranger in a folder of the same name. None if it is not known.
+    id: str | None = None
+
+    # Whose it is
+
+    @classmethod
+    def at(cls, path: str) -> "RunFolder":
+        """Look at a folder, and change nothing. It has an id if a run has claimed it."""
+        return cls(path, cls(path).read(_ID) or None)
+
+    def reserve(self) -> bool:
+        """Take it for a new run, unless it has one. On a local disk, only one caller can."""
+        # The folder alone is no sign of another run: the user may have put files there.
+        if any(storage.exists(self.file(name)) for name in (_ID, "metrics.csv")):
+            return False
+        if not storage.is_local(self.path):
+            return True
+        os.makedirs(self.path, exist_ok=True)
+        with contextlib.suppress(FileExistsError), open(self.file(_ID), "x"):
+            return True
+        return False
+
+    def claim(self) -> "RunFolder":
+        """Return it with its run's id, which is drawn now if it has none."""
+        if (found := self.at(self.path)).id is None:
+            self.write(_ID, drawn := uuid.uuid4().hex)
+            return RunFolder(self.path, drawn)
+        return found
+
+    def is_source_of(self, checkpoint: Mapping[str, Any]) -> bool:
+        """Whether this run wrote the checkpoint, wherever that lies."""
+        loggers = checkpoint.get("fitlib", {}).get("loggers", ())
+        return self.id is not None and any(state.get("run_id") == self.id for _, state in loggers)
+
+    def tracker_id(self, tracker: str, place: str) -> str | None:
+        """Return a tracker's own name for the run, if it has the run in that place."""
+        known_place, run_id = json.loads(self.read(f".{tracker}.id") or "[0, 0]")
+        return str(run_id) if known_place == place else None
+
+    def set_tracker_id(self, tracker: str, place: str, run_id: str) -> None:
+        self.write(f".{tracker}.id", json.dumps([place, run_id]))
+
+    def origin(self) -> Origin | None:
+        try:
+            return Origin(**json.loads(self.read(_ORIGIN) or ""))
+        except (ValueError, TypeError):
+            return None
+
+    def set_origin(self, origin: Origin) -> None:
+        self.write(_ORIGIN, json.dumps(asdict(origin)))
+
+    def status(self) -> str:
+        return (self.read(_STATUS) or "").strip()
+
+    def set_status(self, status: str) -> None:
+        with contextlib.suppress(Exception):  # a logger's writer tells of a folder that has failed
+            self.write(_STATUS, f"{status}\n")
+
+    # Its files
+
+    @property
+    def checkpoint_folder(self) -> str:
+        """Where checkpoints go, unless their callback names a folder."""
+        return self.file("checkpoints")
+
+    def checkpoints(self) -> list[str]:
+        """List those in `checkpoint_folder`, newest first."""
+        return list(files.checkpoints_in(self.checkpoint_folder))
+
+    def file(self, name: str) -> str:
+        return storage.join(self.path, name)
+
+    def free_name(self, name: str) -> str:
+        """Return the name, with a number in it if it is taken."""
+        return files.free_name(name, is_taken=lambda each: storage.exists(self.file(each)))
+
+    def read(self, name: str) -> str | None:
+        if not storage.exists(self.file(name)):
+            return None
+        with storage.reading(self.file(name)) as file:
+            return file.read().decode(errors="replace")
+
+    def write(self, name: str, text: str) -> None:
+        with storage.writing(self.file(name)) as file:
+            file.write(text.encode())
+
+    def write_yaml(self, name: str, values: Mapping[str, Any]) -> None:
+        """Write plain values: dicts, lists, text, numbers and None."""
+        import yaml
+
+        class Dumper(yaml.SafeDumper):
+            pass
+
+        def represent(dumper: Dumper, text: str) -> yaml.Node:
+            """Quote all but single words. PyYAML would not quote 1e3, a number to other readers."""
+            style = None if text.isidentifier() else '"'
+            return dumper.represent_scalar("tag:yaml.org,2002:str", text, style)
+
+        Dumper.add_representer(str, represent)
+        text = yaml.dump(values, Dumper=Dumper, sort_keys=False, allow_unicode=True, width=math.inf)
+        self.write(name, text)

@@ -205,7 +205,7 @@ def test_the_command_continues_its_run_folder():
     net, expected = plain_loop()
     main(["fit", str(folder), "--fitter.max_epochs", str(runs.EPOCHS)])
     assert [path.name for path in Path().iterdir()] == ["moved"]
-    last = runs.Net.load_from_checkpoint(folder / "checkpoints/last.ckpt")
+    last = runs.Fitted.load_from_checkpoint(folder / "checkpoints/last.ckpt")
     assert_same_weights(last.net, net, WITHIN)
     assert (folder / "metrics.csv").read_bytes().startswith((old / "metrics.csv").read_bytes())
     assert_one_curve(folder, expected)

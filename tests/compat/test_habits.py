@@ -1,6 +1,7 @@
 """What Lightning projects do beyond the basics, under both libraries."""
 
 import argparse
+import datetime
 import inspect
 import os
 import types
@@ -196,13 +197,59 @@ def test_a_step_logged_in_training_is_the_x_axis_of_its_row():
     pandas.testing.assert_frame_equal(ours, theirs, rtol=1e-5, check_like=True, check_dtype=False)
 
 
-@pytest.mark.parametrize(
-    "name", ["ModelCheckpoint", "EarlyStopping", "LearningRateMonitor", "RichProgressBar", "Timer"]
-)
+HOUR = datetime.timedelta(hours=1)
+#: A value other than Lightning's default for each argument.
+ARGUMENTS = {
+    "ModelCheckpoint": {
+        "dirpath": os.path.abspath(os.sep),
+        "filename": "{step}",
+        "monitor": "loss",
+        "mode": "max",
+        "save_top_k": 2,
+        "train_time_interval": HOUR,
+        "every_n_train_steps": 3,
+        "every_n_epochs": 4,
+        **dict.fromkeys(["verbose", "save_last", "save_on_exception", "save_weights_only"], True),
+        **dict.fromkeys(["auto_insert_metric_name", "enable_version_counter"], False),
+        "save_on_train_epoch_end": False,
+    },
+    "EarlyStopping": {
+        "monitor": "loss",
+        "mode": "max",
+        "min_delta": 0.5,
+        "patience": 7,
+        "verbose": True,
+        "stopping_threshold": 2.0,
+        "divergence_threshold": 1.0,
+        "log_rank_zero_only": True,
+        **dict.fromkeys(["strict", "check_finite", "check_on_train_epoch_end"], False),
+    },
+    "LearningRateMonitor": {
+        "logging_interval": "epoch",
+        **dict.fromkeys(["log_momentum", "log_weight_decay"], True),
+    },
+    "RichProgressBar": {
+        "refresh_rate": 5,
+        "leave": True,
+        "console_kwargs": {"width": 60},
+        "theme": OURS.callbacks.RichProgressBarTheme(time="red"),
+    },
+    "Timer": {"duration": HOUR, "interval": "epoch", "verbose": False},
+}
+
+
+@pytest.mark.parametrize("name", ARGUMENTS)
 def test_a_callback_takes_every_argument_by_name(name):
-    theirs = inspect.signature(getattr(THEIRS.pytorch.callbacks, name)).parameters.values()
-    given = {p.name: "loss" if p.default is p.empty else p.default for p in theirs}
-    getattr(OURS.callbacks, name)(**given)
+    theirs = inspect.signature(getattr(THEIRS.pytorch.callbacks, name)).parameters
+    kind, given = getattr(OURS.callbacks, name), ARGUMENTS[name]
+    assert given.keys() == theirs.keys()
+    assert [key for key, value in given.items() if value == theirs[key].default] == []
+
+    # No attribute has these two: only rank 0 ever reports, and the console gets its arguments.
+    kept = {k: v for k, v in given.items() if k not in ("log_rank_zero_only", "console_kwargs")}
+    callback = kind(**given)
+    assert {key: getattr(callback, key) for key in kept} == kept
+    kind(**{key: "loss" if p.default is p.empty else p.default for key, p in theirs.items()})
 
 
 @pytest.mark.parametrize(

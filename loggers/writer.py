@@ -57,7 +57,7 @@ class Writer:
 
     def __init__(self, tracker: Destination, open_run: Callable[[], None]) -> None:
         self._tracker, self._open_run, self._title = tracker, open_run, type(tracker).__name__
-        self._folder, local = RunFolder(tracker.log_dir), RunFolder(tracker.local_dir)
+        local = RunFolder(tracker.local_dir)
         self.outbox = Outbox(local.file(f"{self._title}.unsent.jsonl"))
         self._refused = local.file(f"{self._title}.refused.jsonl")
         self._sent = SentPoints(local.file(f".{self._title}.sent"))
@@ -231,7 +231,7 @@ class Writer:
         """Hand a batch to the tracker's method for its kind of record."""
         tracker, record = self._tracker, batch[0]
         if isinstance(record, Hyperparameters):  # the folder gets them even if the tracker is down
-            self._folder.write_yaml("hparams.yaml", record.values)
+            RunFolder(tracker.log_dir).write_yaml("hparams.yaml", record.values)
         self._open()
         if isinstance(record, Hyperparameters):
             tracker.write_hyperparams(record.values)

@@ -72,7 +72,7 @@ def test_every_trackers_arguments_are_in_its_rows():
 
 
 def test_every_member_of_the_fitter_has_an_entry():
-    assert_documented({name for name in dir(Fitter) if name[0] != "_"}, read("fitter.md"))
+    assert_documented({name for name in dir(Fitter()) if name[0] != "_"}, read("fitter.md"))
 
 
 def test_every_hook_is_in_the_order_of_hooks():

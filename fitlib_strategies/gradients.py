@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-__all__ = ["add", "copy", "lerp", "multiply", "quick_norm", "total_norm"]
+__all__ = ["add", "clamp", "copy", "lerp", "multiply", "quick_norm", "total_norm"]
 
 _HALF = (torch.float16, torch.bfloat16)
 _FEW_NUMBERS = 1 << 15
@@ -35,6 +35,14 @@ def multiply(parameters: Iterable[Tensor], factor: float | Tensor) -> None:
         torch._foreach_mul_(gradients, factor)
 
 
+def clamp(parameters: Iterable[Tensor], limit: float) -> None:
+    """Clip the gradients by value, in place."""
+    if gradients := _values(parameters):
+        with torch.no_grad():
+            torch._foreach_clamp_min_(gradients, -limit)
+            torch._foreach_clamp_max_(gradients, limit)
+
+
 def quick_norm(parameters: Sequence[Tensor]) -> Tensor | None:
     """Return `total_norm` up to rounding. For a tiny model on the CPU it takes half the time."""
     gradients, numbers = [], 0
@@ -53,12 +61,7 @@ def quick_norm(parameters: Sequence[Tensor]) -> Tensor | None:
 
 def total_norm(parameters: Iterable[Tensor]) -> Tensor | None:
     """Return the 2-norm of all gradients together, on their device, or None without any."""
-    gradients = [
-        grad.coalesce().values() if grad.is_sparse else grad
-        for p in parameters
-        if (grad := p.grad) is not None
-    ]
-    if not gradients:
+    if not (gradients := _values(parameters)):
         return None
     if all(grad.dtype in _HALF for grad in gradients):  # their squares would overflow
         norms = torch._foreach_norm(gradients, 2, dtype=torch.float32)
@@ -70,3 +73,15 @@ def total_norm(parameters: Iterable[Tensor]) -> Tensor | None:
         stacked = torch.stack([norm.to(norms[0].device) for norm in norms])
     total: Tensor = torch.linalg.vector_norm(stacked)
     return total
+
+
+def _values(parameters: Iterable[Tensor]) -> list[Tensor]:
+    """Return the gradients' own numbers. A sparse one first sums those of a repeated index."""
+    values = []
+    for parameter in parameters:
+        if (grad := parameter.grad) is not None:
+            if grad.is_sparse:
+                parameter.grad = grad.coalesce()
+                grad = parameter.grad.values()
+            values.append(grad)
+    return values

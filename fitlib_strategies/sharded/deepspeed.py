@@ -139,9 +139,9 @@ class DeepSpeedStrategy(ShardedStrategy):
         plans = self._steps.compare(loss, only) if self.group.size > 1 or self.stage == 2 else []
         # The engine needs the gradients in one order on all ranks, and each of them once.
         if self.stage == 2 and (len(set(plans)) > 1 or any(p and p.reentrant for p in plans)):
-            self._make_local()
+            earlier = self._take_reduced()
             self._steps.backward(loss, propagate, only)
-            self._reduce_local()
+            self._reduce_local(earlier)
         else:
             self._steps.require_one_plan(plans)
             with self._reducing():
@@ -154,8 +154,7 @@ class DeepSpeedStrategy(ShardedStrategy):
         with self._reducing() if plan else contextlib.nullcontext():
             self._steps.imitate(plan, any_order=False)
         if self.stage == 2 and any(plans):
-            self._make_local()
-            self._reduce_local()
+            self._reduce_local(self._take_reduced())
 
     def sync_gradients(self, parameters: Sequence[Tensor], weight: float) -> float:
         trained = self._engine.trained if self._engine else []
@@ -167,25 +166,30 @@ class DeepSpeedStrategy(ShardedStrategy):
             )
         if any_local:
             self._make_local()
-            self._reduce_local()
+            self._reduce_local({})
         return total
 
     @contextlib.contextmanager
     def _reducing(self) -> Iterator[None]:
         assert self._engine is not None
-        earlier = {}
-        for parameter in self._engine.trained:
-            if isinstance(gradient := parameter.grad, ShardedGradient):
-                values = gradient.shard.values
-                earlier[parameter] = values.clone() if gradient.borrowed else values
-            elif gradient is not None:
-                raise RuntimeError(
-                    "Under DeepSpeed, replace loss.backward() with self.manual_backward(loss)."
-                )
-            parameter.grad = None
+        earlier = self._take_reduced()
+        if any(parameter.grad is not None for parameter in self._engine.trained):
+            raise RuntimeError(
+                "Under DeepSpeed, replace loss.backward() with self.manual_backward(loss)."
+            )
         with self._engine.reducing():
             yield
         self._attach(earlier)
+
+    def _take_reduced(self) -> dict[Tensor, Tensor]:
+        """Set the reduced gradients aside, so that the next ones are added to them in fp32."""
+        assert self._engine is not None
+        earlier = {}
+        for parameter in self._engine.trained:
+            if isinstance(gradient := parameter.grad, ShardedGradient):
+                earlier[parameter] = gradient.shard.values.to(torch.float32, copy=gradient.borrowed)
+                parameter.grad = None
+        return earlier
 
     def _attach(self, earlier: dict[Tensor, Tensor]) -> None:
         assert self._engine is not None
@@ -204,14 +208,14 @@ class DeepSpeedStrategy(ShardedStrategy):
                 local.view(-1)[shard.start : shard.stop] = shard.values * self.group.size
                 parameter.grad = local
 
-    def _reduce_local(self) -> None:
+    def _reduce_local(self, earlier: dict[Tensor, Tensor]) -> None:
         """Reduce whole gradients, whichever parameters each rank has them for."""
         assert isinstance(self._engine, FlatEngine)
         used = with_gradient_on_any_rank(self._engine.trained, self.group)
         self._engine.reduce_local(
             {each: torch.zeros_like(each) if each.grad is None else each.grad for each in used}
         )
-        self._attach({})
+        self._attach(earlier)
 
     # Shards
 

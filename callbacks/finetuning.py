@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from fitlib.callback import Callback
@@ -126,7 +127,7 @@ class BaseFinetuning(Callback):
             return
         parameters, layers = dict(module.named_parameters()), dict(module.named_modules())
         for name, parameter in parameters.items():
-            parameter.requires_grad_(name in self._saved["trainable"])
+            parameter.requires_grad = name in self._saved["trainable"]
         for name, tracking in self._saved["tracking"].items():
             vars(layers[name])["track_running_stats"] = tracking
         for optimizer, groups in zip(fitter.optimizers, self._saved["groups"], strict=False):
@@ -271,9 +272,19 @@ class BackboneFinetuning(BaseFinetuning):
 
 def _set_trainable(layer: nn.Module, trainable: bool) -> None:
     for parameter in layer.parameters(recurse=False):
-        parameter.requires_grad_(trainable)
+        parameter.requires_grad = trainable  # a lazy one refuses `requires_grad_`
     if isinstance(layer, _BatchNorm) and layer.running_mean is not None:
         layer.track_running_stats = trainable
+        if is_lazy(layer.running_mean):
+            layer.register_forward_pre_hook(_build_statistics, prepend=True)
+
+
+def _build_statistics(norm: Any, inputs: tuple[Any, ...]) -> None:
+    """A lazy batch norm makes its statistics only if it tracks them at that moment."""
+    if is_lazy(norm.running_mean):
+        tracking, norm.track_running_stats = norm.track_running_stats, True
+        norm.initialize_parameters(*inputs)
+        norm.track_running_stats = tracking
 
 
 def _schedule_new_groups(fitter: Fitter, optimizer: Optimizer, known: int) -> None:

@@ -6,6 +6,7 @@ import fnmatch
 from typing import TYPE_CHECKING
 
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from fitlib.callbacks.periodic import Periodic
@@ -72,5 +73,6 @@ class WeightHistograms(Periodic):
 
     def on_window_end(self, fitter: Fitter, module: FitModule) -> None:
         for name, parameter in module.named_parameters() if self._is_due(fitter) else ():
-            if parameter.requires_grad and fnmatch.fnmatchcase(name, self.pattern):
+            trained = parameter.requires_grad and not is_lazy(parameter)
+            if trained and fnmatch.fnmatchcase(name, self.pattern):
                 fitter.loggers.log_histogram(f"weights/{name}", fitter.strategy.whole(parameter))

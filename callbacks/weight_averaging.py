@@ -8,12 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from fitlib.callback import Callback
 from fitlib.callbacks.whole_parameters import require_whole_parameters
 from fitlib.module import FitModule
 from fitlib.state.settings import check_count
 from fitlib_strategies import gradients
+from fitlib_strategies.wide_buffers import plain
 
 if TYPE_CHECKING:
     from fitlib.fitter import Fitter
@@ -128,7 +130,9 @@ class WeightAveraging(Callback):
         """Return what is averaged, with tied weights under their first name only."""
         found: dict[Tensor, str] = {}
         for name, value in module.state_dict(keep_vars=True).items():
-            if isinstance(value, Tensor if self.use_buffers else nn.Parameter):
+            if isinstance(value, Tensor if self.use_buffers else nn.Parameter) and not is_lazy(
+                value
+            ):
                 found.setdefault(value, name)
         return {name: tensor for tensor, name in found.items()}
 
@@ -136,7 +140,8 @@ class WeightAveraging(Callback):
         """Copy into at least fp32: in 16 bits, a thousandth of a difference would round to 0."""
         wide = live.is_floating_point()
         dtype = torch.promote_types(live.dtype, torch.float32) if wide else live.dtype
-        return value.detach().to(self.device or live.device, dtype, copy=True)
+        copied: Tensor = plain(value).detach().to(self.device or live.device, dtype, copy=True)
+        return copied
 
     @torch.no_grad()
     def _update(self, module: nn.Module) -> None:
@@ -161,7 +166,7 @@ class WeightAveraging(Callback):
         if self.n_averaged and self._trained is None:
             weights = self._weights(module)
             self._trained = {
-                name: weights[name].to(average.device, copy=True)
+                name: plain(weights[name]).to(average.device, copy=True)
                 for name, average in self._average.items()
             }
             for name, average in self._average.items():

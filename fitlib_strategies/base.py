@@ -13,6 +13,7 @@ from fitlib_strategies import gradients
 from fitlib_strategies.group import Group
 from fitlib_strategies.hardware import Hardware
 from fitlib_strategies.io.checkpoint_io import CheckpointIO, TorchCheckpointIO
+from fitlib_strategies.parameters import load_state, saved_state, sparse_weights
 from fitlib_strategies.precision import Precision
 from fitlib_strategies.transfer import copy_ahead
 
@@ -92,6 +93,14 @@ class Strategy:
             torch.accelerator.set_device_index(self.root_device)
         self.precision_plugin.convert_module(module)
         module.to(self.root_device)
+        for name, weight in sparse_weights(module).items():
+            if weight.requires_grad and weight.is_cpu and weight.dtype is torch.float16:
+                raise ValueError(
+                    f'The CPU cannot add the sparse fp16 gradients of "{name}". Give it '
+                    'sparse=False, or use precision="bf16-true".'
+                )
+        if any(map(nn.parameter.is_lazy, [*module.parameters(), *module.buffers()])):
+            self.inference_mode = False  # weights that are made in that mode cannot be trained
 
     def setup_optimizers(self, optimizers: Sequence[Optimizer], manual: bool) -> None:
         """Prepare for training with these optimizers. Evaluation has none."""
@@ -149,13 +158,9 @@ class Strategy:
         self, parameters: Sequence[Tensor], limit: float, algorithm: str, norm: Tensor | None
     ) -> None:
         """Clip by `"norm"` or `"value"`. `norm` is the `gradient_norm`, if it is known already."""
-        if norm is None:
-            norm = self.gradient_norm(parameters)
-        if norm is None:
-            return
         if algorithm == "value":
-            nn.utils.clip_grad_value_(parameters, limit)
-        else:
+            gradients.clamp(parameters, limit)
+        elif (norm := self.gradient_norm(parameters) if norm is None else norm) is not None:
             nn.utils.clip_grads_with_norm_(parameters, limit, norm)
 
     def optimizer_step(self, optimizer: Optimizer, **arguments: Any) -> Any:
@@ -172,10 +177,10 @@ class Strategy:
         return parameter.detach()
 
     def module_state(self, module: nn.Module) -> dict[str, Any]:
-        return module.state_dict()
+        return saved_state(module)
 
     def load_module_state(self, module: nn.Module, state: Mapping[str, Any], strict: bool) -> None:
-        module.load_state_dict(state, strict=strict)
+        load_state(module, state, strict)
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         return optimizer.state_dict()

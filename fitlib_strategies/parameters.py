@@ -1,13 +1,24 @@
-"""Find parameters, and tell their shapes, whatever strategy holds them."""
+"""Find, save and load parameters, and tell their shapes, whatever strategy holds them."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from torch import Size, Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from fitlib_strategies.group import Group
+from fitlib_strategies.wide_buffers import plain
 
-__all__ = ["parameters_of", "sparse_weights", "whole_shape", "with_gradient_on_any_rank"]
+__all__ = [
+    "load_state",
+    "parameters_of",
+    "saved_state",
+    "sparse_weights",
+    "whole_shape",
+    "with_gradient_on_any_rank",
+]
 
 
 def parameters_of(*optimizers: Optimizer) -> list[Tensor]:
@@ -21,6 +32,28 @@ def sparse_weights(module: nn.Module) -> dict[str, Tensor]:
         for name, layer in module.named_modules()
         if isinstance(layer, (nn.Embedding, nn.EmbeddingBag)) and layer.sparse
     }
+
+
+def saved_state(module: nn.Module, keep_vars: bool = False) -> dict[str, Any]:
+    """Return the state dict as plain tensors, without those of lazy layers that have none yet."""
+    state: dict[str, Any] = module.state_dict(keep_vars=keep_vars)
+    for name, value in list(state.items()):
+        if is_lazy(value):
+            del state[name]
+        else:
+            state[name] = plain(value)
+    return state
+
+
+def load_state(module: nn.Module, state: Mapping[str, Any], strict: bool) -> tuple[list[str], ...]:
+    """Load what `saved_state` gave, and return the missing and the unexpected names."""
+    own = itertools.chain(module.named_parameters(), module.named_buffers())
+    unbuilt = {name for name, tensor in own if is_lazy(tensor)}
+    missing, unexpected = module.load_state_dict(state, strict=strict and not unbuilt)
+    missing = [name for name in missing if name not in unbuilt]
+    if strict and (missing or unexpected):
+        raise RuntimeError(f"Missing keys: {missing}. Unexpected keys: {unexpected}.")
+    return missing, unexpected
 
 
 def whole_shape(parameter: Tensor) -> Size:

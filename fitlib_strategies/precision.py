@@ -8,10 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
-from fitlib_strategies import gradients
+from fitlib_strategies import cast_cache, gradients
 from fitlib_strategies.advice import unknown_choice
 from fitlib_strategies.nested import map_tensors
+from fitlib_strategies.wide_buffers import keeping_assigned_buffers, wide_buffers
 
 __all__ = ["DoublePrecision", "HalfPrecision", "MixedPrecision", "Precision", "precision_for"]
 
@@ -77,15 +79,6 @@ class _TruePrecision(Precision):
 
     dtype: torch.dtype
 
-    def convert_module(self, module: nn.Module) -> None:
-        # Not `module.to(dtype)`, which would drop the imaginary part of complex weights.
-        casts = {
-            torch.float64: module.double,
-            torch.float16: module.half,
-            torch.bfloat16: module.bfloat16,
-        }
-        casts[self.dtype]()
-
     def convert_input(self, batch: Any) -> Any:
         return map_tensors(batch, lambda t: t.to(self.dtype) if t.is_floating_point() else t)
 
@@ -105,13 +98,34 @@ class DoublePrecision(_TruePrecision):
     precision = "64-true"
     dtype = torch.float64
 
+    def convert_module(self, module: nn.Module) -> None:
+        module.double()  # `to` would drop the imaginary part of complex weights
+
 
 class HalfPrecision(_TruePrecision):
-    """`16-true` and `bf16-true`. The loss is not scaled."""
+    """`16-true` and `bf16-true`. The loss is not scaled, and buffers keep fp32."""
 
     def __init__(self, precision: str = "16-true") -> None:
         self.precision = precision
         self.dtype = _half_type(precision, "true")
+
+    def convert_module(self, module: nn.Module) -> None:
+        kept = wide_buffers(module.modules())
+        tensors = (*module.parameters(), *module.buffers())
+        lazy: dict[Tensor, Any] = {each: type(each) for each in tensors if is_lazy(each)}
+        for tensor in lazy:  # torch's list of what works on these lacks `bfloat16`
+            tensor.__class__ = nn.Parameter
+        module.half() if self.dtype is torch.float16 else module.bfloat16()
+        for tensor, kind in lazy.items():
+            tensor.__class__ = kind
+        for layer, name, buffer in kept:
+            if getattr(layer, name).dtype is self.dtype:  # a metric's layers stay as they are
+                setattr(layer, name, buffer)
+
+    @contextlib.contextmanager
+    def forward_context(self, device: torch.device) -> Iterator[None]:
+        with super().forward_context(device), keeping_assigned_buffers():
+            yield
 
 
 @dataclasses.dataclass
@@ -149,12 +163,16 @@ class MixedPrecision(Precision):
         elif scaler is not None:
             raise ValueError('"bf16-mixed" needs no loss scaling. Leave out `scaler`.')
 
-    def forward_context(self, device: torch.device) -> AbstractContextManager[Any]:
-        # Cached casts would outlive an optimizer step or a no_grad block inside the step method.
-        return torch.autocast(self.device or device.type, self.dtype, cache_enabled=False)
+    @contextlib.contextmanager
+    def forward_context(self, device: torch.device) -> Iterator[None]:
+        with torch.autocast(self.device or device.type, self.dtype), cast_cache.caching():
+            yield
 
-    def update_context(self, device: torch.device) -> AbstractContextManager[Any]:
-        return torch.autocast(self.device or device.type, enabled=False)
+    @contextlib.contextmanager
+    def update_context(self, device: torch.device) -> Iterator[None]:
+        with torch.autocast(self.device or device.type, enabled=False), cast_cache.uncached():
+            yield
+        torch.clear_autocast_cache()  # a closure or a recomputed layer may have filled it
 
     def update_scale(self, overflow: bool) -> None:
         assert self.loss_scale is not None

@@ -20,6 +20,7 @@ from fitlib_strategies import CheckpointError, DamagedCheckpointError, TorchChec
 from fitlib_strategies.advice import did_you_mean, require
 from fitlib_strategies.io import storage
 from fitlib_strategies.io.storage import Location
+from fitlib_strategies.parameters import load_state
 
 __all__ = ["WeightsReport", "build_datamodule", "build_module", "device_for", "load_weights"]
 
@@ -131,12 +132,12 @@ def build_module(
         module.double()  # a "64-true" run: loading into float32 would round its weights
     try:
         strict = module.strict_loading if strict is None else strict
-        result = module.load_state_dict(checkpoint["state_dict"], strict=strict)
+        missing, unexpected = load_state(module, checkpoint["state_dict"], strict)
     except RuntimeError as error:
         raise CheckpointError(f"{path} does not fit {kind.__name__}.\n{error}") from None
-    if result.missing_keys or result.unexpected_keys:
-        loaded = [key for key in checkpoint["state_dict"] if key not in result.unexpected_keys]
-        say(f"Loaded a part of {path}. {WeightsReport(loaded, *result)}")
+    if missing or unexpected:
+        loaded = [key for key in checkpoint["state_dict"] if key not in unexpected]
+        say(f"Loaded a part of {path}. {WeightsReport(loaded, missing, unexpected)}")
     built: M = module
     return built
 

@@ -10,6 +10,7 @@ from torch.nn.modules.batchnorm import _NormBase
 
 from fitlib_strategies.precision import HalfPrecision, Precision
 from fitlib_strategies.sharded.shard import Shard
+from fitlib_strategies.wide_buffers import wide_buffers
 
 __all__ = ["HalfWeights"]
 
@@ -30,8 +31,12 @@ class HalfWeights:
             norm = isinstance(layer, _NORMS) and layer.weight in own
             if norm:
                 layer.register_forward_pre_hook(functools.partial(_cast_input, half))
-            tensors = [*layer.named_buffers(recurse=False), *layer.named_parameters(recurse=False)]
-            for name, tensor in tensors if norm or true else ():
+            if not (norm or true):
+                continue
+            for _, name, buffer in wide_buffers([layer]):
+                setattr(layer, name, buffer)
+                self._converted += [(layer, name)] if trained else []
+            for name, tensor in layer.named_parameters(recurse=False):
                 if tensor.dtype is torch.float32 and tensor not in own:
                     tensor.data = tensor.data.to(half)
                     self._converted += [(layer, name)] if trained else []
@@ -42,8 +47,10 @@ class HalfWeights:
             tensor = getattr(layer, name)
             if tensor in shards:
                 shards[tensor].values = shards[tensor].values.float()
-            else:
+            elif isinstance(tensor, nn.Parameter):
                 tensor.data = tensor.data.float()
+            else:
+                setattr(layer, name, tensor.float())
 
 
 def _cast_input(half: torch.dtype, layer: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fitlib_strategies.parameters import sparse_weights
+from fitlib_strategies.parameters import saved_state, sparse_weights
 from fitlib_strategies.sharded.set_aside import set_aside, take_back
 from fitlib_strategies.sharded.shard import Shard, StoredTensor, part_of
 
@@ -44,7 +44,7 @@ def as_plain_pieces(parameters: Iterable[Tensor]) -> Iterator[None]:
 
 
 def state_of(module: nn.Module, find: _Find) -> dict[str, Any]:
-    state = module.state_dict(keep_vars=True)
+    state = saved_state(module, keep_vars=True)
     # Tied weights share one.
     shards: dict[Tensor, Shard | None] = {each: find(each) for each in module.parameters()}
     for name, value in state.items():

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
+from typing import cast
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fitlib_strategies.cuda_graphs.recorder import Capturable
+from fitlib_strategies.distributed.process_group import ProcessGroup
 from fitlib_strategies.distributed.reducer import Reducer
 from fitlib_strategies.distributed.replicas import SharedBuffers, broadcast, require_same_layout
 from fitlib_strategies.hardware import Hardware
@@ -57,8 +59,6 @@ class DDPStrategy(ParallelStrategy, Capturable):
         super().configure(hardware)
         if self.root_device.type == "cuda" and self.checkpoint_io is self._unchosen_io:
             self.checkpoint_io = DefaultOnCUDA()
-        if self.sync_batchnorm and self.root_device.type == "cpu":
-            raise ValueError("sync_batchnorm=True needs GPUs: torch has no CPU kernel for it.")
 
     def setup_module(self, module: nn.Module) -> None:
         require_same_layout(tensors_in(module.state_dict(keep_vars=True)), self.group)
@@ -98,7 +98,7 @@ class DDPStrategy(ParallelStrategy, Capturable):
 
     def sync_gradients(self, parameters: Sequence[Tensor], weight: float) -> float:
         if not self._overlapped:  # nothing has left yet, so send only what any rank has
-            parameters = with_gradient_on_any_rank(parameters, self.group)
+            parameters = with_gradient_on_any_rank(parameters, self.data_group)
         total = self._reducer(parameters).finish(weight)
         for parameter in filter(self._sparse.__contains__, parameters if self._sparse else ()):
             self._sync_sparse(parameter)
@@ -116,15 +116,19 @@ class DDPStrategy(ParallelStrategy, Capturable):
         if key not in self._reducers:
             if len(self._reducers) >= (1 if self._overlapped else _KEPT_REDUCERS):
                 self._reducers.pop(next(iter(self._reducers))).close()
-            self._reducers[key] = Reducer(trainable, self.group, self.bucket_bytes)
+            group = cast("ProcessGroup", self.data_group)
+            self._reducers[key] = Reducer(trainable, group, self.bucket_bytes)
         return self._reducers[key]
 
     def _sync_sparse(self, parameter: Tensor) -> None:
         """Average on the host, since NCCL has no sparse collectives."""
         mine = None if parameter.grad is None else parameter.grad.cpu()
-        grads = [grad for grad in self.group.gather(mine, "a sparse gradient") if grad is not None]
+        grads = [
+            grad for grad in self.data_group.gather(mine, "a sparse gradient") if grad is not None
+        ]
+        grads.sort(key=lambda grad: grad.is_sparse)  # torch adds sparse to dense, not the reverse
         if grads:
-            total = sum(grads[1:], grads[0]) / self.group.size
+            total = sum(grads[1:], grads[0]) / self.data_group.size
             parameter.grad = total.to(parameter.device)
 
     def _broadcast(self, tensors: list[Tensor], purpose: str) -> None:

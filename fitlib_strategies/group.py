@@ -41,5 +41,14 @@ class Group:
         """
         return tensor if sync_grads else tensor.detach()
 
+    def subgroup(self, ranks: Sequence[int]) -> "Group":
+        """Return the group of these ranks, this one among them, numbered from 0 in rising order.
+
+        Every rank calls it, each with its own subset, inside the job that `Strategy.launch` runs.
+        """
+        if list(ranks) != [0]:
+            raise ValueError(f"ranks={list(ranks)} must be [0], as there is one process.")
+        return self
+
     def abandon(self, error: BaseException) -> None:
         """Let the other ranks know that this one has failed, and will make no more calls."""

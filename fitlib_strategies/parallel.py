@@ -64,6 +64,8 @@ class ParallelStrategy(Strategy):
         self._place = place or node_placement(count, hardware.num_nodes)
         self.group = ProcessGroup(self._place)
         self._move_to(self._place)
+        if self.sync_batchnorm and self.root_device.type == "cpu":
+            raise ValueError("sync_batchnorm=True needs GPUs: torch has no CPU kernel for it.")
 
     def launch(self, job: Callable[[], T]) -> T:
         if self.start_method == "popen" or not self._starts_others:

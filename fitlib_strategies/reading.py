@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fitlib_strategies.nested import map_tensors, move_to_device, tensors_in
+from fitlib_strategies.nested import move_to_device
 from fitlib_strategies.xla import runtime
 
 __all__ = ["is_traced", "read_numbers", "read_tensors"]
@@ -28,8 +28,5 @@ def read_numbers(values: Sequence[Tensor | float]) -> list[float]:
 
 
 def read_tensors(value: Any) -> Any:
-    """Return the same nesting on the CPU. An XLA tensor that is in it twice is copied once."""
-    if traced := {id(tensor): tensor for tensor in tensors_in(value) if is_traced(tensor)}:
-        copies = dict(zip(traced, runtime.to_host(list(traced.values())), strict=True))
-        value = map_tensors(value, lambda tensor: copies.get(id(tensor), tensor))
-    return move_to_device(value, torch.device("cpu"))
+    """Return the same nesting on the CPU."""
+    return move_to_device(runtime.nested_to_host(value), torch.device("cpu"))

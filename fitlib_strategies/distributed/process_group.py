@@ -1,8 +1,10 @@
 """A Group on torch.distributed."""
 
+import dataclasses
 import math
 import pickle
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import torch
@@ -36,10 +38,56 @@ class ProcessGroup(Group):
         self.move_to(place)
         #: None while the other ranks do not exist, which is between calls in a notebook.
         self.world: World | None = None
+        #: The world's ranks that a subgroup stands for.
+        self._subset: tuple[int, ...] | None = None
 
     def move_to(self, place: Placement) -> None:
-        self.rank, self.size = place.rank, place.size
+        self.place, self.rank, self.size = place, place.rank, place.size
         self.local_rank, self.node_rank = place.local_rank, place.node_rank
+
+    @property
+    def connected(self) -> bool:
+        return self.world is not None and self.world.cpu_group is not None
+
+    @property
+    def cpu_group(self) -> Any:
+        """The torch group for tensors on the CPU. Do not keep it: a failure must close it."""
+        return self._torch_groups()[0]
+
+    @property
+    def device_group(self) -> Any:
+        """The torch group for tensors on the device."""
+        return self._torch_groups()[1]
+
+    def subgroup(self, ranks: Sequence[int]) -> "ProcessGroup":
+        if self.world is None or self._subset is not None:
+            raise RankError("Only the group of all ranks can be split, and only during a call.")
+        mine = tuple(sorted(set(ranks)))
+        wanted = dict(enumerate(self.gather(mine, "a subgroup")))
+        for rank, subset in wanted.items():
+            if rank not in subset or any(wanted.get(member) != subset for member in subset):
+                raise ValueError(
+                    f"The ranks ask for the subgroups {list(wanted.values())}. Each must name "
+                    "itself, and the same ranks as the others in its subgroup."
+                )
+        with self.waiting("a subgroup"):
+            for subset in wanted.values():
+                self.world.split(subset)
+        place = dataclasses.replace(self.place, rank=mine.index(self.rank), size=len(mine))
+        group = ProcessGroup(place)
+        group.world, group._subset = self.world, mine
+        return group
+
+    def waiting(self, purpose: str) -> AbstractContextManager[None]:
+        """Surround a collective, and turn its failure into an error that gives the cause."""
+        if self.world is None:
+            raise RankError(f"The other ranks run only during a call, so {purpose} cannot work.")
+        return self.world.waiting(purpose)
+
+    def all_reduce(self, tensor: Tensor, purpose: str) -> None:
+        """Replace a tensor by its sum across the ranks."""
+        with self.waiting(purpose):
+            dist.all_reduce(tensor, group=self.cpu_group if tensor.is_cpu else self.device_group)
 
     def sum(self, numbers: Sequence[float], purpose: str) -> list[float]:
         return [math.fsum(each) for each in zip(*self.gather(list(numbers), purpose), strict=True)]
@@ -54,7 +102,7 @@ class ProcessGroup(Group):
         if self.world is None:
             return [obj]
         mine = pickle.dumps((purpose, obj), pickle.HIGHEST_PROTOCOL)
-        with self.world.waiting(purpose):
+        with self.waiting(purpose):
             messages = self._exchange(mine)
         parts = [(purpose, obj) if m is mine else pickle.loads(m) for m in messages]
         for rank, (theirs, _) in enumerate(parts):
@@ -66,13 +114,11 @@ class ProcessGroup(Group):
         return [part for _, part in parts]
 
     def gather_tensor(self, tensor: Tensor, sync_grads: bool = False) -> Tensor | list[Tensor]:
-        if self.world is None:
-            raise RankError("all_gather needs the other ranks, which run only during a call.")
         shapes = self.gather(tuple(tensor.shape), "all_gather")
         sizes = [math.prod(shape) for shape in shapes]
         flat = (tensor if sync_grads else tensor.detach()).reshape(-1)
         padded = torch.cat([flat, flat.new_zeros(max(sizes) - len(flat))])
-        with self.world.waiting("all_gather"):
+        with self.waiting("all_gather"):
             rows = self._stack_ranks(padded)
         if len(set(shapes)) == 1:
             return rows.reshape(self.size, *tensor.shape)
@@ -83,22 +129,29 @@ class ProcessGroup(Group):
             self.world.fail(error)
 
     def _stack_ranks(self, mine: Tensor) -> Tensor:
-        rows: Tensor = _AllGather.apply(mine)  # type: ignore[no-untyped-call]
+        rows: Tensor = _AllGather.apply(mine, self)  # type: ignore[no-untyped-call]
         return rows
 
-    def _exchange(self, mine: bytes) -> list[bytes]:
+    def _torch_groups(self) -> tuple[Any, Any]:
         assert self.world is not None
+        if self._subset is None:
+            return self.world.cpu_group, dist.group.WORLD
+        if (groups := self.world.subgroups.get(self._subset)) is None:
+            raise RankError("This subgroup is from an earlier call. Make it anew in each call.")
+        return groups
+
+    def _exchange(self, mine: bytes) -> list[bytes]:
         room = _SLOT - _HEAD
         sent = bytearray(len(mine).to_bytes(_HEAD) + mine[:room].ljust(room))
         slots = [bytearray(_SLOT) for _ in range(self.size)]
-        dist.all_gather(list(map(_as_tensor, slots)), _as_tensor(sent), group=self.world.host)
+        dist.all_gather(list(map(_as_tensor, slots)), _as_tensor(sent), group=self.cpu_group)
         messages = []
         for rank, slot in enumerate(slots):
             length = int.from_bytes(slot[:_HEAD])
             message = slot[_HEAD : _HEAD + length]
             if length > room:
                 message = bytearray(mine if rank == self.rank else length)
-                dist.broadcast(_as_tensor(message), rank, group=self.world.host)
+                dist.broadcast(_as_tensor(message), group=self.cpu_group, group_src=rank)
             messages.append(mine if rank == self.rank else bytes(message))
         return messages
 
@@ -110,14 +163,15 @@ def _as_tensor(memory: bytearray) -> Tensor:
 
 class _AllGather(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, mine: Tensor) -> Tensor:
+    def forward(context: Any, mine: Tensor, group: ProcessGroup) -> Tensor:
+        context.group = group
         with torch.inference_mode(False):
-            rows = [torch.empty_like(mine) for _ in range(dist.get_world_size())]
-        dist.all_gather(rows, mine)
+            rows = [torch.empty_like(mine) for _ in range(group.size)]
+        dist.all_gather(rows, mine, group=group.device_group)
         return torch.stack(rows)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> Tensor:
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
         total = gradient.clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(total)
-        return total[dist.get_rank()]
+        dist.all_reduce(total, group=context.group.device_group)
+        return total[context.group.rank], None

@@ -32,15 +32,15 @@ class _Bucket:
         self.awaited = 0
         self.work: Any = None
 
-    def start(self, ranks: int) -> None:
+    def start(self, group: ProcessGroup) -> None:
         for parameter, view in zip(self.parameters, self.views, strict=True):
             if (grad := parameter.grad) is None:
                 view.zero_()
             else:
                 if grad is view:  # zeroed in place, and needed if the bucket must leave again
                     parameter.grad = grad.clone()
-                torch.mul(grad.detach().to_dense(), 1 / ranks, out=view)
-        self.work = dist.all_reduce(self.flat, async_op=True)
+                torch.mul(grad.detach().to_dense(), 1 / group.size, out=view)
+        self.work = dist.all_reduce(self.flat, group=group.device_group, async_op=True)
 
     def wait(self) -> None:
         work, self.work = self.work, None
@@ -86,7 +86,6 @@ class Reducer:
     def finish(self, weight: float) -> float:
         """Leave the mean in `.grad`, or None where no rank has one. Return the weights' sum."""
         group = self._group
-        assert group.world is not None
         while self._started < len(self._buckets):
             self._start_next()
         # As bits, the flags of a few thousand parameters fit the first message.
@@ -94,11 +93,11 @@ class Reducer:
         reports = group.gather((weight, used, self._stale), _PURPOSE)
         self._started, self._stale = 0, set()
         stale = set().union(*(report[2] for report in reports))
-        with group.world.waiting(_PURPOSE):
+        with group.waiting(_PURPOSE):
             for number, bucket in enumerate(self._buckets):
                 bucket.wait()
                 if number in stale:
-                    bucket.start(group.size)
+                    bucket.start(group)
                     bucket.wait()
         for report in reports:
             used |= report[1]
@@ -128,7 +127,7 @@ class Reducer:
                 self._start_next()
 
     def _start_next(self) -> None:
-        self._buckets[self._started].start(self._group.size)
+        self._buckets[self._started].start(self._group)
         self._started += 1
 
 

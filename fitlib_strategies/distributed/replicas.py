@@ -34,12 +34,11 @@ def require_same_layout(tensors: Iterable[Tensor], group: ProcessGroup) -> None:
 def broadcast(
     tensors: Iterable[Tensor], group: ProcessGroup, purpose: str, bucket_bytes: int = 25 << 20
 ) -> None:
-    """Overwrite tensors on the device with rank 0's."""
-    assert group.world is not None
-    with torch.no_grad(), group.world.waiting(purpose):
+    """Overwrite tensors on the device with those of the group's rank 0."""
+    with torch.no_grad(), group.waiting(purpose):
         for bucket in in_buckets([t for t in tensors if not t.is_sparse], bucket_bytes):
             flat = torch.cat([tensor.reshape(-1) for tensor in bucket])
-            dist.broadcast(flat.view(torch.uint8), 0)
+            dist.broadcast(flat.view(torch.uint8), group=group.device_group, group_src=0)
             pieces = flat.split([tensor.numel() for tensor in bucket])
             for tensor, piece in zip(bucket, pieces, strict=True):
                 if group.rank > 0:

@@ -64,7 +64,7 @@ def _at_exit() -> None:
     """The first process ends last, and with a failure if any rank had one."""
     if (world := _script_world) is None or world.process != os.getpid():
         return
-    failed = world.host is None or hasattr(sys, "last_value")
+    failed = world.cpu_group is None or hasattr(sys, "last_value")
     world.leave()
     # Long enough for a rank that is stuck to end itself, and say where it was.
     status = world.children.finish(GRACE_SECONDS + 3 if failed else None)

@@ -52,7 +52,10 @@ class World:
     ) -> None:
         self.place, self.children = place, children
         self.process = os.getpid()
-        self.host: Any = None
+        #: None while this rank is not connected.
+        self.cpu_group: Any = None
+        #: Each subset's torch groups for the CPU and the device, if this rank is in it.
+        self.subgroups: dict[tuple[int, ...], tuple[Any, Any] | None] = {}
         self.timeout = timedelta(0)
         self._listener = listener
         self._server: Any = None
@@ -63,7 +66,7 @@ class World:
 
     def join(self, device: torch.device, backend: str | None, timeout: timedelta) -> None:
         """Connect to the other ranks, unless that has been done."""
-        if self.host is not None and timeout == self.timeout:
+        if self.cpu_group is not None and timeout == self.timeout:
             return
         self.leave()
         self.timeout, place = timeout, self.place
@@ -83,20 +86,31 @@ class World:
                 timeout=timeout,
             )
             self._owns_default, sys.excepthook = True, hook  # it would be wrapped at each join
-        self.host = dist.new_group(backend="gloo", timeout=timeout)
+        self.cpu_group = dist.new_group(backend="gloo", timeout=timeout)
+
+    def split(self, ranks: tuple[int, ...]) -> None:
+        """Make the groups of a subset. All ranks call it, those outside the subset too."""
+        if ranks not in self.subgroups:
+            cpu, device = (dist.new_group(ranks, self.timeout, each) for each in ("gloo", None))
+            self.subgroups[ranks] = (cpu, device) if self.place.rank in ranks else None
 
     def leave(self) -> None:
-        host, self.host = self.host, None
-        if host is not None and dist.is_initialized():
-            dist.destroy_process_group(host)
-        del host  # its sockets close with its last reference
+        groups = [
+            self.cpu_group,
+            *(each for pair in self.subgroups.values() for each in pair or ()),
+        ]
+        self.cpu_group, self.subgroups = None, {}
+        while groups:  # a group's sockets close with its last reference
+            if groups[-1] is not None and dist.is_initialized():
+                dist.destroy_process_group(groups[-1])
+            groups.pop()
         if self._owns_default and dist.is_initialized():
             dist.destroy_process_group()
         self._owns_default = False
 
     def fail(self, error: BaseException) -> None:
         """Tell the others why this rank stops, and stop talking to them."""
-        if self.host is not None and not self._aware.is_set():
+        if self.cpu_group is not None and not self._aware.is_set():
             if isinstance(error, Exception):
                 text = "".join(traceback.format_exception(error))
                 self.post_failure(f"Rank {self.place.rank} has failed:\n\n{text}")
@@ -109,10 +123,12 @@ class World:
     @contextlib.contextmanager
     def waiting(self, purpose: str) -> Iterator[None]:
         """Surround a collective, and turn its failure into an error that gives the cause."""
-        if self.host is None:
+        if self.cpu_group is None:
             raise RankError(f"Rank {self.place.rank} is not connected, so {purpose} cannot work.")
         try:
             yield
+        except RankError:
+            raise
         except RuntimeError as error:
             timed_out = "timed out" in str(error).lower() or "timeout" in str(error).lower()
             if not timed_out:

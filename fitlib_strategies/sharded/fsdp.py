@@ -76,7 +76,7 @@ class FSDPStrategy(ShardedStrategy):
         options: dict[str, Any] = {"reshard_after_forward": self.sharding_strategy == "FULL_SHARD"}
         if self.mixed_precision is not None:
             options["mp_policy"] = self.mixed_precision
-        self._engine = engine = FullySharded(module)
+        self._engine = engine = FullySharded(module, self.group)
         engine.shard(units, self._bring, manual, self.root_device, self.cpu_offload, **options)
         self._steps = Steps(engine.root, self.group, engine.leaves)
         self._steps.follow(units, gathering=True)

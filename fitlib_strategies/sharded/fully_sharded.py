@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from fitlib_strategies.group import Group
+from fitlib_strategies.distributed.process_group import ProcessGroup
 from fitlib_strategies.nested import map_tensors, tensors_in
 from fitlib_strategies.sharded.shard import Shard
 from fitlib_strategies.sharded.steps import Root
@@ -21,7 +21,8 @@ from fitlib_strategies.sharded.steps import Root
 __all__ = ["FullySharded", "gradient_like", "shard_of"]
 
 
-def shard_of(tensor: Tensor, group: Group) -> Shard | None:
+def shard_of(tensor: Tensor, group: ProcessGroup) -> Shard | None:
+    """Return this rank's rows of a tensor that is sharded over `group`."""
     if not isinstance(tensor, DTensor):
         return None
     rows = tensor.shape[0]
@@ -42,8 +43,8 @@ class FullySharded:
     `bring` makes a parameter whole just before its unit is sharded. Scalars are never sharded.
     """
 
-    def __init__(self, module: nn.Module) -> None:
-        self.root = Root(module)
+    def __init__(self, module: nn.Module, group: ProcessGroup) -> None:
+        self.root, self._group = Root(module), group
         #: For each of the user's parameters, the one that has taken its place in the module.
         self.current: dict[Tensor, Tensor] = {}
         #: For each of those, the tensor that stands for it in autograd's graph.
@@ -61,7 +62,7 @@ class FullySharded:
         offload: bool,
         **options: Any,
     ) -> None:
-        options["mesh"] = DeviceMesh.from_group(torch.distributed.group.WORLD, device.type)  # type: ignore[arg-type]
+        options["mesh"] = DeviceMesh.from_group(self._group.device_group, device.type)
         if offload:
             options["offload_policy"] = CPUOffloadPolicy(pin_memory=device.type != "cpu")
         for unit in [*units, self.root]:

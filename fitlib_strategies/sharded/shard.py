@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from fitlib_strategies.distributed.process_group import ProcessGroup
@@ -74,7 +73,5 @@ def gathered(shard: Shard, group: ProcessGroup, device: torch.device | None = No
         flat = shard.values.new_zeros(math.prod(shard.shape), device=device)
     flat[shard.start : shard.stop] = shard.values.detach()
     if group.size > 1 and flat.numel():
-        assert group.world is not None
-        with group.world.waiting("the shards of a tensor"):
-            dist.all_reduce(flat.view(torch.uint8), group=group.world.host if flat.is_cpu else None)
+        group.all_reduce(flat.view(torch.uint8), "the shards of a tensor")
     return flat.view(shard.shape)

@@ -8,11 +8,10 @@ from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import Any, TypeVar
 
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from fitlib_strategies import gradients
+from fitlib_strategies import cast_cache, gradients
 from fitlib_strategies.advice import unknown_choice
 from fitlib_strategies.distributed import replicas
 from fitlib_strategies.hardware import Hardware
@@ -87,8 +86,6 @@ class ShardedStrategy(ParallelStrategy, ABC):
     def configure(self, hardware: Hardware) -> None:
         super().configure(hardware)
         self.group = LockstepGroup(self._place)
-        if self.sync_batchnorm and self.root_device.type == "cpu":
-            raise ValueError("sync_batchnorm=True needs GPUs: torch has no CPU kernel for it.")
         if self._starts_others and self.group.size > 1 and is_interactive():
             raise ValueError(f"{self.title} runs a script on each rank, so a notebook cannot.")
 
@@ -150,8 +147,7 @@ class ShardedStrategy(ParallelStrategy, ABC):
     def teardown(self, module: nn.Module) -> None:
         if self._snapshot is None or self._buffers is None:
             return
-        world = self.group.world
-        connected = self.group.size == 1 or (world is not None and world.host is not None)
+        connected = self.group.size == 1 or self.group.connected
         with self._at_rest():
             self._left_gradients = self.gradient_state(module) if connected else {}
             self._places.update({each: self._places_of(each) for each in self._optimizers})
@@ -173,7 +169,8 @@ class ShardedStrategy(ParallelStrategy, ABC):
         plain = super().run_step
         if self._steps is None:
             return plain(step, *args)
-        result: T = self._steps.run(lambda: plain(step, *args))
+        with cast_cache.uncached():  # the cache would hold the whole model
+            result: T = self._steps.run(lambda: plain(step, *args))
         return result
 
     def gradient_norm(self, parameters: Sequence[Tensor]) -> Tensor | None:
@@ -182,10 +179,8 @@ class ShardedStrategy(ParallelStrategy, ABC):
             return gradients.total_norm(whole)
         own = gradients.total_norm([*sharded, *(whole if self.group.rank == 0 else ())])
         assert own is not None
-        assert self.group.world is not None
         square = own.to(self.root_device).square()
-        with self.group.world.waiting("the norm of the gradients"):
-            dist.all_reduce(square)
+        self.group.all_reduce(square, "the norm of the gradients")
         return square.sqrt()
 
     def scale_gradients(self, parameters: Sequence[Tensor], factor: float) -> None:
@@ -195,8 +190,8 @@ class ShardedStrategy(ParallelStrategy, ABC):
     def clip_gradients(
         self, parameters: Sequence[Tensor], limit: float, algorithm: str, norm: Tensor | None
     ) -> None:
-        if norm is None and (norm := self.gradient_norm(parameters)) is None:
-            return
+        if norm is None and algorithm != "value":
+            norm = self.gradient_norm(parameters)
         for part in filter(None, self._gradients(parameters)):
             super().clip_gradients(part, limit, algorithm, norm)
 

@@ -9,7 +9,6 @@ from datetime import timedelta
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from fitlib_strategies.distributed.process_group import ProcessGroup
@@ -84,7 +83,7 @@ class Replicas(ProcessGroup):
         import torch_xla
 
         super().__init__(place)
-        self._place, self._through_host = place, through_host
+        self._through_host = through_host
         if not through_host:
             runtime.join_replicas(place.local_rank, place.local_size)
             if (count := runtime.replica_count()) != place.size:
@@ -94,16 +93,12 @@ class Replicas(ProcessGroup):
         self._index = torch.tensor([self.rank]).to(self._device)
 
     @contextlib.contextmanager
-    def connected(self, timeout: timedelta) -> Iterator[None]:
-        self.world = start.script_world(self._place, starts_others=False)
+    def joined(self, timeout: timedelta) -> Iterator[None]:
+        self.world = start.script_world(self.place, starts_others=False)
         self.world.join(torch.device("cpu"), "gloo", timeout)
         with self.world.watched(may_exit=True):
             self._prove_connection()
             yield
-
-    @property
-    def has_failed(self) -> bool:
-        return self.world is not None and self.world.host is None
 
     def add(self, tensors: Sequence[Tensor], purpose: str) -> None:
         """Replace each tensor by its sum across the ranks."""
@@ -152,10 +147,8 @@ class Replicas(ProcessGroup):
             raise _not_connected(self.size, f"a sum of ones across them gives {total:g}")
 
     def _add_on_host(self, tensors: list[Tensor], purpose: str) -> None:
-        assert self.world is not None
         flat = torch.cat([tensor.reshape(-1) for tensor in runtime.to_host(tensors)])
-        with self.world.waiting(purpose):
-            dist.all_reduce(flat, group=self.world.host)
+        self.all_reduce(flat, purpose)
         for tensor, piece in zip(tensors, flat.split([t.numel() for t in tensors]), strict=True):
             tensor.copy_(piece.view(tensor.shape).to(self._device))
 

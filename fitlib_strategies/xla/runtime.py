@@ -1,16 +1,18 @@
 """The few calls into torch_xla that the rest builds on.
 
-This is the one place that uses its private API (tried with torch_xla 2.9).
+This is the one place that uses its private API, and torch's `_swap_tensor_impl` (tried: 2.9).
 """
 
 import os
 import sysconfig
 from collections.abc import Sequence
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fitlib_strategies.advice import require
+from fitlib_strategies.nested import map_tensors, tensors_in
 
 __all__ = [
     "all_reduce",
@@ -20,6 +22,8 @@ __all__ = [
     "is_sharded",
     "join_replicas",
     "load",
+    "move_module",
+    "nested_to_host",
     "replica_count",
     "run_graph",
     "to_host",
@@ -87,6 +91,14 @@ def to_host(tensors: Sequence[Tensor]) -> list[Tensor]:
     ]
 
 
+def nested_to_host(value: Any) -> Any:
+    """Fetch the XLA tensors in a nesting. One that is in it twice is copied once."""
+    if traced := {id(each): each for each in tensors_in(value) if each.device.type == "xla"}:
+        copies = dict(zip(traced, to_host(list(traced.values())), strict=True))
+        return map_tensors(value, lambda tensor: copies.get(id(tensor), tensor))
+    return value
+
+
 def _joined(tensor: Tensor) -> Tensor:
     """Put shards together on the host. torch_xla would compile a gather for every such read."""
     from torch_xla.core import xla_model
@@ -148,3 +160,30 @@ def transfers_to_host() -> int:
     from torch_xla.debug import metrics
 
     return int((metrics.metric_data("TransferFromDeviceTime") or [0])[0])
+
+
+def move_module(module: nn.Module, device: torch.device) -> None:
+    """Move a module to XLA or back. `Module.to` would replace its parameters, and untie them."""
+    for parameter in module.parameters():
+        if parameter.device != device:
+            _move_parameter(parameter, device)
+    module.to(device)  # the buffers, and whatever a layer does about its own state
+
+
+def _copy(tensor: Tensor, device: torch.device) -> Tensor:
+    if tensor.device.type == "xla" and not nn.parameter.is_lazy(tensor):
+        tensor = to_host([tensor])[0]
+    return tensor.data.to(device)
+
+
+def _move_parameter(parameter: Tensor, device: torch.device) -> None:
+    grad = parameter.grad
+    with torch.inference_mode(False):
+        moved = _copy(parameter, device).requires_grad_(parameter.requires_grad)
+    # The public `swap_tensors` refuses a parameter that an RNN or a graph refers to.
+    torch._C._swap_tensor_impl(parameter, moved)
+    if grad is not None:
+        parameter.grad = _copy(grad, device)
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if hooks := getattr(parameter, name):
+            setattr(parameter, name, hooks)  # this registers them with the new contents

@@ -13,13 +13,12 @@ from torch.optim import LBFGS, Optimizer
 
 from fitlib_strategies.advice import unknown_choice
 from fitlib_strategies.base import Strategy
+from fitlib_strategies.distributed.replicas import SharedBuffers, require_same_layout
 from fitlib_strategies.hardware import Hardware
 from fitlib_strategies.launch.cluster import precompiling
 from fitlib_strategies.nested import map_tensors
-from fitlib_strategies.parameters import sparse_weights
-from fitlib_strategies.reading import read_tensors
+from fitlib_strategies.parameters import saved_state, sparse_weights
 from fitlib_strategies.xla import generator, runtime
-from fitlib_strategies.xla.moving import move_module
 from fitlib_strategies.xla.recompiles import RecompileWatch
 from fitlib_strategies.xla.replicas import Replicas, find_placement
 from fitlib_strategies.xla.zero import SlicedState
@@ -63,7 +62,7 @@ class XLAStrategy(Strategy):
         self._watch = RecompileWatch()
         #: Whether a step has been traced, and its graph not started.
         self._traced = self._announced = False
-        self._buffers: list[tuple[nn.Module, str]] = []
+        self._buffers: SharedBuffers | None = None
         self._metrics: list[Any] = []
 
     # Setting up
@@ -103,7 +102,7 @@ class XLAStrategy(Strategy):
             trial = " This run only collects graphs, and saves nothing." if precompiling() else ""
             logging.getLogger("fitlib").info("%s%s", self._describe(), trial)
         replicas = self._replicas
-        connection = replicas.connected(self.timeout) if replicas else contextlib.nullcontext()
+        connection = replicas.joined(self.timeout) if replicas else contextlib.nullcontext()
         # Autograd has no thread for XLA if a backward pass came before torch_xla's import.
         one_thread = torch.autograd.set_multithreading_enabled(False)
         with one_thread, generator.known_to_torch(), connection:
@@ -116,7 +115,7 @@ class XLAStrategy(Strategy):
         generator.seed_from_host(self.group.rank)
         self._watch = RecompileWatch(silent=self.group.rank > 0)
         self.precision_plugin.convert_module(module)
-        move_module(module, self.root_device)
+        runtime.move_module(module, self.root_device)
         if self._replicas is not None:
             self._replicate(module, self._replicas)
 
@@ -136,11 +135,11 @@ class XLAStrategy(Strategy):
     def teardown(self, module: nn.Module) -> None:
         for metric in self._metrics:
             metric.dist_sync_fn = None
-        self._buffers, self._metrics = [], []
+        self._buffers, self._metrics = None, []
         torch.rand((), device="cpu")  # so that the next call is seeded differently
-        if self._replicas is None or not self._replicas.has_failed:  # its graph would never end
+        if self._replicas is None or self._replicas.connected:  # else its graph would never end
             self._run_graph()
-            move_module(module, torch.device("cpu"))
+            runtime.move_module(module, torch.device("cpu"))
 
     # A window
 
@@ -178,15 +177,14 @@ class XLAStrategy(Strategy):
         return optimizer.step(**arguments)
 
     def end_window(self, module: nn.Module) -> None:
-        if self._replicas is not None:
-            buffers = [getattr(owner, name) for owner, name in self._buffers]
-            self._replicas.copy_first(buffers, "the buffers")
+        if self._replicas is not None and self._buffers is not None:
+            self._replicas.copy_first(self._buffers.current(), "the buffers")
         self._run_graph()
 
     # State
 
     def module_state(self, module: nn.Module) -> dict[str, Any]:
-        return _on_host(module.state_dict(keep_vars=True))  # so that tied weights stay one
+        return _on_host(saved_state(module, keep_vars=True))  # so that tied weights stay one
 
     def load_module_state(self, module: nn.Module, state: Mapping[str, Any], strict: bool) -> None:
         super().load_module_state(module, state, strict)
@@ -247,14 +245,9 @@ class XLAStrategy(Strategy):
         runtime.run_graph()
 
     def _replicate(self, module: nn.Module, replicas: Replicas) -> None:
-        saved = module.state_dict().keys()
-        buffers = {name: buffer for name, buffer in module.named_buffers() if name in saved}
-        paths = (name.rpartition(".") for name in buffers)
-        self._buffers = [(module.get_submodule(path), name) for path, _, name in paths]
-        tensors = [*module.parameters(), *buffers.values()]
-        layouts = replicas.gather([(t.shape, t.dtype) for t in tensors], "the module's layout")
-        if any(layout != layouts[0] for layout in layouts):
-            raise ValueError("The ranks have different weights. All must build the same module.")
+        self._buffers = SharedBuffers(module, sync_batchnorm=False)
+        tensors = [*module.parameters(), *self._buffers.current()]
+        require_same_layout(tensors, replicas)
         replicas.copy_first(tensors, "the initial weights")
         self._run_graph()
         # torchmetrics would hand XLA tensors to gloo.
@@ -268,5 +261,5 @@ def _plain_kernels(group: dict[str, Any]) -> dict[str, bool]:
 
 
 def _on_host(state: dict[str, Any]) -> dict[str, Any]:
-    copy: dict[str, Any] = map_tensors(read_tensors(state), Tensor.detach)
+    copy: dict[str, Any] = map_tensors(runtime.nested_to_host(state), Tensor.detach)
     return copy

@@ -12,6 +12,7 @@ from torch import Tensor, optim
 from torch.nn.functional import pad
 
 from fitlib_strategies.parameters import parameters_of
+from fitlib_strategies.sharded.pieces import on_pieces
 from fitlib_strategies.xla import runtime
 from fitlib_strategies.xla.replicas import Replicas
 
@@ -38,23 +39,13 @@ class SlicedState:
             self.slice_state(optimizer)
 
     def step(self, optimizer: optim.Optimizer, **arguments: Any) -> Any:
-        wholes = [group["params"] for group in optimizer.param_groups]
         slices = {}
-        for parameter in (p for group in wholes for p in group if self._is_sliced(p)):
-            if parameter.grad is not None:
+        for parameter in parameters_of(optimizer):
+            if self._is_sliced(parameter) and parameter.grad is not None:
                 slices[parameter] = self._slice(parameter.detach())
                 slices[parameter].grad = self._slice(parameter.grad)
-        for whole, part in slices.items():
-            optimizer.state[part] = optimizer.state[whole]  # one dict, which the step fills
-        for group in optimizer.param_groups:
-            group["params"] = [slices.get(p, p) for p in group["params"]]
-        try:
+        with on_pieces(optimizer, slices):
             result = optimizer.step(**arguments)
-        finally:
-            for group, parameters in zip(optimizer.param_groups, wholes, strict=True):
-                group["params"] = parameters
-            for part in slices.values():
-                del optimizer.state[part]
         rows = self._replicas.stack(list(slices.values()), "the updated weights")
         with torch.no_grad():
             for parameter, each in zip(slices, rows, strict=True):

@@ -1,7 +1,5 @@
 """The callbacks that come with fitlib."""
 
-from typing import TYPE_CHECKING
-
 from fitlib.callback import Callback, Checkpoint
 from fitlib.callbacks.accumulation import GradientAccumulationScheduler
 from fitlib.callbacks.device_stats import DeviceStatsMonitor
@@ -19,7 +17,6 @@ from fitlib.callbacks.text_report import TextReport
 from fitlib.callbacks.throughput import ThroughputMonitor
 from fitlib.callbacks.timer import Timer
 from fitlib.callbacks.weight_averaging import EMAWeightAveraging, WeightAveraging
-from fitlib.compat import migration
 
 __all__ = [
     "BackboneFinetuning",
@@ -48,6 +45,3 @@ __all__ = [
     "WeightAveraging",
     "WeightHistograms",
 ]
-
-if not TYPE_CHECKING:
-    __getattr__ = migration.names_missing_from(__name__)

@@ -1,16 +1,11 @@
 """Change the number of batches per update from epoch to epoch."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
+from fitlib.bases.view import FitterView
 from fitlib.callback import Callback
 from fitlib.module import FitModule
-from fitlib.state.settings import check_count
-
-if TYPE_CHECKING:
-    from fitlib.fitter import Fitter
+from fitlib.process.arguments import check_count
 
 __all__ = ["GradientAccumulationScheduler"]
 
@@ -32,7 +27,7 @@ class GradientAccumulationScheduler(Callback):
     def get_accumulate_grad_batches(self, epoch: int) -> int:
         return self.scheduling[max(start for start in self.scheduling if start <= epoch)]
 
-    def setup(self, fitter: Fitter, module: FitModule, stage: str) -> None:
+    def setup(self, fitter: FitterView, module: FitModule, stage: str) -> None:
         if stage != "fit":
             return
         if fitter.accumulate_grad_batches != 1:
@@ -42,12 +37,12 @@ class GradientAccumulationScheduler(Callback):
             )
         self._active = True
 
-    def on_train_epoch_start(self, fitter: Fitter, module: FitModule) -> None:
+    def on_train_epoch_start(self, fitter: FitterView, module: FitModule) -> None:
         fitter.accumulate_grad_batches = self.get_accumulate_grad_batches(fitter.current_epoch)
 
-    def teardown(self, fitter: Fitter, module: FitModule, stage: str) -> None:
+    def teardown(self, fitter: FitterView, module: FitModule, stage: str) -> None:
         if self._active:
             fitter.accumulate_grad_batches, self._active = 1, False
 
-    def on_exception(self, fitter: Fitter, module: FitModule, exception: BaseException) -> None:
+    def on_exception(self, fitter: FitterView, module: FitModule, exception: BaseException) -> None:
         self.teardown(fitter, module, "fit")

@@ -1,14 +1,13 @@
 """The files of a `ModelCheckpoint`: their names, their ranking and `last.ckpt`."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from fitlib.bases.view import FitterView
 from fitlib.callback import Checkpoint
 from fitlib.callbacks import monitoring
 from fitlib.callbacks.file_names import fill_template, folder_depth
@@ -16,9 +15,6 @@ from fitlib.run_folder.files import free_name, written_at
 from fitlib.run_folder.folder import RunFolder
 from fitlib_strategies import Group
 from fitlib_strategies.io import shard_folder, storage
-
-if TYPE_CHECKING:
-    from fitlib.fitter import Fitter
 
 __all__ = ["CheckpointFiles"]
 
@@ -69,7 +65,7 @@ class CheckpointFiles(Checkpoint):
     def kth_best_model_path(self) -> str:
         return next(reversed(self._best_first(self._kept)), "")
 
-    def resume_folders(self, fitter: Fitter) -> list[str]:
+    def resume_folders(self, fitter: FitterView) -> list[str]:
         if self.dirpath is not None:
             return [self.dirpath]
         runs = fitter.logger.run_folders() if fitter.logger else []
@@ -104,15 +100,15 @@ class CheckpointFiles(Checkpoint):
             return True
         return path not in taken and (path in self._kept or not self._exists(path))
 
-    def _neighbours(self, fitter: Fitter) -> list[CheckpointFiles]:
+    def _neighbours(self, fitter: FitterView) -> list["CheckpointFiles"]:
         """List the callbacks that write to this folder, this one included."""
         savers = (each for each in fitter.checkpoint_callbacks if isinstance(each, CheckpointFiles))
         return [each for each in savers if each.dirpath == self.dirpath]
 
-    def _in_use(self, fitter: Fitter) -> set[str]:
+    def _in_use(self, fitter: FitterView) -> set[str]:
         return {path for each in self._neighbours(fitter) for path in each._kept}
 
-    def _claim_last(self, fitter: Fitter) -> str:
+    def _claim_last(self, fitter: FitterView) -> str:
         """Return the path of `last.ckpt`, after moving aside one that this run did not follow."""
         path = self._last_path()
         ours = (getattr(each, "last_model_path", "") for each in fitter.checkpoint_callbacks)

@@ -1,19 +1,14 @@
 """Watch the memory of the device and of the process."""
 
-from __future__ import annotations
-
 import contextlib
 import mmap
 import sys
-from typing import TYPE_CHECKING
 
 import torch
 
+from fitlib.bases.view import FitterView
 from fitlib.callbacks.periodic import Periodic
 from fitlib.module import FitModule
-
-if TYPE_CHECKING:
-    from fitlib.fitter import Fitter
 
 __all__ = ["DeviceStatsMonitor"]
 
@@ -21,7 +16,7 @@ __all__ = ["DeviceStatsMonitor"]
 class DeviceStatsMonitor(Periodic):
     """Logs `memory/..._gib`, each from the rank where it is largest."""
 
-    def on_window_end(self, fitter: Fitter, module: FitModule) -> None:
+    def on_window_end(self, fitter: FitterView, module: FitModule) -> None:
         if self._is_due(fitter):
             mine = _of_process() | _of_device(fitter.strategy.root_device)
             ranks = fitter.strategy.group.gather(mine, "the memory in use")

@@ -1,21 +1,16 @@
 """Stop when a logged value no longer improves."""
 
-from __future__ import annotations
-
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
+from fitlib.bases.view import FitterView
 from fitlib.callback import Callback
 from fitlib.callbacks import monitoring
 from fitlib.module import FitModule
+from fitlib.process.arguments import check_count
 from fitlib.process.console import say
-from fitlib.state.settings import check_count
-from fitlib_strategies.launch.cluster import precompiling
-
-if TYPE_CHECKING:
-    from fitlib.fitter import Fitter
 
 __all__ = ["EarlyStopping"]
 
@@ -83,28 +78,28 @@ class EarlyStopping(Callback):
         self.stopped_epoch = state_dict["stopped_epoch"]
         self._latest = state_dict.get("latest")
 
-    def on_sanity_check_end(self, fitter: Fitter, module: FitModule) -> None:
+    def on_sanity_check_end(self, fitter: FitterView, module: FitModule) -> None:
         monitoring.warn_of_near_miss(fitter, self, self.monitor)
 
-    def on_train_start(self, fitter: Fitter, module: FitModule) -> None:
+    def on_train_start(self, fitter: FitterView, module: FitModule) -> None:
         if fitter.ckpt_path is not None:
             self._stop_if_due(fitter)
 
-    def on_validation_end(self, fitter: Fitter, module: FitModule) -> None:
+    def on_validation_end(self, fitter: FitterView, module: FitModule) -> None:
         during_fit = fitter.state.fn == "fit" and not fitter.sanity_checking
         if during_fit and not monitoring.decides_at_epoch_end(
             fitter, self.check_on_train_epoch_end
         ):
             self._check(fitter)
 
-    def on_train_epoch_end(self, fitter: Fitter, module: FitModule) -> None:
+    def on_train_epoch_end(self, fitter: FitterView, module: FitModule) -> None:
         if monitoring.decides_at_epoch_end(fitter, self.check_on_train_epoch_end):
             self._check(fitter)
 
-    def _check(self, fitter: Fitter) -> None:
+    def _check(self, fitter: FitterView) -> None:
         values = fitter.reduced_metrics()
         score = monitoring.read_monitor(fitter, self, self.monitor, values, self.strict)
-        if score is None or fitter.fast_dev_run or precompiling():
+        if score is None or fitter.dry_run:
             return
         self._latest = score
         if self._badness(score) < self._badness(float(self.best_score)) - self.min_delta:
@@ -116,7 +111,7 @@ class EarlyStopping(Callback):
         if self._stop_if_due(fitter):
             self.stopped_epoch = fitter.current_epoch
 
-    def _stop_if_due(self, fitter: Fitter) -> bool:
+    def _stop_if_due(self, fitter: FitterView) -> bool:
         reason = self._reason()
         if reason is not None and not fitter.should_stop:
             say(f"EarlyStopping: {self.monitor} {reason}.")

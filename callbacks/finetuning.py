@@ -1,25 +1,21 @@
 """Freeze parts of a module, and unfreeze them as training goes on."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from fitlib.bases.view import FitterView
 from fitlib.callback import Callback
 from fitlib.callbacks.whole_parameters import require_whole_parameters
 from fitlib.module import FitModule
+from fitlib.process.arguments import check_count
 from fitlib.process.console import say, warn
-from fitlib.state.settings import check_count
 from fitlib_strategies.advice import did_you_mean
 from fitlib_strategies.parameters import parameters_of
-
-if TYPE_CHECKING:
-    from fitlib.fitter import Fitter
 
 __all__ = ["BackboneFinetuning", "BaseFinetuning", "UnfreezeSchedule"]
 
@@ -39,7 +35,7 @@ class BaseFinetuning(Callback):
     """
 
     def __init__(self) -> None:
-        self._fitter: Fitter | None = None
+        self._fitter: FitterView | None = None
         self._saved: dict[str, Any] = {}
         #: The last epoch for which `finetune_function` has run.
         self._epoch = -1
@@ -115,13 +111,13 @@ class BaseFinetuning(Callback):
                 "Build it from only the parameters whose requires_grad is True."
             )
 
-    def setup(self, fitter: Fitter, module: FitModule, stage: str) -> None:
+    def setup(self, fitter: FitterView, module: FitModule, stage: str) -> None:
         if stage == "fit":
             require_whole_parameters(fitter.strategy, type(self).__name__)
             self._fitter, self._saved, self._epoch = fitter, {}, -1
             self.freeze_before_training(module)
 
-    def on_fit_start(self, fitter: Fitter, module: FitModule) -> None:
+    def on_fit_start(self, fitter: FitterView, module: FitModule) -> None:
         """Rebuild what the checkpoint's run had made, before the optimizers get their state."""
         if not self._saved:
             return
@@ -136,7 +132,7 @@ class BaseFinetuning(Callback):
                 optimizer.add_param_group({"params": [parameters[name] for name in names]})
             _schedule_new_groups(fitter, optimizer, known)
 
-    def on_train_epoch_start(self, fitter: Fitter, module: FitModule) -> None:
+    def on_train_epoch_start(self, fitter: FitterView, module: FitModule) -> None:
         if fitter.current_epoch == self._epoch:  # a resumed run enters this epoch again
             return
         self._epoch = fitter.current_epoch
@@ -287,7 +283,7 @@ def _build_statistics(norm: Any, inputs: tuple[Any, ...]) -> None:
         norm.track_running_stats = tracking
 
 
-def _schedule_new_groups(fitter: Fitter, optimizer: Optimizer, known: int) -> None:
+def _schedule_new_groups(fitter: FitterView, optimizer: Optimizer, known: int) -> None:
     """Give the optimizer's schedulers an entry for each group after the first `known`."""
     schedulers = [config.scheduler for config in fitter.lr_scheduler_configs]
     for scheduler in schedulers:  # it grows: a chain has others inside

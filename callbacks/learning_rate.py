@@ -1,18 +1,14 @@
 """Log the optimizers' learning rates."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch.optim import Optimizer
 
+from fitlib.bases.view import FitterView
 from fitlib.callback import Callback
 from fitlib.module import FitModule
 from fitlib_strategies.advice import unknown_choice
-
-if TYPE_CHECKING:
-    from fitlib.fitter import Fitter
 
 __all__ = ["LearningRateMonitor"]
 
@@ -36,16 +32,16 @@ class LearningRateMonitor(Callback):
         self.log_momentum = log_momentum
         self.log_weight_decay = log_weight_decay
 
-    def on_train_epoch_start(self, fitter: Fitter, module: FitModule) -> None:
+    def on_train_epoch_start(self, fitter: FitterView, module: FitModule) -> None:
         module.log_dict(dict(self._values(fitter, module, "epoch")))
 
     def on_train_batch_start(
-        self, fitter: Fitter, module: FitModule, batch: Any, batch_idx: int
+        self, fitter: FitterView, module: FitModule, batch: Any, batch_idx: int
     ) -> None:
         module.log_dict(dict(self._values(fitter, module, "step")))
 
     def _values(
-        self, fitter: Fitter, module: FitModule, interval: str
+        self, fitter: FitterView, module: FitModule, interval: str
     ) -> Iterator[tuple[str, Any]]:
         seen: dict[str, int] = {}
         for optimizer in fitter.optimizers:

@@ -1,30 +1,25 @@
 """Save checkpoints as training goes, and keep the best and the last."""
 
-from __future__ import annotations
-
 import itertools
 import time
 from collections.abc import Iterator
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
+from fitlib.bases.view import FitterView
 from fitlib.callbacks import monitoring, uploads
 from fitlib.callbacks.checkpoint_files import CheckpointFiles
 from fitlib.callbacks.file_names import check_template, fill_template
 from fitlib.module import FitModule
+from fitlib.process.arguments import check_count, check_flag, duration
 from fitlib.process.console import say, shorten, warn
 from fitlib.run_folder.folder import RunFolder
-from fitlib.state.settings import check_count, check_flag, duration
 from fitlib_strategies import Group
 from fitlib_strategies.io import storage
 from fitlib_strategies.io.storage import Location
-from fitlib_strategies.launch.cluster import precompiling
 from fitlib_strategies.nested import tensors_in
-
-if TYPE_CHECKING:
-    from fitlib.fitter import Fitter
 
 __all__ = ["ModelCheckpoint"]
 
@@ -127,8 +122,8 @@ class ModelCheckpoint(CheckpointFiles):
 
     # When to save
 
-    def setup(self, fitter: Fitter, module: FitModule, stage: str) -> None:
-        if stage != "fit" or _is_trial(fitter):
+    def setup(self, fitter: FitterView, module: FitModule, stage: str) -> None:
+        if stage != "fit" or fitter.dry_run:
             return
         if "{" in self.CHECKPOINT_NAME_LAST:
             raise ValueError("CHECKPOINT_NAME_LAST is one fixed name, so it takes no fields.")
@@ -149,10 +144,10 @@ class ModelCheckpoint(CheckpointFiles):
             if self._on_rank_zero(self._supersedes_last):
                 self.last_model_path = self._last_path()
 
-    def on_sanity_check_end(self, fitter: Fitter, module: FitModule) -> None:
+    def on_sanity_check_end(self, fitter: FitterView, module: FitModule) -> None:
         monitoring.warn_of_near_miss(fitter, self, self.monitor)
 
-    def on_window_end(self, fitter: Fitter, module: FitModule) -> None:
+    def on_window_end(self, fitter: FitterView, module: FitModule) -> None:
         self._last_is_current = False
         step, every = fitter.global_step, self.every_n_train_steps
         due = bool(every) and step % every == 0 and step != self._due_at_step
@@ -162,15 +157,15 @@ class ModelCheckpoint(CheckpointFiles):
         if due:
             self._due_at_step = step
             self._save(fitter, rank=True)
-        elif not self._io_is_prepared and fitter.is_global_zero and not _is_trial(fitter):
+        elif not self._io_is_prepared and fitter.is_global_zero and not fitter.dry_run:
             fitter.strategy.checkpoint_io.prepare(self._large_tensors(fitter, module))
         self._io_is_prepared = True
 
-    def on_validation_start(self, fitter: Fitter, module: FitModule) -> None:
+    def on_validation_start(self, fitter: FitterView, module: FitModule) -> None:
         if self.monitor and self._scored_at_step is None and _validates_in_training(fitter):
             self._lacked_monitor = self.monitor not in fitter.reduced_metrics()
 
-    def on_validation_end(self, fitter: Fitter, module: FitModule) -> None:
+    def on_validation_end(self, fitter: FitterView, module: FitModule) -> None:
         if not _validates_in_training(fitter):
             return
         lacked, self._lacked_monitor = self._lacked_monitor, False
@@ -181,12 +176,12 @@ class ModelCheckpoint(CheckpointFiles):
         if awaited or (self._epoch_is_due(fitter) and not self._saves_at_epoch_end(fitter)):
             self._save(fitter, rank=True)
 
-    def on_train_epoch_end(self, fitter: Fitter, module: FitModule) -> None:
+    def on_train_epoch_end(self, fitter: FitterView, module: FitModule) -> None:
         if self._epoch_is_due(fitter):
             self._save(fitter, rank=self._saves_at_epoch_end(fitter))
             self._last_is_current = True
 
-    def on_train_end(self, fitter: Fitter, module: FitModule) -> None:
+    def on_train_end(self, fitter: FitterView, module: FitModule) -> None:
         if not self._last_is_current:
             self._save(fitter, rank=False)
         for path in self._kept:
@@ -194,20 +189,20 @@ class ModelCheckpoint(CheckpointFiles):
         if self.last_model_path:
             uploads.offer(fitter, self.last_model_path, True, "last")
             uploads.offer(fitter, self.last_model_path, "all", "last")
-        if self.monitor and self.save_top_k and not self._kept and not _is_trial(fitter):
+        if self.monitor and self.save_top_k and not self._kept and not fitter.dry_run:
             warn(
                 f'No best checkpoint was saved: training ended before "{self.monitor}" was checked.'
             )
 
-    def on_exception(self, fitter: Fitter, module: FitModule, exception: BaseException) -> None:
-        if fitter.received_signal is not None and not _is_trial(fitter):
+    def on_exception(self, fitter: FitterView, module: FitModule, exception: BaseException) -> None:
+        if fitter.received_signal is not None and not fitter.dry_run:
             self._save(fitter, rank=False, force_last=True)
             fitter.strategy.checkpoint_io.teardown()  # a write in the background may yet fail
             say(f"Saved {shorten(self.last_model_path)}.")
-        elif self.save_on_exception and fitter.world_size == 1 and not _is_trial(fitter):
+        elif self.save_on_exception and fitter.world_size == 1 and not fitter.dry_run:
             self._save_after_error(fitter)
 
-    def _save_after_error(self, fitter: Fitter) -> None:
+    def _save_after_error(self, fitter: FitterView) -> None:
         """Write a file that is not ranked, and so is never removed."""
         trained = fitter.state.fn == "fit" and fitter.global_step > 0
         if trained and fitter.global_step != self._ranked_at_step:
@@ -216,21 +211,21 @@ class ModelCheckpoint(CheckpointFiles):
             self._save(fitter, rank=False)
             say(f"Saved {shorten(path)}.")
 
-    def _epoch_is_due(self, fitter: Fitter) -> bool:
+    def _epoch_is_due(self, fitter: FitterView) -> bool:
         return bool(self.every_n_epochs) and (fitter.current_epoch + 1) % self.every_n_epochs == 0
 
-    def _saves_at_epoch_end(self, fitter: Fitter) -> bool:
+    def _saves_at_epoch_end(self, fitter: FitterView) -> bool:
         return monitoring.decides_at_epoch_end(fitter, self.save_on_train_epoch_end)
 
     # What to save
 
-    def _large_tensors(self, fitter: Fitter, module: FitModule) -> Iterator[Tensor]:
+    def _large_tensors(self, fitter: FitterView, module: FitModule) -> Iterator[Tensor]:
         if self.save_last or self.save_top_k:
             yield from itertools.chain(module.parameters(), module.buffers())
         if self.save_last or (self.save_top_k and not self.save_weights_only):
             yield from tensors_in([optimizer.state for optimizer in fitter.optimizers])
 
-    def _save(self, fitter: Fitter, rank: bool, force_last: bool = False) -> None:
+    def _save(self, fitter: FitterView, rank: bool, force_last: bool = False) -> None:
         """Write the new files, and only then remove those that they displace."""
         before = (self._kept, self._ranked_at_step, self.last_model_path)
         try:
@@ -238,7 +233,7 @@ class ModelCheckpoint(CheckpointFiles):
         except ValueError:  # an unknown name: keep the work that is done
             self._save(fitter, rank=False, force_last=True)
             raise
-        if _is_trial(fitter):
+        if fitter.dry_run:
             return
         try:
             paths = [] if path is None else [path]
@@ -265,7 +260,7 @@ class ModelCheckpoint(CheckpointFiles):
         for old in sorted(displaced) if fitter.is_global_zero else ():
             fitter.strategy.checkpoint_io.remove_checkpoint(old)
 
-    def _admit(self, fitter: Fitter) -> str | None:
+    def _admit(self, fitter: FitterView) -> str | None:
         """Give the present state its place among the kept files, and return its path, if any."""
         if self.save_top_k == 0 or fitter.global_step == self._ranked_at_step:
             return None
@@ -281,7 +276,7 @@ class ModelCheckpoint(CheckpointFiles):
             if score is None:
                 return None
         fill_template(self.filename or "", values, False, not fitter.awaits_first_validation)
-        if _is_trial(fitter):
+        if fitter.dry_run:
             return None
 
         self._ranked_at_step = fitter.global_step
@@ -294,14 +289,10 @@ class ModelCheckpoint(CheckpointFiles):
         return path
 
 
-def _values(fitter: Fitter) -> dict[str, float]:
+def _values(fitter: FitterView) -> dict[str, float]:
     """A monitor or a file's name may use the counters too, unless their names are logged."""
     return {"epoch": fitter.current_epoch, "step": fitter.global_step} | fitter.reduced_metrics()
 
 
-def _is_trial(fitter: Fitter) -> bool:
-    return bool(fitter.fast_dev_run) or precompiling()
-
-
-def _validates_in_training(fitter: Fitter) -> bool:
+def _validates_in_training(fitter: FitterView) -> bool:
     return fitter.state.fn == "fit" and not fitter.sanity_checking

@@ -1,17 +1,11 @@
 """Print a table of the module's layers."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
+from fitlib.bases.view import FitterView
 from fitlib.callback import Callback
 from fitlib.module import FitModule
+from fitlib.process.arguments import check_count
 from fitlib.process.console import say
-from fitlib.state.settings import check_count
 from fitlib.utilities import model_summary
-
-if TYPE_CHECKING:
-    from fitlib.fitter import Fitter
 
 __all__ = ["ModelSummary"]
 
@@ -26,7 +20,7 @@ class ModelSummary(Callback):
         check_count("max_depth", max_depth, -1)
         self.max_depth = max_depth
 
-    def on_fit_start(self, fitter: Fitter, module: FitModule) -> None:
+    def on_fit_start(self, fitter: FitterView, module: FitModule) -> None:
         if self.max_depth != 0:
             self.show(model_summary.ModelSummary(module, self.max_depth))
 

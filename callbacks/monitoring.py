@@ -1,18 +1,13 @@
 """What the callbacks that decide on a logged value have in common."""
 
-from __future__ import annotations
-
 import difflib
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
+from fitlib.bases.view import FitterView
 from fitlib.metrics.logged import never_logged
 from fitlib.process.console import warn
 from fitlib_strategies.advice import unknown_choice
-
-if TYPE_CHECKING:
-    from fitlib.fitter import Fitter
 
 __all__ = ["badness", "check_mode", "decides_at_epoch_end", "read_monitor", "warn_of_near_miss"]
 
@@ -29,7 +24,7 @@ def badness(score: float, mode: str) -> float:
     return score if mode == "min" else -score
 
 
-def decides_at_epoch_end(fitter: Fitter, chosen: bool | None) -> bool:
+def decides_at_epoch_end(fitter: FitterView, chosen: bool | None) -> bool:
     """Decide when an epoch ends, unless validation has a rhythm of its own."""
     if chosen is not None:
         return chosen
@@ -38,7 +33,11 @@ def decides_at_epoch_end(fitter: Fitter, chosen: bool | None) -> bool:
 
 
 def read_monitor(
-    fitter: Fitter, owner: object, monitor: str, values: Mapping[str, float], strict: bool = True
+    fitter: FitterView,
+    owner: object,
+    monitor: str,
+    values: Mapping[str, float],
+    strict: bool = True,
 ) -> float | None:
     """Return the monitored value, or None while it may yet be logged."""
     if monitor in values:
@@ -51,7 +50,7 @@ def read_monitor(
     return None
 
 
-def warn_of_near_miss(fitter: Fitter, owner: object, monitor: str | None) -> None:
+def warn_of_near_miss(fitter: FitterView, owner: object, monitor: str | None) -> None:
     """Speak up after the sanity check. That is too early to be sure, but saves an epoch."""
     logged = fitter.callback_metrics
     if monitor is not None and monitor not in logged:

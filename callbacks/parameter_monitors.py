@@ -1,22 +1,17 @@
 """Watch gradients and weights. Where they are shards, the strategy puts them together."""
 
-from __future__ import annotations
-
 import fnmatch
-from typing import TYPE_CHECKING
 
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from fitlib.bases.view import FitterView
 from fitlib.callbacks.periodic import Periodic
 from fitlib.module import FitModule
-from fitlib.state.settings import check_count
+from fitlib.process.arguments import check_count
 from fitlib_strategies.advice import did_you_mean
 from fitlib_strategies.parameters import parameters_of
-
-if TYPE_CHECKING:
-    from fitlib.fitter import Fitter
 
 __all__ = ["GradientNormMonitor", "WeightHistograms"]
 
@@ -35,7 +30,7 @@ class GradientNormMonitor(Periodic):
         self._norms: dict[str, Tensor] = {}
 
     def on_before_optimizer_step(
-        self, fitter: Fitter, module: FitModule, optimizer: Optimizer
+        self, fitter: FitterView, module: FitModule, optimizer: Optimizer
     ) -> None:
         if not self._is_due(fitter):
             return
@@ -51,7 +46,7 @@ class GradientNormMonitor(Periodic):
             if (norm := fitter.strategy.gradient_norm(group)) is not None:
                 self._norms[f"grad_norm/{name}"] = norm.detach().clone()
 
-    def on_window_end(self, fitter: Fitter, module: FitModule) -> None:
+    def on_window_end(self, fitter: FitterView, module: FitModule) -> None:
         norms, self._norms = self._norms, {}
         self._publish(fitter, {name: float(norm) for name, norm in norms.items()})
 
@@ -63,7 +58,7 @@ class WeightHistograms(Periodic):
         super().__init__(every_n_steps)
         self.pattern = pattern
 
-    def on_train_start(self, fitter: Fitter, module: FitModule) -> None:
+    def on_train_start(self, fitter: FitterView, module: FitModule) -> None:
         names = [name for name, _ in module.named_parameters()]
         if not any(fnmatch.fnmatchcase(name, self.pattern) for name in names):
             raise ValueError(
@@ -71,7 +66,7 @@ class WeightHistograms(Periodic):
                 f'{did_you_mean(self.pattern, names)} Use * for any text, as in "*.weight".'
             )
 
-    def on_window_end(self, fitter: Fitter, module: FitModule) -> None:
+    def on_window_end(self, fitter: FitterView, module: FitModule) -> None:
         for name, parameter in module.named_parameters() if self._is_due(fitter) else ():
             trained = parameter.requires_grad and not is_lazy(parameter)
             if trained and fnmatch.fnmatchcase(name, self.pattern):

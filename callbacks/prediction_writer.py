@@ -1,25 +1,21 @@
 """Write predictions to a file as they come, so that memory need not hold them."""
 
-from __future__ import annotations
-
 import json
 import os
 import pickle
 import tempfile
 from collections.abc import Iterable, Mapping
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, Any
 
 import numpy as np
 from torch import Tensor
 
+from fitlib.bases.view import FitterView
 from fitlib.callback import Callback
 from fitlib.data.window import in_loader_order
 from fitlib.module import FitModule
 from fitlib_strategies.io import storage
 from fitlib_strategies.io.storage import Location
-
-if TYPE_CHECKING:
-    from fitlib.fitter import Fitter
 
 __all__ = ["PredictionWriter"]
 
@@ -44,11 +40,11 @@ class PredictionWriter(Callback):
         """Split what `predict_step` returned into samples. Override it to add ids, say."""
         return [] if outputs is None else _by_sample(outputs)
 
-    def setup(self, fitter: Fitter, module: FitModule, stage: str) -> None:
+    def setup(self, fitter: FitterView, module: FitModule, stage: str) -> None:
         if stage == "predict" and fitter.is_global_zero:
             storage.check_writable(storage.parent(self.path), "predictions")
 
-    def on_predict_start(self, fitter: Fitter, module: FitModule) -> None:
+    def on_predict_start(self, fitter: FitterView, module: FitModule) -> None:
         # Beside the result if that can be, as the usual temporary folder may be in memory.
         folder = storage.parent(self.path)
         place = folder if storage.is_local(folder) and os.path.isdir(folder) else None
@@ -56,7 +52,7 @@ class PredictionWriter(Callback):
 
     def on_predict_batch_end(
         self,
-        fitter: Fitter,
+        fitter: FitterView,
         module: FitModule,
         outputs: Any,
         batch: Any,
@@ -67,7 +63,7 @@ class PredictionWriter(Callback):
         lines = (json.dumps(row, ensure_ascii=False, default=_plain) + "\n" for row in rows)
         pickle.dump("".join(lines).encode(), self._spools[dataloader_idx])
 
-    def on_predict_epoch_end(self, fitter: Fitter, module: FitModule) -> None:
+    def on_predict_epoch_end(self, fitter: FitterView, module: FitModule) -> None:
         stem, suffix = os.path.splitext(self.path)
         for loader_idx, spool in enumerate(self._spools):
             path = self.path if len(self._spools) == 1 else f"{stem}-{loader_idx}{suffix}"
@@ -79,7 +75,7 @@ class PredictionWriter(Callback):
                     pass
         self._close()
 
-    def on_exception(self, fitter: Fitter, module: FitModule, exception: BaseException) -> None:
+    def on_exception(self, fitter: FitterView, module: FitModule, exception: BaseException) -> None:
         self._close()
 
     def _close(self) -> None:
@@ -87,13 +83,13 @@ class PredictionWriter(Callback):
             self._spools.pop().close()
 
 
-def _in_order(fitter: Fitter, spool: IO[bytes]) -> Iterable[bytes]:
+def _in_order(fitter: FitterView, spool: IO[bytes]) -> Iterable[bytes]:
     """Gather the ranks' batches, a few at a time. No shared folder is needed."""
     end = spool.tell()
     spool.seek(0)
     while True:
         mine = [pickle.load(spool) for _ in range(_BATCHES_PER_GATHER) if spool.tell() < end]
-        ranks = fitter.strategy.group.gather(mine, "the predictions to write")
+        ranks = fitter.strategy.data_group.gather(mine, "the predictions to write")
         if not any(ranks):
             return
         yield from in_loader_order(ranks)

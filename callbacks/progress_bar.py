@@ -1,22 +1,18 @@
 """Show progress: one line that is redrawn on a screen, and occasional lines in a log file."""
 
-from __future__ import annotations
-
 import math
 import shutil
 import sys
 import time
 import warnings
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tqdm import tqdm
 
+from fitlib.bases.view import FitterView
 from fitlib.callback import Callback
 from fitlib.module import FitModule
-from fitlib.state.settings import check_count
-
-if TYPE_CHECKING:
-    from fitlib.fitter import Fitter
+from fitlib.process.arguments import check_count
 
 __all__ = ["ProgressBar", "TQDMProgressBar"]
 
@@ -38,7 +34,7 @@ class ProgressBar(Callback):
     def disable(self) -> None:
         self.is_enabled = False
 
-    def get_metrics(self, fitter: Fitter, module: FitModule) -> dict[str, Any]:
+    def get_metrics(self, fitter: FitterView, module: FitModule) -> dict[str, Any]:
         """Return the values to show. They are on the host, so drawing waits for nothing."""
         return dict(fitter.progress_bar_metrics)
 
@@ -106,7 +102,7 @@ class TQDMProgressBar(ProgressBar):
         self._line: _Line | None = None
         self._drawn_at = 0.0
 
-    def on_train_epoch_start(self, fitter: Fitter, module: FitModule) -> None:
+    def on_train_epoch_start(self, fitter: FitterView, module: FitModule) -> None:
         total, title = fitter.num_training_batches, f"Epoch {fitter.current_epoch}"
         if fitter.max_steps != -1:
             left = (fitter.max_steps - fitter.global_step) * fitter.accumulate_grad_batches
@@ -114,36 +110,36 @@ class TQDMProgressBar(ProgressBar):
         self._epoch = Count(title, total, fitter.batches_done)
         self._draw(fitter, module, self._epoch)
 
-    def on_window_end(self, fitter: Fitter, module: FitModule) -> None:
+    def on_window_end(self, fitter: FitterView, module: FitModule) -> None:
         if self._epoch is not None:
             self._advance(fitter, module, self._epoch, fitter.batches_done)
 
-    def on_train_epoch_end(self, fitter: Fitter, module: FitModule) -> None:
+    def on_train_epoch_end(self, fitter: FitterView, module: FitModule) -> None:
         if self._epoch is not None:
             self._draw(fitter, module, self._epoch, final=True)
             if self.leave:
                 self._close(keep=True)
 
-    def on_train_end(self, fitter: Fitter, module: FitModule) -> None:
+    def on_train_end(self, fitter: FitterView, module: FitModule) -> None:
         self._close(keep=True)
 
-    def on_validation_start(self, fitter: Fitter, module: FitModule) -> None:
+    def on_validation_start(self, fitter: FitterView, module: FitModule) -> None:
         title = "Sanity check" if fitter.sanity_checking else "Validation"
         self._begin(fitter, module, title, fitter.num_val_batches)
 
-    def on_test_start(self, fitter: Fitter, module: FitModule) -> None:
+    def on_test_start(self, fitter: FitterView, module: FitModule) -> None:
         self._begin(fitter, module, "Test", fitter.num_test_batches)
 
-    def on_predict_start(self, fitter: Fitter, module: FitModule) -> None:
+    def on_predict_start(self, fitter: FitterView, module: FitModule) -> None:
         self._begin(fitter, module, "Prediction", fitter.num_predict_batches)
 
     def on_validation_batch_end(
-        self, fitter: Fitter, module: FitModule, *_: Any, **__: Any
+        self, fitter: FitterView, module: FitModule, *_: Any, **__: Any
     ) -> None:
         if self._evaluation is not None:
             self._advance(fitter, module, self._evaluation, self._evaluation.done + 1)
 
-    def on_validation_end(self, fitter: Fitter, module: FitModule) -> None:
+    def on_validation_end(self, fitter: FitterView, module: FitModule) -> None:
         if (count := self._evaluation) is None:
             return
         if fitter.state.fn != "fit":
@@ -158,21 +154,25 @@ class TQDMProgressBar(ProgressBar):
     on_test_batch_end = on_predict_batch_end = on_validation_batch_end
     on_test_end = on_predict_end = on_validation_end
 
-    def on_exception(self, fitter: Fitter, module: FitModule, exception: BaseException) -> None:
+    def on_exception(self, fitter: FitterView, module: FitModule, exception: BaseException) -> None:
         self._close(keep=fitter.received_signal is None)  # a signal's notice has given the step
 
-    def _begin(self, fitter: Fitter, module: FitModule, title: str, lengths: list[float]) -> None:
+    def _begin(
+        self, fitter: FitterView, module: FitModule, title: str, lengths: list[float]
+    ) -> None:
         self._evaluation = Count(title, sum(lengths))
         self._draw(fitter, module, self._evaluation)
 
-    def _advance(self, fitter: Fitter, module: FitModule, count: Count, done: int) -> None:
+    def _advance(self, fitter: FitterView, module: FitModule, count: Count, done: int) -> None:
         before, count.done = count.done, done
         if self.refresh_rate and done // self.refresh_rate > before // self.refresh_rate:
             pause = _FILE_SECONDS if self._line is None else _SCREEN_SECONDS
             if time.monotonic() - self._drawn_at >= pause:
                 self._draw(fitter, module, count, final=True)
 
-    def _draw(self, fitter: Fitter, module: FitModule, count: Count, final: bool = False) -> None:
+    def _draw(
+        self, fitter: FitterView, module: FitModule, count: Count, final: bool = False
+    ) -> None:
         """Redraw the line on a screen. A log file gets only the lines that are `final`."""
         self._drawn_at = time.monotonic()
         if not (self.is_enabled and self.refresh_rate and fitter.is_global_zero):

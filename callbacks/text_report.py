@@ -1,19 +1,14 @@
 """Report progress in plain lines, for the log of a cluster's job."""
 
-from __future__ import annotations
-
 import math
 import time
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import TYPE_CHECKING
 
+from fitlib.bases.view import FitterView
 from fitlib.callbacks.periodic import Periodic
 from fitlib.module import FitModule
 from fitlib.process.console import say
-
-if TYPE_CHECKING:
-    from fitlib.fitter import Fitter
 
 __all__ = ["TextReport"]
 
@@ -28,11 +23,11 @@ class TextReport(Periodic):
         super().__init__(every_n_steps)
         self.only = (only,) if isinstance(only, str) else tuple(only)
 
-    def on_train_start(self, fitter: Fitter, module: FitModule) -> None:
+    def on_train_start(self, fitter: FitterView, module: FitModule) -> None:
         self._total = fitter.estimated_stepping_batches
         self._since = (time.monotonic(), fitter.global_step)
 
-    def on_window_end(self, fitter: Fitter, module: FitModule) -> None:
+    def on_window_end(self, fitter: FitterView, module: FitModule) -> None:
         if not self._is_due(fitter):
             return
         (then, earlier), now, step = self._since, time.monotonic(), fitter.global_step
@@ -44,11 +39,11 @@ class TextReport(Periodic):
                 pace += f", {timedelta(seconds=round(max(self._total - step, 0) / rate))} left"
         self._report(fitter, pace)
 
-    def on_validation_end(self, fitter: Fitter, module: FitModule) -> None:
+    def on_validation_end(self, fitter: FitterView, module: FitModule) -> None:
         if fitter.state.fn == "fit" and not fitter.sanity_checking:
             self._report(fitter, ", validated")
 
-    def _report(self, fitter: Fitter, remark: str) -> None:
+    def _report(self, fitter: FitterView, remark: str) -> None:
         values = fitter.logged_metrics | fitter.reduced_metrics()
         shown = [f"{name}={v:.5g}" for name, v in values.items() if name.startswith(self.only)]
         total = f"/{self._total}" if math.isfinite(self._total) else ""

@@ -1,23 +1,19 @@
 """Measure how fast training goes, and how much of the time it waits for data."""
 
-from __future__ import annotations
-
 import math
 import numbers
 import re
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
+from fitlib.bases.view import FitterView
 from fitlib.callbacks.periodic import Periodic
 from fitlib.data.feed import count_samples
 from fitlib.module import FitModule
 from fitlib.process.console import warn
-
-if TYPE_CHECKING:
-    from fitlib.fitter import Fitter
 
 __all__ = ["ThroughputMonitor"]
 
@@ -64,7 +60,7 @@ class ThroughputMonitor(Periodic):
         self._tokens: Any = 0
         self._windows = 0
 
-    def on_train_start(self, fitter: Fitter, module: FitModule) -> None:
+    def on_train_start(self, fitter: FitterView, module: FitModule) -> None:
         self._peak = self.peak_flops or _known_peak(fitter)
         counted = self.flops_per_sample or self.flops_per_token
         if self._peak is None and (counted or getattr(module, "flops_per_batch", None)):
@@ -75,7 +71,7 @@ class ThroughputMonitor(Periodic):
         self._begin(fitter)
 
     def on_train_batch_end(
-        self, fitter: Fitter, module: FitModule, outputs: Any, batch: Any, batch_idx: int
+        self, fitter: FitterView, module: FitModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         # The counts may be tensors, which stay on their device until they are due.
         self._samples = self._samples + self.batch_size_fn(batch)
@@ -83,13 +79,13 @@ class ThroughputMonitor(Periodic):
             self._tokens = self._tokens + self.length_fn(batch)
         self._flops += getattr(module, "flops_per_batch", None) or 0
 
-    def on_validation_start(self, fitter: Fitter, module: FitModule) -> None:
+    def on_validation_start(self, fitter: FitterView, module: FitModule) -> None:
         self._paused_at = _now(fitter)
 
-    def on_validation_end(self, fitter: Fitter, module: FitModule) -> None:
+    def on_validation_end(self, fitter: FitterView, module: FitModule) -> None:
         self._began += _now(fitter) - max(self._paused_at, self._began)
 
-    def on_window_end(self, fitter: Fitter, module: FitModule) -> None:
+    def on_window_end(self, fitter: FitterView, module: FitModule) -> None:
         self._windows += 1
         if not self._is_due(fitter):
             return
@@ -116,19 +112,19 @@ class ThroughputMonitor(Periodic):
             self._publish(fitter, {f"throughput/{name}": value for name, value in values.items()})
         self._begin(fitter)
 
-    def _begin(self, fitter: Fitter) -> None:
+    def _begin(self, fitter: FitterView) -> None:
         self._samples = self._tokens = self._flops = self._windows = 0
         self._began, self._data_seconds = time.perf_counter(), fitter.data_seconds
 
 
-def _now(fitter: Fitter) -> float:
+def _now(fitter: FitterView) -> float:
     """Return the time at which the device has done what it was given."""
     if (device := fitter.strategy.root_device).type in ("cuda", "mps"):
         torch.accelerator.synchronize(device)
     return time.perf_counter()
 
 
-def _known_peak(fitter: Fitter) -> float | None:
+def _known_peak(fitter: FitterView) -> float | None:
     device = fitter.strategy.root_device
     if device.type != "cuda" or "16" not in fitter.precision:
         return None

@@ -1,19 +1,15 @@
 """Measure how long each stage takes, and stop training after a time."""
 
-from __future__ import annotations
-
 import time
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from fitlib.bases.view import FitterView
 from fitlib.callback import Callback
 from fitlib.module import FitModule
+from fitlib.process import arguments
 from fitlib.process.console import say
-from fitlib.state import settings
 from fitlib_strategies.advice import unknown_choice
-
-if TYPE_CHECKING:
-    from fitlib.fitter import Fitter
 
 __all__ = ["Timer"]
 
@@ -34,7 +30,7 @@ class Timer(Callback):
     ) -> None:
         if interval not in ("step", "epoch"):
             raise unknown_choice("interval", interval, ["step", "epoch"])
-        self.duration = None if duration is None else settings.duration("duration", duration)
+        self.duration = None if duration is None else arguments.duration("duration", duration)
         self.interval = interval
         self.verbose = verbose
         self._started: dict[str, float] = {}
@@ -67,27 +63,27 @@ class Timer(Callback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._before_resume = state_dict["time_elapsed"]["train"]
 
-    def on_train_start(self, fitter: Fitter, module: FitModule) -> None:
+    def on_train_start(self, fitter: FitterView, module: FitModule) -> None:
         stage = str(fitter.state.stage)
         self._started[stage] = time.monotonic()
         self._ended.pop(stage, None)
         if fitter.training:
             self._stop_if_late(fitter)
 
-    def on_train_end(self, fitter: Fitter, module: FitModule) -> None:
+    def on_train_end(self, fitter: FitterView, module: FitModule) -> None:
         self._ended[str(fitter.state.stage)] = time.monotonic()
 
     on_validation_start = on_test_start = on_train_start
     on_validation_end = on_test_end = on_train_end
 
-    def on_window_end(self, fitter: Fitter, module: FitModule) -> None:
+    def on_window_end(self, fitter: FitterView, module: FitModule) -> None:
         if self.interval == "step":
             self._stop_if_late(fitter)
 
-    def on_train_epoch_end(self, fitter: Fitter, module: FitModule) -> None:
+    def on_train_epoch_end(self, fitter: FitterView, module: FitModule) -> None:
         self._stop_if_late(fitter)
 
-    def _stop_if_late(self, fitter: Fitter) -> None:
+    def _stop_if_late(self, fitter: FitterView) -> None:
         if (left := self.time_remaining()) is not None and left <= 0 and not fitter.should_stop:
             fitter.should_stop = True
             if self.verbose:

@@ -1,17 +1,13 @@
 """Hand checkpoints to the loggers that ask for them with `log_model`."""
 
-from __future__ import annotations
-
 import functools
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from fitlib.fitter import Fitter
+from fitlib.bases.view import FitterView
 
 __all__ = ["offer"]
 
 
-def offer(fitter: Fitter, path: str, log_model: bool | str, *aliases: str) -> None:
+def offer(fitter: FitterView, path: str, log_model: bool | str, *aliases: str) -> None:
     """Let each logger with that setting take the file, as soon as it has been written."""
     for logger in fitter.loggers if fitter.is_global_zero else ():
         if logger.log_model == log_model:

@@ -1,24 +1,20 @@
 """Keep an average of the weights, and validate, save and finish with it."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from fitlib.bases.view import FitterView
 from fitlib.callback import Callback
 from fitlib.callbacks.whole_parameters import require_whole_parameters
 from fitlib.module import FitModule
-from fitlib.state.settings import check_count
+from fitlib.process.arguments import check_count
 from fitlib_strategies import gradients
 from fitlib_strategies.wide_buffers import plain
-
-if TYPE_CHECKING:
-    from fitlib.fitter import Fitter
 
 __all__ = ["EMAWeightAveraging", "WeightAveraging"]
 
@@ -56,43 +52,43 @@ class WeightAveraging(Callback):
         """Decide after an update or after a whole epoch, each counted from 0."""
         return step_idx is not None
 
-    def setup(self, fitter: Fitter, module: FitModule, stage: str) -> None:
+    def setup(self, fitter: FitterView, module: FitModule, stage: str) -> None:
         if stage == "fit":
             require_whole_parameters(fitter.strategy, type(self).__name__)
             if sum(isinstance(each, WeightAveraging) for each in fitter.callbacks) > 1:
                 raise ValueError("callbacks has more than one weight average. Keep one.")
             self.n_averaged, self._average, self._trained = 0, {}, None
 
-    def on_train_start(self, fitter: Fitter, module: FitModule) -> None:
+    def on_train_start(self, fitter: FitterView, module: FitModule) -> None:
         # Having this hook also brings `on_load_checkpoint` again when a resume reloads weights.
         self._latest_step = fitter.global_step
 
-    def on_window_end(self, fitter: Fitter, module: FitModule) -> None:
+    def on_window_end(self, fitter: FitterView, module: FitModule) -> None:
         stepped, self._latest_step = fitter.global_step > self._latest_step, fitter.global_step
         self._epoch = fitter.current_epoch
         if stepped and self.should_update(step_idx=fitter.global_step - 1):
             self._update(module)
 
-    def on_train_epoch_end(self, fitter: Fitter, module: FitModule) -> None:
+    def on_train_epoch_end(self, fitter: FitterView, module: FitModule) -> None:
         # An epoch that was cut short may yet be resumed.
         if fitter.is_last_batch and self.should_update(epoch_idx=fitter.current_epoch):
             self._update(module)
 
-    def on_validation_start(self, fitter: Fitter, module: FitModule) -> None:
+    def on_validation_start(self, fitter: FitterView, module: FitModule) -> None:
         if fitter.state.fn == "fit":
             self._put_average_in(module)
 
-    def on_validation_end(self, fitter: Fitter, module: FitModule) -> None:
+    def on_validation_end(self, fitter: FitterView, module: FitModule) -> None:
         if fitter.state.fn == "fit":
             self._put_trained_back(module)
 
-    def on_exception(self, fitter: Fitter, module: FitModule, exception: BaseException) -> None:
+    def on_exception(self, fitter: FitterView, module: FitModule, exception: BaseException) -> None:
         self.on_validation_end(fitter, module)
 
-    def on_train_end(self, fitter: Fitter, module: FitModule) -> None:
+    def on_train_end(self, fitter: FitterView, module: FitModule) -> None:
         self._put_average_in(module)
 
-    def teardown(self, fitter: Fitter, module: FitModule, stage: str) -> None:
+    def teardown(self, fitter: FitterView, module: FitModule, stage: str) -> None:
         for weights in (self._average, self._trained or {}):  # kept for a later save_checkpoint
             weights.update({name: tensor.cpu() for name, tensor in weights.items()})
 
@@ -103,7 +99,7 @@ class WeightAveraging(Callback):
         self._latest_step = state_dict["latest_update_step"]
 
     def on_save_checkpoint(
-        self, fitter: Fitter, module: FitModule, checkpoint: dict[str, Any]
+        self, fitter: FitterView, module: FitModule, checkpoint: dict[str, Any]
     ) -> None:
         """`state_dict` gets the average, and `current_model_state` the weights to train on."""
         if not self.n_averaged:
@@ -114,7 +110,7 @@ class WeightAveraging(Callback):
         checkpoint["averaging_state"] = {"n_averaged": torch.tensor(self.n_averaged, device="cpu")}
 
     def on_load_checkpoint(
-        self, fitter: Fitter, module: FitModule, checkpoint: dict[str, Any]
+        self, fitter: FitterView, module: FitModule, checkpoint: dict[str, Any]
     ) -> None:
         if "current_model_state" not in checkpoint:
             return

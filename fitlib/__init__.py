@@ -3,7 +3,6 @@
 import gc
 import os
 import sys
-from typing import TYPE_CHECKING
 
 # Installed, callbacks/ and loggers/ lie inside this package. In a checkout they lie beside it.
 _checkout = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
@@ -17,7 +16,7 @@ try:
     from fitlib import callbacks, loggers, plugins, strategies, utilities
     from fitlib.callback import Callback
     from fitlib.checkpoint.weights import WeightsReport, load_weights
-    from fitlib.compat import migration
+    from fitlib.compat import adapter as _adapter
     from fitlib.data.padding import PadToLengths
     from fitlib.datamodule import FitDataModule
     from fitlib.fitter import Fitter
@@ -32,15 +31,13 @@ finally:
         gc.enable()
 
 __version__ = "0.1.0"
+_adapter.install()
 
 # Lightning's names, so that its code runs after `import fitlib as L`.
 Trainer = Fitter
 LightningModule = FitModule
 LightningDataModule = FitDataModule
 pytorch = sys.modules[__name__]
-
-if not TYPE_CHECKING:
-    __getattr__ = migration.names_missing_from(__name__)
 
 __all__ = [
     "Callback",

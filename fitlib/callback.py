@@ -1,20 +1,18 @@
 """The Callback base class, and callbacks made of plain functions."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeAlias
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from fitlib_strategies.advice import did_you_mean
 
-if TYPE_CHECKING:
-    from fitlib.fitter import Fitter
-    from fitlib.module import FitModule
-
 __all__ = ["CALLBACK_HOOKS", "Callback", "Checkpoint", "FunctionCallback"]
+
+#: An override may name `Fitter` and its own module's class, both of which lie above this file.
+AnyFitter: TypeAlias = Any
+AnyModule: TypeAlias = Any
 
 
 class Callback:
@@ -42,78 +40,85 @@ class Callback:
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take back the result of `state_dict`."""
 
-    def setup(self, fitter: Fitter, module: FitModule, stage: str) -> None:
+    def setup(self, fitter: AnyFitter, module: AnyModule, stage: str) -> None:
         """Before the module is placed. `stage` is "fit", "validate", "test" or "predict"."""
 
-    def teardown(self, fitter: Fitter, module: FitModule, stage: str) -> None:
+    def teardown(self, fitter: AnyFitter, module: AnyModule, stage: str) -> None:
         """The call has ended without an error."""
 
-    def on_sanity_check_start(self, fitter: Fitter, module: FitModule) -> None:
+    def on_sanity_check_start(self, fitter: AnyFitter, module: AnyModule) -> None:
         """A few validation batches are about to run, before training."""
 
-    def on_sanity_check_end(self, fitter: Fitter, module: FitModule) -> None:
+    def on_sanity_check_end(self, fitter: AnyFitter, module: AnyModule) -> None:
         """They have passed."""
 
-    def on_fit_start(self, fitter: Fitter, module: FitModule) -> None:
+    def on_fit_start(self, fitter: AnyFitter, module: AnyModule) -> None:
         """The module is on its device and has its optimizers."""
 
-    def on_fit_end(self, fitter: Fitter, module: FitModule) -> None:
+    def on_fit_end(self, fitter: AnyFitter, module: AnyModule) -> None:
         """Training has ended without an error."""
 
-    def on_train_start(self, fitter: Fitter, module: FitModule) -> None:
+    def on_train_start(self, fitter: AnyFitter, module: AnyModule) -> None:
         """The loaders exist, the sanity check has passed and a checkpoint is restored."""
 
-    def on_train_end(self, fitter: Fitter, module: FitModule) -> None:
+    def on_train_end(self, fitter: AnyFitter, module: AnyModule) -> None:
         """The last epoch has ended."""
 
-    def on_train_epoch_start(self, fitter: Fitter, module: FitModule) -> None:
+    def on_train_epoch_start(self, fitter: AnyFitter, module: AnyModule) -> None:
         """An epoch begins, or a resumed run enters one again."""
 
-    def on_train_epoch_end(self, fitter: Fitter, module: FitModule) -> None:
+    def on_train_epoch_end(self, fitter: AnyFitter, module: AnyModule) -> None:
         """The epoch's validation is done, and its metrics are in `callback_metrics`."""
 
     def on_train_batch_start(
-        self, fitter: Fitter, module: FitModule, batch: Any, batch_idx: int
+        self, fitter: AnyFitter, module: AnyModule, batch: Any, batch_idx: int
     ) -> None:
         """The batch is on the device."""
 
     def on_train_batch_end(
-        self, fitter: Fitter, module: FitModule, outputs: Any, batch: Any, batch_idx: int
+        self, fitter: AnyFitter, module: AnyModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         """`outputs` is the step's result as a dict. In a window's last batch the update is done."""
 
-    def on_before_zero_grad(self, fitter: Fitter, module: FitModule, optimizer: Optimizer) -> None:
+    def on_before_zero_grad(
+        self, fitter: AnyFitter, module: AnyModule, optimizer: Optimizer
+    ) -> None:
         """The last update's gradients are about to be cleared."""
 
-    def on_before_backward(self, fitter: Fitter, module: FitModule, loss: Tensor) -> None:
+    def on_before_backward(self, fitter: AnyFitter, module: AnyModule, loss: Tensor) -> None:
         """`loss` is weighted by its share of the window, and scaled under fp16."""
 
-    def on_after_backward(self, fitter: Fitter, module: FitModule) -> None:
+    def on_after_backward(self, fitter: AnyFitter, module: AnyModule) -> None:
         """The gradients hold this batch. Under fp16 they may still be scaled."""
 
     def on_before_optimizer_step(
-        self, fitter: Fitter, module: FitModule, optimizer: Optimizer
+        self, fitter: AnyFitter, module: AnyModule, optimizer: Optimizer
     ) -> None:
         """The gradients are synced and unscaled, and not yet clipped."""
 
-    def on_window_end(self, fitter: Fitter, module: FitModule) -> None:
+    def on_window_end(self, fitter: AnyFitter, module: AnyModule) -> None:
         """A window is done, on every rank: the place to save, average or stop."""
 
-    def on_validation_start(self, fitter: Fitter, module: FitModule) -> None:
+    def on_validation_start(self, fitter: AnyFitter, module: AnyModule) -> None:
         """Validation begins. The module is in eval mode."""
 
-    def on_validation_epoch_start(self, fitter: Fitter, module: FitModule) -> None:
+    def on_validation_epoch_start(self, fitter: AnyFitter, module: AnyModule) -> None:
         """The first batch is about to be read."""
 
     def on_validation_batch_start(
-        self, fitter: Fitter, module: FitModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
+        self,
+        fitter: AnyFitter,
+        module: AnyModule,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
     ) -> None:
         """The batch is on the device."""
 
     def on_validation_batch_end(
         self,
-        fitter: Fitter,
-        module: FitModule,
+        fitter: AnyFitter,
+        module: AnyModule,
         outputs: Any,
         batch: Any,
         batch_idx: int,
@@ -121,27 +126,32 @@ class Callback:
     ) -> None:
         """`outputs` is what `validation_step` returned."""
 
-    def on_validation_epoch_end(self, fitter: Fitter, module: FitModule) -> None:
+    def on_validation_epoch_end(self, fitter: AnyFitter, module: AnyModule) -> None:
         """All batches are done. The last chance to log."""
 
-    def on_validation_end(self, fitter: Fitter, module: FitModule) -> None:
+    def on_validation_end(self, fitter: AnyFitter, module: AnyModule) -> None:
         """Validation is over. Its metrics are final."""
 
-    def on_test_start(self, fitter: Fitter, module: FitModule) -> None:
+    def on_test_start(self, fitter: AnyFitter, module: AnyModule) -> None:
         """Testing begins. The module is in eval mode."""
 
-    def on_test_epoch_start(self, fitter: Fitter, module: FitModule) -> None:
+    def on_test_epoch_start(self, fitter: AnyFitter, module: AnyModule) -> None:
         """The first batch is about to be read."""
 
     def on_test_batch_start(
-        self, fitter: Fitter, module: FitModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
+        self,
+        fitter: AnyFitter,
+        module: AnyModule,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
     ) -> None:
         """The batch is on the device."""
 
     def on_test_batch_end(
         self,
-        fitter: Fitter,
-        module: FitModule,
+        fitter: AnyFitter,
+        module: AnyModule,
         outputs: Any,
         batch: Any,
         batch_idx: int,
@@ -149,27 +159,32 @@ class Callback:
     ) -> None:
         """`outputs` is what `test_step` returned."""
 
-    def on_test_epoch_end(self, fitter: Fitter, module: FitModule) -> None:
+    def on_test_epoch_end(self, fitter: AnyFitter, module: AnyModule) -> None:
         """All batches are done. The last chance to log."""
 
-    def on_test_end(self, fitter: Fitter, module: FitModule) -> None:
+    def on_test_end(self, fitter: AnyFitter, module: AnyModule) -> None:
         """Testing is over. Its metrics are final."""
 
-    def on_predict_start(self, fitter: Fitter, module: FitModule) -> None:
+    def on_predict_start(self, fitter: AnyFitter, module: AnyModule) -> None:
         """Prediction begins. The module is in eval mode."""
 
-    def on_predict_epoch_start(self, fitter: Fitter, module: FitModule) -> None:
+    def on_predict_epoch_start(self, fitter: AnyFitter, module: AnyModule) -> None:
         """The first batch is about to be read."""
 
     def on_predict_batch_start(
-        self, fitter: Fitter, module: FitModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
+        self,
+        fitter: AnyFitter,
+        module: AnyModule,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
     ) -> None:
         """The batch is on the device."""
 
     def on_predict_batch_end(
         self,
-        fitter: Fitter,
-        module: FitModule,
+        fitter: AnyFitter,
+        module: AnyModule,
         outputs: Any,
         batch: Any,
         batch_idx: int,
@@ -177,22 +192,22 @@ class Callback:
     ) -> None:
         """`outputs` is what `predict_step` returned."""
 
-    def on_predict_epoch_end(self, fitter: Fitter, module: FitModule) -> None:
+    def on_predict_epoch_end(self, fitter: AnyFitter, module: AnyModule) -> None:
         """All batches are done."""
 
-    def on_predict_end(self, fitter: Fitter, module: FitModule) -> None:
+    def on_predict_end(self, fitter: AnyFitter, module: AnyModule) -> None:
         """Prediction is over."""
 
-    def on_exception(self, fitter: Fitter, module: FitModule, exception: BaseException) -> None:
+    def on_exception(self, fitter: AnyFitter, module: AnyModule, exception: BaseException) -> None:
         """An error or a signal ends the call. Only `fitter.received_signal` ends all ranks here."""
 
     def on_save_checkpoint(
-        self, fitter: Fitter, module: FitModule, checkpoint: dict[str, Any]
+        self, fitter: AnyFitter, module: AnyModule, checkpoint: dict[str, Any]
     ) -> None:
         """Add to a checkpoint before it is written."""
 
     def on_load_checkpoint(
-        self, fitter: Fitter, module: FitModule, checkpoint: dict[str, Any]
+        self, fitter: AnyFitter, module: AnyModule, checkpoint: dict[str, Any]
     ) -> None:
         """Read from the checkpoint that is being restored."""
 
@@ -207,7 +222,7 @@ class Checkpoint(Callback):
     #: The file that `ckpt_path="best"` stands for.
     best_model_path = ""
 
-    def resume_folders(self, fitter: Fitter) -> list[str]:
+    def resume_folders(self, fitter: AnyFitter) -> list[str]:
         """List the folders that `ckpt_path="last"` tries, in order. Called before `setup`."""
         return []
 
@@ -232,9 +247,9 @@ class FunctionCallback(Callback):
 
 
 class _WithFitter:
-    def __init__(self, functions: list[Callable[[Fitter], object]]) -> None:
+    def __init__(self, functions: list[Callable[[AnyFitter], object]]) -> None:
         self.functions = functions
 
-    def __call__(self, fitter: Fitter, *_: object) -> None:
+    def __call__(self, fitter: AnyFitter, *_: object) -> None:
         for function in self.functions:
             function(fitter)

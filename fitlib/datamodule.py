@@ -5,29 +5,23 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from fitlib.bases.hooks import DataHooks
+from fitlib.bases.modules import DataModuleBase
+from fitlib.bases.view import FitterView
 from fitlib.checkpoint import weights
-from fitlib.hparams import HasHyperparameters
 from fitlib_strategies.io.storage import Location
-
-if TYPE_CHECKING:
-    from fitlib.fitter import Fitter
 
 __all__ = ["FitDataModule"]
 
 
-class FitDataModule(DataHooks, HasHyperparameters):
+class FitDataModule(DataModuleBase):
     """Override the loader methods that you need, and pass the object as `datamodule`."""
 
-    #: The Fitter that last used this data module.
-    fitter: Fitter | None = None
-
     @property
-    def trainer(self) -> Fitter | None:
+    def trainer(self) -> FitterView | None:
         """Another name for `fitter`."""
         return self.fitter
 
@@ -59,16 +53,6 @@ class FitDataModule(DataHooks, HasHyperparameters):
                 loaders = functools.partial(_loaders, data, kind == "train", options)
                 setattr(built, f"{kind}_dataloader", loaders)
         return built
-
-    def state_dict(self) -> dict[str, Any]:
-        """Return what checkpoints should keep."""
-        return {}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Take back the result of `state_dict`, after `setup` and before the loaders are built."""
-
-    def on_exception(self, exception: BaseException) -> None:
-        """An error or a signal ends the call."""
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in self.__dict__.items() if name != "fitter"}

@@ -12,17 +12,18 @@ from tqdm import tqdm
 
 from fitlib.callback import Callback
 from fitlib.checkpoint import contents
-from fitlib.compat import migration
 from fitlib.datamodule import FitDataModule
-from fitlib.logger import Logger
+from fitlib.logger import Logger, Loggers
 from fitlib.loops import calls
 from fitlib.module import FitModule
 from fitlib.process.console import say, say_results, warn
 from fitlib.profiling import profiler_for
-from fitlib.state.hooks import Hooks, overrides
-from fitlib.state.run import Run, State
+from fitlib.state import foreign
+from fitlib.state.hooks import overrides
+from fitlib.state.run import Data, Run, State
 from fitlib.state.settings import Settings
 from fitlib.wiring import parts
+from fitlib.wiring.spelling import check_spelling
 from fitlib.wiring.view import RunView
 from fitlib_strategies import CheckpointIO, Hardware, Precision, Strategy
 from fitlib_strategies.advice import did_you_mean
@@ -34,7 +35,7 @@ from fitlib_strategies.io.storage import Location
 __all__ = ["Fitter"]
 
 
-class Fitter(Settings, RunView):
+class Fitter(RunView):
     """Trains and evaluates a `FitModule`. docs/fitter.md explains every argument."""
 
     def __init__(
@@ -86,29 +87,25 @@ class Fitter(Settings, RunView):
         given = locals()
         for name in unknown:
             known = inspect.signature(Fitter.__init__).parameters.keys() - {"self", "unknown"}
-            instead = migration.ARGUMENTS.get(name)
+            instead = foreign.adapter.advice(name)
             hint = f" {instead}" if instead else did_you_mean(name, known)
             raise TypeError(f'Fitter has no argument "{name}".{hint}')
-        super().__init__(
-            **{field.name: given[field.name] for field in dataclasses.fields(Settings)}
-        )
-
-        #: Set it on any rank to stop all of them after this window.
-        self.should_stop = False
+        names = [field.name for field in dataclasses.fields(Settings)]
+        settings = Settings(**{name: given[name] for name in names})
         self.default_root_dir = storage.absolute(default_root_dir or os.getcwd())
         self.num_nodes = num_nodes
         hardware = Hardware(accelerator, devices, num_nodes)
-        self._run = Run(
-            self,
+        self._assemble(
+            settings,
             parts.build_strategy(strategy, hardware, precision, plugins, sync_batchnorm),
             parts.build_callbacks(
                 callbacks, enable_checkpointing, enable_progress_bar, enable_model_summary
             ),
-            parts.build_loggers(logger, self.default_root_dir, discard=bool(fast_dev_run)),
+            parts.build_loggers(logger, self.default_root_dir, discard=settings.dry_run),
         )
         self.profiler = profiler_for(profiler)
         if self.profiler is not None:
-            self._run.callbacks.insert(0, self.profiler)
+            self.callbacks.insert(0, self.profiler)
         self._configured_by: FitModule | None = None
         self._check_speed_flags()
 
@@ -126,9 +123,12 @@ class Fitter(Settings, RunView):
         `weights_only=False` lets the file run code as it is loaded.
         """
         self._attach("fit", model, datamodule, train=train_dataloaders, val=val_dataloaders)
-        if self.max_epochs is None and self.max_steps == -1 and self.max_time is None:
-            self.max_epochs = max(1000, self.min_epochs or 0)
-            warn(f"No limit is set, so max_epochs={self.max_epochs}. For none, use max_epochs=-1.")
+        limits = self._run.settings
+        if limits.max_epochs is None and limits.max_steps == -1 and limits.max_time is None:
+            limits.max_epochs = max(1000, limits.min_epochs or 0)
+            warn(
+                f"No limit is set, so max_epochs={limits.max_epochs}. For none, use max_epochs=-1."
+            )
         if self.fast_dev_run:
             say(f"fast_dev_run: {int(self.fast_dev_run)} batch(es), with no logs or checkpoints.")
         safe = weights_only is not False
@@ -235,10 +235,10 @@ class Fitter(Settings, RunView):
         return functools.partial(calls.run_evaluation, self._run, ckpt_path, safe)
 
     def _attach(self, fn: str, module: Any, datamodule: Any, **loaders: Any) -> None:
-        """Check a call's arguments, and hand them to the run."""
-        run, first = self._run, next(iter(loaders))
-        if run.state.status == "running":
-            raise RuntimeError(f"{fn} cannot start during {run.state.fn}. Use a second Fitter.")
+        """Check a call's arguments, and build its run."""
+        last, first = self._run, next(iter(loaders))
+        if last.state.status == "running":
+            raise RuntimeError(f"{fn} cannot start during {last.state.fn}. Use a second Fitter.")
         parts.check_module(fn, module)
         if isinstance(loaders[first], FitDataModule) and datamodule is None:
             datamodule, loaders[first] = loaders[first], None
@@ -249,26 +249,48 @@ class Fitter(Settings, RunView):
             raise ValueError(f"{fn} got loaders and a datamodule. Pass one of the two.")
 
         # An earlier call's data stands in only where this call has none, not even the module's.
-        same = module is self.model and datamodule is None
-        if not same or given or overrides(module, f"{first}_dataloader"):
-            kept = run.given if same and given and fn != "fit" else {}
-            run.datamodule, run.given = datamodule, kept | given
+        if module is self.model and datamodule is None:
+            if not given and not overrides(module, f"{first}_dataloader"):
+                datamodule, given = last.datamodule, last.data.given
+            elif given and fn != "fit":
+                given = last.data.given | given
         if module is not self._configured_by:
-            run.callbacks = parts.with_module_callbacks(run.callbacks, module.configure_callbacks())
+            last.callbacks = parts.with_module_callbacks(
+                self.callbacks, module.configure_callbacks()
+            )
             self._configured_by = module
-        run.module, module._run = module, run
-        if run.datamodule is not None:
-            run.datamodule.fitter = self
-        for callback in run.callbacks:
+        for thing in (module, *([] if datamodule is None else [datamodule]), *self.callbacks):
+            check_spelling(thing)
+        for callback in self.callbacks:
             for name in ("log", "log_dict"):
                 if not hasattr(type(callback), name):  # it may have its own
                     setattr(callback, name, getattr(module, name))
-        run.hooks = Hooks(self, module, run.datamodule, run.callbacks)
+
+        run = Run(
+            self,
+            last.settings,
+            last.strategy,
+            last.callbacks,
+            last.loggers,
+            module,
+            datamodule,
+            State(fn),
+            last.progress,
+            data=Data(given, last.data.loaders, last.data.seconds),
+        )
+        if fn != "fit":
+            run.training = last.training
+            run.metrics.keep_shown(last.metrics)
         calls.check_methods(run, fn)
         self._check_speed_flags()
-        run.release_steps()
-        run.graph_counts = {}
-        run.state, run.feeds, run.received_signal = State(fn), {}, None
+        self._run = module._run = run
+
+    def _assemble(
+        self, settings: Settings, strategy: Strategy, callbacks: list[Callback], loggers: Loggers
+    ) -> None:
+        """Keep the parts in a run without a call. Each call's run takes them from the one before."""
+        self._run = Run(self, settings, strategy, [], loggers, FitModule())
+        self._run.callbacks = callbacks  # their hooks are bound when there is a module
 
     def _check_speed_flags(self) -> None:
         strategy, title = self.strategy, type(self.strategy).__name__

@@ -4,77 +4,36 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Self, cast
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from tqdm import tqdm
 
-from fitlib.bases.hooks import DataHooks, ModuleHooks
+from fitlib.bases.modules import ModuleBase
 from fitlib.bases.scripting import Scriptable
+from fitlib.bases.view import FitterView
 from fitlib.checkpoint import weights
-from fitlib.data.feed import count_samples
-from fitlib.hparams import HasHyperparameters
 from fitlib.logger import Logger, Loggers
+from fitlib.loops.manual import ManualOptimization
+from fitlib.loops.update import Clipping
+from fitlib.process.arguments import check_clipping
 from fitlib.process.console import warn
-from fitlib.state.optimizers import clear_gradients
+from fitlib.state.run import Run
 from fitlib_strategies.io.storage import Location
+from fitlib_strategies.nested import map_leaves
+from fitlib_strategies.parameters import parameters_of
 from fitlib_strategies.ranks import process_rank
-
-if TYPE_CHECKING:
-    from fitlib.fitter import Fitter
-    from fitlib.loops.manual import ManualOptimization
-    from fitlib.state.run import Run
 
 __all__ = ["FitModule"]
 
 
-class FitModule(ModuleHooks, DataHooks, HasHyperparameters, Scriptable):
+class FitModule(ModuleBase, Scriptable):
     """Override `training_step` and `configure_optimizers`, and pass the module to a `Fitter`."""
 
-    #: Set it to False to call `minimize`, or backward and step, in `training_step` yourself.
-    automatic_optimization = True
-    #: A batch for `forward`, from which `ModelSummary` takes each layer's sizes.
-    example_input_array: Any = None
-    #: Whether a checkpoint must hold exactly this module's weights.
-    strict_loading = True
-
     _run: Run | None = None
-
-    # What to compute
-
-    def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        """Take `(batch)` or `(batch, batch_idx)`, and return the batch's mean loss.
-
-        It may also return a dict that has the loss under `"loss"`, or None to skip the batch.
-        """
-        raise NotImplementedError(f"{type(self).__name__} has no training_step.")
-
-    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
-        """Take `(batch, batch_idx, dataloader_idx)` or the first of those, and log metrics."""
-        raise NotImplementedError(f"{type(self).__name__} has no validation_step.")
-
-    def test_step(self, *args: Any, **kwargs: Any) -> Any:
-        """As `validation_step`, for `Fitter.test`."""
-        raise NotImplementedError(f"{type(self).__name__} has no test_step.")
-
-    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
-        """Return one batch's predictions. By default that is `self(batch)`."""
-        return self(args[0])
-
-    def configure_optimizers(self) -> Any:
-        """Return the optimizers, with or without schedulers. docs/optimization.md has the forms."""
-        raise NotImplementedError(f"{type(self).__name__} has no configure_optimizers.")
-
-    def loss_weight(self, batch: Any) -> float | Tensor:
-        """Return how many things this batch's mean loss is a mean of, such as its real tokens.
-
-        The batch is still on the host. The default is its number of samples.
-        """
-        weighed = None if self._run is None else self._run.being_weighed
-        return weighed.samples() if weighed and weighed.data is batch else count_samples(batch)
 
     # Logging
 
@@ -96,22 +55,16 @@ class FitModule(ModuleHooks, DataHooks, HasHyperparameters, Scriptable):
         """Record a number, a tensor with one element or a torchmetrics object, without reading it.
 
         Training logs per step by default, and evaluation per epoch. An epoch's mean is weighted
-        by `batch_size`, which defaults to the batch's number of samples. Values are always reduced
-        across ranks, which is what `sync_dist=True` asks for.
+        by `batch_size`, which defaults to the batch's number of samples. A training step's value
+        is that of the whole update, with the batches weighted as their losses are. Values are
+        always reduced across ranks, which is what `sync_dist=True` asks for.
         """
         run = self._run
         if run is None or run.state.fn is None or run.state.status != "running":
             warn("self.log records nothing here, because no Fitter is running this module.")
         elif not (rank_zero_only and run.strategy.group.rank > 0):
-            metrics, shown = run.metrics, (prog_bar, logger is not False)
-            later = metrics.postponed is not None or run.host.recording is not None
-            if later and isinstance(value, Tensor):
-                value = value.detach().clone()  # the step may go on to change it
-            options = (shown, on_step, on_epoch, reduce_fx, batch_size, add_dataloader_idx, later)
-            if metrics.postponed is not None:
-                metrics.postponed.append((name, value, *options))
-            else:
-                run.host.deliver(metrics.log, name, value, *options)
+            options = (prog_bar, logger is not False, on_step, on_epoch, reduce_fx)
+            run.metrics.log(name, value, *options, batch_size, add_dataloader_idx)
 
     def log_dict(self, dictionary: Mapping[str, Any], *args: Any, **options: Any) -> None:
         """Call `log` with the same options for each item of a dict or a `MetricCollection`."""
@@ -126,66 +79,44 @@ class FitModule(ModuleHooks, DataHooks, HasHyperparameters, Scriptable):
             with tqdm.external_write_mode():
                 print(*values, sep=sep, end=end, **options)
 
-    # The parts of an automatic update
+    # Manual optimization
 
-    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
-        """Run the backward pass of a loss that is weighted and scaled already."""
-        torch.autograd.backward(loss, *args, **kwargs)
-
-    def configure_gradient_clipping(
+    def minimize(
         self,
-        optimizer: Optimizer,
+        loss: Tensor,
+        optimizer: Optimizer | Sequence[Optimizer],
+        retain_graph: bool = False,
+        *,
         gradient_clip_val: float | None = None,
         gradient_clip_algorithm: str | None = None,
     ) -> None:
-        """Clip before a step, given the Fitter's settings."""
-        self.clip_gradients(optimizer, gradient_clip_val, gradient_clip_algorithm)
-
-    def optimizer_step(
-        self,
-        epoch: int,
-        batch_idx: int,
-        optimizer: Optimizer,
-        optimizer_closure: Callable[[], Any] | None = None,
-    ) -> None:
-        """Step. The window's gradients are ready, and the closure returns its loss."""
-        optimizer.step(closure=optimizer_closure)
-
-    def optimizer_zero_grad(self, epoch: int, batch_idx: int, optimizer: Optimizer) -> None:
-        """Clear the gradients before a window."""
-        clear_gradients(optimizer)
-
-    def lr_scheduler_step(self, scheduler: Any, metric: Any) -> None:
-        """Step a scheduler. `metric` is the monitored value, or None."""
-        if metric is None:
-            scheduler.step()
-        else:
-            scheduler.step(metric)
-
-    # Manual optimization
-
-    def minimize(self, loss: Tensor, optimizer: Optimizer, retain_graph: bool = False) -> None:
         """Add the loss's gradient to this optimizer's parameters only, and step once per window.
 
-        It honours the Fitter's accumulation, clipping and precision, and clears the gradients.
+        Several optimizers make one update together. It honours the Fitter's accumulation and
+        precision, and its clipping unless that is given here, and clears the gradients.
         """
-        self._manual("minimize").minimize(loss, optimizer, retain_graph)
+        manual = self._manual("minimize")
+        optimizers = optimizer if isinstance(optimizer, Sequence) else [optimizer]
+        clipping = self._clipping(gradient_clip_val, gradient_clip_algorithm)
+        manual.minimize(loss, optimizers, retain_graph, clipping)
 
     def manual_backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         """Run a backward pass. It leaves the gradients synced across ranks and unscaled."""
         self._manual("manual_backward").backward(loss, *args, **kwargs)
 
     def optimizers(self, use_pl_optimizer: bool = True) -> Any:
-        """Return the optimizer, or a list of several. Their `step` is one that the Fitter sees."""
+        """Return the optimizer, or a list of several."""
         run = self._attached()
         found = (
-            run.optimization.handles if use_pl_optimizer and run.optimization else run.optimizers
+            run.optimization.handles
+            if use_pl_optimizer and run.optimization
+            else run.training.optimizers
         )
         return found[0] if len(found) == 1 else list(found)
 
     def lr_schedulers(self) -> Any:
         """Return the scheduler, a list of several, or None."""
-        found = [config.scheduler for config in self._attached().schedulers]
+        found = [config.scheduler for config in self._attached().training.schedulers]
         return found[0] if len(found) == 1 else found or None
 
     def clip_gradients(
@@ -195,10 +126,12 @@ class FitModule(ModuleHooks, DataHooks, HasHyperparameters, Scriptable):
         gradient_clip_algorithm: str | None = None,
     ) -> None:
         """Clip the optimizer's gradients now. What is left out comes from the Fitter."""
-        optimization = self._attached().optimization
-        if optimization is None:
+        run = self._attached()
+        if run.optimization is None:
             raise RuntimeError("clip_gradients works only during Fitter.fit.")
-        optimization.clip(optimizer, gradient_clip_val, gradient_clip_algorithm)
+        limit, algorithm = self._clipping(gradient_clip_val, gradient_clip_algorithm)
+        if limit:
+            run.strategy.clip_gradients(parameters_of(optimizer), limit, algorithm or "norm", None)
 
     def toggle_optimizer(self, optimizer: Optimizer) -> None:
         """Freeze the parameters that only the other optimizers own."""
@@ -225,22 +158,18 @@ class FitModule(ModuleHooks, DataHooks, HasHyperparameters, Scriptable):
         Tensors whose shapes differ come as a list by rank. One process gets its own back.
         """
         run = self._attached()
-        if run.metrics.batch is not None and run.strategy.group.size > 1 and not run.lockstep:
+        group, device = run.strategy.data_group, run.strategy.root_device
+        if run.metrics.batch is not None and group.size > 1 and not run.lockstep:
             run.progress.gathering_steps.append(run.step_name)
-        device = run.strategy.root_device
 
         def gather(value: Any) -> Any:
-            if isinstance(value, (int, float)):
-                value = torch.tensor(value)
-            if isinstance(value, Tensor):
-                return run.strategy.group.gather_tensor(value.to(device), sync_grads)
-            if isinstance(value, Mapping):
-                return {key: gather(item) for key, item in value.items()}
-            if isinstance(value, (list, tuple)):
-                return [gather(item) for item in value]
-            raise TypeError(f"all_gather takes tensors, numbers, lists and dicts, not {value!r}.")
+            if not isinstance(value, (Tensor, int, float)):
+                raise TypeError(
+                    f"all_gather takes tensors, numbers, lists and dicts, not {value!r}."
+                )
+            return group.gather_tensor(torch.as_tensor(value).to(device), sync_grads)
 
-        return gather(data)
+        return map_leaves(data, gather)
 
     def broadcast(self, obj: Any, src: int = 0) -> Any:
         """Return rank `src`'s object. Every rank must call it."""
@@ -275,9 +204,19 @@ class FitModule(ModuleHooks, DataHooks, HasHyperparameters, Scriptable):
         """Start from other weights. See `fitlib.load_weights`."""
         return weights.load_weights(self, source, strict, weights_only)
 
+    def train(self, mode: bool = True) -> Self:
+        """Switch all layers. After `eval()`, `fit` gives each the mode that it had before."""
+        if mode:
+            self._in_eval_before = None
+        elif self.training:
+            layers = self.named_modules()
+            self._in_eval_before = frozenset(name for name, each in layers if not each.training)
+        return super().train(mode)
+
     def freeze(self) -> None:
         """Turn gradients off and switch to eval mode."""
         self.requires_grad_(False).eval()
+        self._in_eval_before = None  # this is meant to last
 
     def unfreeze(self) -> None:
         """Turn gradients on and switch to train mode."""
@@ -286,11 +225,12 @@ class FitModule(ModuleHooks, DataHooks, HasHyperparameters, Scriptable):
     # Where the run stands
 
     @property
-    def fitter(self) -> Fitter:
-        return self._attached().fitter
+    def fitter(self) -> FitterView:
+        fitter: FitterView = self._attached().fitter
+        return fitter
 
     @property
-    def trainer(self) -> Fitter:
+    def trainer(self) -> FitterView:
         """Another name for `fitter`."""
         return self.fitter
 
@@ -348,6 +288,12 @@ class FitModule(ModuleHooks, DataHooks, HasHyperparameters, Scriptable):
             raise RuntimeError(f"{type(self).__name__} has not been given to a Fitter yet.")
         return self._run
 
+    def _clipping(self, limit: float | None, algorithm: str | None) -> Clipping:
+        check_clipping(limit, algorithm)
+        settings = self._attached().settings
+        limit = settings.gradient_clip_val if limit is None else limit
+        return Clipping(limit, algorithm or settings.gradient_clip_algorithm)
+
     def _manual(self, method: str) -> ManualOptimization:
         run = self._attached()
         if run.module.automatic_optimization:
@@ -355,6 +301,6 @@ class FitModule(ModuleHooks, DataHooks, HasHyperparameters, Scriptable):
                 f"{method} is for manual optimization. "
                 "Set self.automatic_optimization = False in __init__."
             )
-        if run.optimization is None:
+        if not isinstance(run.optimization, ManualOptimization):
             raise RuntimeError(f"{method} works only during Fitter.fit.")
-        return cast("ManualOptimization", run.optimization)
+        return run.optimization

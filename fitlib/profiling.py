@@ -1,7 +1,5 @@
 """`Fitter(profiler=...)`: callbacks that watch the parts of a call from outside the loops."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import os
@@ -10,19 +8,17 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.profiler import profile, record_function, schedule
 
+from fitlib.bases.view import FitterView
 from fitlib.callback import Callback
 from fitlib.module import FitModule
 from fitlib.process.console import say, shorten, table, warn
 from fitlib_strategies.advice import unknown_choice
 from fitlib_strategies.io import storage
-
-if TYPE_CHECKING:
-    from fitlib.fitter import Fitter
 
 __all__ = ["SimpleProfiler", "TorchProfiler", "profiler_for"]
 
@@ -38,7 +34,7 @@ _OF_THE_STRATEGY = {
 _ABSENT = object()
 
 
-def profiler_for(given: Any) -> Profiler | None:
+def profiler_for(given: Any) -> "Profiler | None":
     if given is None or isinstance(given, Profiler):
         return given
     if isinstance(given, profile) or given == "pytorch":
@@ -57,7 +53,7 @@ class Profiler(Callback):
     def section(self, name: str) -> AbstractContextManager[Any]:
         raise NotImplementedError
 
-    def setup(self, fitter: Fitter, module: FitModule, stage: str) -> None:
+    def setup(self, fitter: FitterView, module: FitModule, stage: str) -> None:
         for method, name in _OF_THE_STRATEGY.items():
             self._wrap(fitter, fitter.strategy, method, name, by_stage=True)
         for logger in fitter.loggers:
@@ -68,26 +64,26 @@ class Profiler(Callback):
                 name = f"{key} hooks" if key.endswith("module") else f"callback {key}"
                 self._wrap(fitter, receivers, key, name.partition("{")[0])
 
-    def on_train_epoch_start(self, fitter: Fitter, module: FitModule) -> None:
+    def on_train_epoch_start(self, fitter: FitterView, module: FitModule) -> None:
         """Wrap the feeds, which are built late and may be built again."""
-        for feed in (feed for feeds in fitter._run.feeds.values() for feed in feeds):
+        for feed in (feed for feeds in fitter._run.data.feeds.values() for feed in feeds):
             if "take" not in vars(feed):
                 self._wrap(fitter, feed, "begin", "data", by_stage=True)
                 self._wrap(fitter, feed, "take", "data", by_stage=True)
 
     on_validation_start = on_test_start = on_predict_start = on_train_epoch_start
 
-    def teardown(self, fitter: Fitter, module: FitModule, stage: str) -> None:
+    def teardown(self, fitter: FitterView, module: FitModule, stage: str) -> None:
         while self._wrapped:
             names, key, before = self._wrapped.pop()
             names.pop(key) if before is _ABSENT else names.update({key: before})
 
-    def on_exception(self, fitter: Fitter, module: FitModule, exception: BaseException) -> None:
+    def on_exception(self, fitter: FitterView, module: FitModule, exception: BaseException) -> None:
         if self._wrapped:
             self.teardown(fitter, module, str(fitter.state.fn))
 
     def _wrap(
-        self, fitter: Fitter, owner: Any, key: str, name: str, by_stage: bool = False
+        self, fitter: FitterView, owner: Any, key: str, name: str, by_stage: bool = False
     ) -> None:
         names = owner if isinstance(owner, dict) else vars(owner)
         function: Callable[..., Any] = owner[key] if names is owner else getattr(owner, key)
@@ -135,12 +131,12 @@ class SimpleProfiler(Profiler):
             rows.append((name, f"{seconds:.3f}", f"{seconds / total:.1%}", *each))
         return table([*rows, ("total", f"{total:.3f}", "", "", "")], right=range(1, 5))
 
-    def setup(self, fitter: Fitter, module: FitModule, stage: str) -> None:
+    def setup(self, fitter: FitterView, module: FitModule, stage: str) -> None:
         super().setup(fitter, module, stage)
         self.seconds, self.calls = defaultdict(float), Counter()
         self._since, self._device = time.perf_counter(), fitter.strategy.root_device
 
-    def teardown(self, fitter: Fitter, module: FitModule, stage: str) -> None:
+    def teardown(self, fitter: FitterView, module: FitModule, stage: str) -> None:
         super().teardown(fitter, module, stage)
         self._lap()
         where = " on rank 0" if fitter.world_size > 1 else ""
@@ -172,34 +168,34 @@ class TorchProfiler(Profiler):
     def section(self, name: str) -> AbstractContextManager[Any]:
         return record_function(f"fitlib: {name}")
 
-    def setup(self, fitter: Fitter, module: FitModule, stage: str) -> None:
+    def setup(self, fitter: FitterView, module: FitModule, stage: str) -> None:
         super().setup(fitter, module, stage)
         self.paths = []
 
-    def on_train_start(self, fitter: Fitter, module: FitModule) -> None:
+    def on_train_start(self, fitter: FitterView, module: FitModule) -> None:
         self._start(fitter)
 
-    def on_window_end(self, fitter: Fitter, module: FitModule) -> None:
+    def on_window_end(self, fitter: FitterView, module: FitModule) -> None:
         assert self.profiler is not None
         self.profiler.step()
 
-    def on_validation_start(self, fitter: Fitter, module: FitModule) -> None:
+    def on_validation_start(self, fitter: FitterView, module: FitModule) -> None:
         super().on_validation_start(fitter, module)
         if fitter.state.fn != "fit":
             self._start(fitter)
 
-    def on_validation_batch_end(self, fitter: Fitter, module: FitModule, *_: Any) -> None:
+    def on_validation_batch_end(self, fitter: FitterView, module: FitModule, *_: Any) -> None:
         if fitter.state.fn != "fit":
             self.on_window_end(fitter, module)
 
     on_test_start = on_predict_start = on_validation_start
     on_test_batch_end = on_predict_batch_end = on_validation_batch_end  # type: ignore[assignment]
 
-    def teardown(self, fitter: Fitter, module: FitModule, stage: str) -> None:
+    def teardown(self, fitter: FitterView, module: FitModule, stage: str) -> None:
         super().teardown(fitter, module, stage)
         self._stop.close()
 
-    def _start(self, fitter: Fitter) -> None:
+    def _start(self, fitter: FitterView) -> None:
         profiler = self._given or profile(schedule=schedule(wait=1, warmup=1, active=3, repeat=1))
         self.profiler = profiler
         if profiler.on_trace_ready is None:
@@ -208,7 +204,7 @@ class TorchProfiler(Profiler):
             self._stop.callback(self._warn_if_empty, profiler.step_num)
         self._stop.enter_context(profiler)
 
-    def _write(self, fitter: Fitter, profiler: profile) -> None:
+    def _write(self, fitter: FitterView, profiler: profile) -> None:
         name = f"trace-{fitter.state.fn}-step{profiler.step_num}-rank{fitter.global_rank}.json"
         path = storage.join(fitter.log_dir, name)
         with tempfile.TemporaryDirectory(prefix="fitlib-") as folder:

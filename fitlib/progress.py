@@ -7,7 +7,7 @@ __all__ = ["Progress", "Task"]
 
 
 class Task(NamedTuple):
-    """A chore of the loop's, a hook to call on everyone, or a hook to call on one receiver."""
+    """Work of the loop's own, a hook to call on everyone, or a hook to call on one receiver."""
 
     name: str
     receiver: str = ""
@@ -40,3 +40,8 @@ class Progress:
     gathering_steps: list[str] = field(default_factory=list)
     #: Time spent in `fit`, across restarts.
     seconds: float = 0.0
+    #: By plateau scheduler, the window whose score it has last seen.
+    scores_seen: dict[int, int | None] = field(default_factory=dict)
+    #: By optimizer, about how many labels a sample has. It keeps gradients in fp16's range while
+    #: a window's labels are being counted.
+    labels_per_sample: dict[int, float] = field(default_factory=dict)

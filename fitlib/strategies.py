@@ -1,8 +1,5 @@
 """The strategies of `fitlib_strategies`, where Lightning code looks for them."""
 
-from typing import TYPE_CHECKING
-
-from fitlib.compat import migration
 from fitlib_strategies import (
     DDPStrategy,
     DeepSpeedStrategy,
@@ -26,6 +23,3 @@ __all__ = [
     "XLASPMDStrategy",
     "XLAStrategy",
 ]
-
-if not TYPE_CHECKING:
-    __getattr__ = migration.names_missing_from(__name__)

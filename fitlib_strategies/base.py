@@ -150,7 +150,7 @@ class Strategy:
         """Return the 2-norm of the synced gradients on the device, or None without any."""
         return gradients.total_norm(parameters)
 
-    def scale_gradients(self, parameters: Sequence[Tensor], factor: float) -> None:
+    def scale_gradients(self, parameters: Sequence[Tensor], factor: float | Tensor) -> None:
         """Multiply the synced gradients."""
         gradients.multiply(parameters, factor)
 

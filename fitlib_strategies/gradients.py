@@ -8,10 +8,37 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-__all__ = ["add", "clamp", "copy", "lerp", "multiply", "quick_norm", "total_norm"]
+__all__ = ["HeldGradients", "add", "clamp", "copy", "lerp", "multiply", "quick_check", "total_norm"]
 
 _HALF = (torch.float16, torch.bfloat16)
 _FEW_NUMBERS = 1 << 15
+
+
+class HeldGradients:
+    """Gradients that are kept away from their parameters for a while, and summed in fp32."""
+
+    def __init__(self) -> None:
+        self.sums: dict[Tensor, Tensor] = {}
+
+    def take(self, parameters: Iterable[Tensor]) -> None:
+        for parameter in parameters:
+            if (grad := parameter.grad) is None:
+                continue
+            if parameter in self.sums:
+                self.sums[parameter].add_(grad)
+            else:
+                wide = torch.promote_types(grad.dtype, torch.float32)
+                self.sums[parameter] = grad.to(wide, copy=True)
+            parameter.grad = None
+
+    def take_halves(self, parameters: Iterable[Tensor]) -> None:
+        """Take those with so few digits that a long sum would stop growing."""
+        self.take(parameter for parameter in parameters if parameter.dtype in _HALF)
+
+    def put_back(self) -> None:
+        while self.sums:
+            parameter, total = self.sums.popitem()
+            parameter.grad = total.to(parameter)
 
 
 def copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
@@ -32,6 +59,8 @@ def multiply(parameters: Iterable[Tensor], factor: float | Tensor) -> None:
     """Multiply the gradients in place."""
     changes = isinstance(factor, Tensor) or factor != 1
     if changes and (gradients := [p.grad for p in parameters if p.grad is not None]):
+        if isinstance(factor, Tensor):  # the gradients may be offloaded
+            factor = factor.to(gradients[0].device)
         torch._foreach_mul_(gradients, factor)
 
 
@@ -43,8 +72,8 @@ def clamp(parameters: Iterable[Tensor], limit: float) -> None:
             torch._foreach_clamp_max_(gradients, limit)
 
 
-def quick_norm(parameters: Sequence[Tensor]) -> Tensor | None:
-    """Return `total_norm` up to rounding. For a tiny model on the CPU it takes half the time."""
+def quick_check(parameters: Sequence[Tensor]) -> Tensor | None:
+    """Return a scalar that is finite if `total_norm` is, and sooner for a tiny model on the CPU."""
     gradients, numbers = [], 0
     for parameter in parameters:
         if (grad := parameter.grad) is not None:
@@ -55,8 +84,7 @@ def quick_norm(parameters: Sequence[Tensor]) -> Tensor | None:
     if not gradients:
         return None
     flat = torch._C._nn.flatten_dense_tensors(gradients)
-    total: Tensor = torch.linalg.vector_norm(flat)
-    return total
+    return flat.dot(flat)
 
 
 def total_norm(parameters: Iterable[Tensor]) -> Tensor | None:

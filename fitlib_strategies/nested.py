@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-__all__ = ["is_flat", "map_tensors", "move_to_device", "outline", "tensors_in"]
+__all__ = ["is_flat", "map_leaves", "map_tensors", "move_to_device", "outline", "tensors_in"]
 
 _ONLY_TENSORS = frozenset([Tensor])
 _CPU, _is_cpu = torch.device("cpu"), operator.attrgetter("is_cpu")
@@ -47,6 +47,13 @@ def map_tensors(value: Any, change: Callable[[Tensor], Any]) -> Any:
     if isinstance(value, Tensor):
         return change(value)
     return _map_children(value, lambda child: map_tensors(child, change))
+
+
+def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
+    """As `map_tensors`, for everything that is no nesting."""
+    if isinstance(value, (Mapping, list, tuple, UserList, deque)) or _is_record(value):
+        return _map_children(value, lambda child: map_leaves(child, change))
+    return change(value)
 
 
 def outline(value: Any, plain: tuple[type, ...]) -> Hashable:

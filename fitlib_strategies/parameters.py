@@ -22,7 +22,9 @@ __all__ = [
 
 
 def parameters_of(*optimizers: Optimizer) -> list[Tensor]:
-    return [p for each in optimizers for group in each.param_groups for p in group["params"]]
+    """List their parameters. One that several of them own comes once."""
+    found = [p for each in optimizers for group in each.param_groups for p in group["params"]]
+    return found if len(optimizers) == 1 else list(dict.fromkeys(found))
 
 
 def sparse_weights(module: nn.Module) -> dict[str, Tensor]:

@@ -65,7 +65,7 @@ class AimLogger(Tracker):
             run.name = self._run_name or os.path.basename(self.log_dir)
         if self._artifacts_uri or run.artifacts_uri is None:
             run.set_artifacts_uri(self._artifacts_uri or f"file://{self.local_dir}/aim_artifacts")
-        if self.clock is not None:
+        if self.current_step is not None:
             run["status"] = "running"
         self.native = run
         return str(run.hash)

@@ -5,8 +5,8 @@ from typing import Any
 from fitlib.loggers.csv_table import CSVTable
 from fitlib.loggers.tracker import Tracker
 from fitlib.loggers.writer import Writer
+from fitlib.process.arguments import check_count
 from fitlib.recording.records import Record, Rewind, Scalars
-from fitlib.state.settings import check_count
 from fitlib_strategies.io import storage
 from fitlib_strategies.io.storage import Location
 
@@ -67,4 +67,4 @@ class CSVLogger(Tracker):
 
     def _next_step(self) -> int:
         self.start()
-        return self._rows if self.clock is None else self.step
+        return self._rows if self.current_step is None else self.step

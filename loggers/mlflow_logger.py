@@ -74,7 +74,7 @@ class MLFlowLogger(Tracker):
         self.native = client = self.native or MlflowClient(self.tracking_uri)
         if run_id is not None and (found := self._find(run_id)) is not None:
             self.experiment_id = found.info.experiment_id
-            if self.clock is not None:
+            if self.current_step is not None:
                 client.update_run(run_id, status="RUNNING")
             return run_id
         self.experiment_id = self._experiment()

@@ -15,6 +15,7 @@ from typing import Any, ClassVar
 
 from fitlib.logger import DummyLogger, Logger
 from fitlib.loggers.writer import Writer
+from fitlib.process.arguments import check_count
 from fitlib.process.console import warn
 from fitlib.recording.conversion import as_number
 from fitlib.recording.names import encodable, file_name
@@ -23,7 +24,6 @@ from fitlib.recording.records import Artifact, Hyperparameters, Media, Record, R
 from fitlib.run_folder.choice import FolderChoice
 from fitlib.run_folder.folder import RunFolder
 from fitlib.run_folder.provenance import describe
-from fitlib.state.settings import check_count
 from fitlib_strategies.advice import require, unknown_choice
 from fitlib_strategies.io import storage
 from fitlib_strategies.io.storage import Location
@@ -246,7 +246,7 @@ class Tracker(Logger):
                 record = dataclasses.replace(record, staged=record.stage(self.local_dir))
         writer.put(record)
         if not isinstance(record, Scalars) or self._is_due(len(writer.outbox)):
-            writer.deliver(wait=math.inf if self.clock is None else 0.0)
+            writer.deliver(wait=math.inf if self.current_step is None else 0.0)
 
     def start(self) -> None:
         self._started()
@@ -255,10 +255,15 @@ class Tracker(Logger):
         """Have all records sent. Training waits for none but those that go to a local file."""
         if self._writer is not None:
             briefly = _LOCAL_WAIT if self.in_folder and storage.is_local(self.log_dir) else 0.0
-            self._writer.deliver(wait=math.inf if self.clock is None else briefly)
+            self._writer.deliver(wait=math.inf if self.current_step is None else briefly)
 
     def finalize(self, status: str) -> None:
-        if self._writer is None and self._hparams and self.clock is None and not self._has_worked:
+        if (
+            self._writer is None
+            and self._hparams
+            and self.current_step is None
+            and not self._has_worked
+        ):
             self.start()
         if self._writer is not None:
             self._status = _STATUS.get(status, status)
@@ -270,7 +275,7 @@ class Tracker(Logger):
         self._stop()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"native": None, "_writer": None, "clock": None}
+        return vars(self) | {"native": None, "_writer": None, "current_step": None}
 
     @property
     def _folder(self) -> RunFolder:
@@ -280,10 +285,10 @@ class Tracker(Logger):
         return self._name and file_name(encodable(self._name))
 
     def _is_due(self, waiting: int) -> bool:
-        return self.clock is None
+        return self.current_step is None
 
     def _next_step(self) -> int:
-        return self.step if self.clock is not None or self._writer is None else self.step + 1
+        return self.step if self.current_step is not None or self._writer is None else self.step + 1
 
     def _find_given_run(self) -> None:
         choice = self._choice
@@ -308,7 +313,7 @@ class Tracker(Logger):
         writer.start(must_open=not self._has_worked)
         self._writer, self._status = writer, status if status in _STATUS.values() else "finished"
         atexit.register(self._stop)
-        if self.clock is not None:
+        if self.current_step is not None:
             self._folder.set_status("running")
         if rewind is not None:
             writer.put(rewind)
@@ -316,7 +321,7 @@ class Tracker(Logger):
             writer.put(Hyperparameters(self._hparams))
         if asked not in (None, self._run_id):
             warn(f'{title} found no run "{asked}" to continue, and has begun "{self._run_id}".')
-        writer.deliver(wait=math.inf if self.in_folder or self.clock is None else 0.0)
+        writer.deliver(wait=math.inf if self.in_folder or self.current_step is None else 0.0)
         return writer
 
     def _open_run(self) -> None:

@@ -38,6 +38,11 @@ def entry(name, thing):
     return f"- `{call}`" + (f"<br>{summary}" if summary else "")
 
 
+def own_members(kind):
+    """A FitModule's steps are in its first base. Its hooks have a page of their own."""
+    return vars(kind.__base__) | vars(kind)
+
+
 def page():
     lines = [
         "# API reference",
@@ -57,7 +62,7 @@ def page():
                 lines.append(entry(exported, thing))
                 classes += [thing] if exported in WITH_METHODS and name == "fitlib" else []
         for kind in classes:
-            methods = [(k, v) for k, v in vars(kind).items() if inspect.isfunction(v)]
+            methods = [(k, v) for k, v in own_members(kind).items() if inspect.isfunction(v)]
             lines += ["", f"### Methods of `{kind.__name__}`", ""]
             lines += [entry(key, method) for key, method in methods if not key.startswith("_")]
     return "\n".join(lines) + "\n"

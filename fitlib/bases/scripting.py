@@ -18,6 +18,7 @@ class Scriptable:
     ]
     __jit_ignored_attributes__: ClassVar[Any] = [
         *_NEED_A_RUN,
+        "_in_eval_before",
         *("_run", "_hparams", "_hparams_initial", "_hparams_name", "example_input_array"),
     ]
 

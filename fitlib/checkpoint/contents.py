@@ -26,7 +26,7 @@ def save(run: Run, paths: Sequence[str], weights_only: bool, storage_options: An
     request = (list(paths), weights_only, storage_options)
     running = run.state.status == "running"
     if run.busy_with is not None and running:
-        run.waiting_saves.append(request)
+        run.requests.saves.append(request)
         # The weights are final here, and the caller may expect a file. The exact one replaces it.
         if run.busy_with != "window" and run.strategy.group.size == 1:
             _write(run, *request, exact=run.busy_with == "window end")
@@ -40,8 +40,8 @@ def save(run: Run, paths: Sequence[str], weights_only: bool, storage_options: An
 
 def write_waiting(run: Run) -> None:
     """Write what any rank has asked for in the meantime."""
-    ranks = run.strategy.group.gather(run.waiting_saves, "a checkpoint")
-    requests, run.waiting_saves = [request for asked in ranks for request in asked], []
+    ranks = run.strategy.group.gather(run.requests.saves, "a checkpoint")
+    requests, run.requests.saves = [request for asked in ranks for request in asked], []
     for position, request in enumerate(requests):
         if request not in requests[:position]:
             _write(run, *request, exact=True)
@@ -52,8 +52,8 @@ def freeze(run: Run) -> None:
     frozen: dict[str, Any] = {"fitlib": _loop_state(run)}
     if run.progress.in_epoch:
         frozen |= _counters(run) | _small_state(run)
-        frozen["param_groups"] = [param_group_settings(each) for each in run.optimizers]
-    run.frozen = snapshot(frozen)
+        frozen["param_groups"] = [param_group_settings(each) for each in run.training.optimizers]
+    run.training.frozen = snapshot(frozen)
 
 
 def param_group_settings(optimizer: torch.optim.Optimizer) -> list[dict[str, Any]]:
@@ -63,10 +63,10 @@ def param_group_settings(optimizer: torch.optim.Optimizer) -> list[dict[str, Any
 def _write(
     run: Run, paths: list[str], weights_only: bool, storage_options: Any, exact: bool
 ) -> None:
-    alone = run.state.status == "interrupted" and run.received_signal is None
+    alone = run.state.status == "interrupted" and run.requests.agreed_signal is None
     if alone and run.strategy.group.size > 1:
         raise RuntimeError("After an error the ranks are not in step, so nothing can be saved.")
-    run.nonfinite.check(run.strategy.group)
+    run.training.nonfinite.check(run.strategy.group)
     with seeds.preserved(run.strategy):  # whatever the hooks draw
         checkpoint = _assemble(run, weights_only, exact)
     checkpoint = run.strategy.store_shards(checkpoint, paths, weights_only, storage_options)
@@ -80,13 +80,17 @@ def _write(
 def _assemble(run: Run, weights_only: bool, exact: bool) -> dict[str, Any]:
     module, strategy = run.module, run.strategy
     checkpoint: dict[str, Any] = {"fitlib": {"format_version": FORMAT_VERSION}, **_counters(run)}
-    resumable = not weights_only and (run.frozen is not None or "train" in run.feeds)
+    resumable = not weights_only and (run.training.frozen is not None or "train" in run.data.feeds)
     if resumable:  # first, while the random state is still the run's
-        checkpoint["fitlib"] = _loop_state(run) if run.frozen is None else {}
-        checkpoint["optimizer_states"] = [strategy.optimizer_state(o) for o in run.optimizers]
+        checkpoint["fitlib"] = _loop_state(run) if run.training.frozen is None else {}
+        checkpoint["optimizer_states"] = [
+            strategy.optimizer_state(o) for o in run.training.optimizers
+        ]
         checkpoint |= _small_state(run)
         _apply_frozen(run, checkpoint)
-        checkpoint["fitlib"] = checkpoint["fitlib"] | {"exact": exact or run.frozen is not None}
+        checkpoint["fitlib"] = checkpoint["fitlib"] | {
+            "exact": exact or run.training.frozen is not None
+        }
         if not module.automatic_optimization:  # the user may be accumulating across windows
             checkpoint["fitlib"]["gradients"] = strategy.gradient_state(module)
     checkpoint["state_dict"] = strategy.module_state(module)
@@ -106,7 +110,7 @@ def _counters(run: Run) -> dict[str, Any]:
 def _small_state(run: Run) -> dict[str, Any]:
     callbacks = {key: each.state_dict() for key, each in callback_keys(run.callbacks).items()}
     state = {
-        "lr_schedulers": [config.scheduler.state_dict() for config in run.schedulers],
+        "lr_schedulers": [config.scheduler.state_dict() for config in run.training.schedulers],
         "callbacks": {key: value for key, value in callbacks.items() if value},
     }
     for part in (run.strategy.precision_plugin, run.datamodule):
@@ -118,8 +122,8 @@ def _small_state(run: Run) -> dict[str, Any]:
 def _loop_state(run: Run) -> dict[str, Any]:
     mine = {
         "random": seeds.capture(run.strategy),
-        "random_at_epoch": run.random_at.get("epoch"),
-        "data": [feed.state_dict() for feed in run.feeds["train"]],
+        "random_at_epoch": run.training.random_at.get("epoch"),
+        "data": [feed.state_dict() for feed in run.data.feeds["train"]],
         "metrics": run.metrics.state_dict(run.module),
     }
     agenda = [tuple(task) for task in run.progress.agenda]
@@ -127,16 +131,16 @@ def _loop_state(run: Run) -> dict[str, Any]:
         "format_version": FORMAT_VERSION,
         "progress": dataclasses.asdict(run.progress) | {"agenda": agenda},
         "seed": run.seed,
-        "random_at_setup": run.random_at["setup"],
+        "random_at_setup": run.training.random_at["setup"],
         "loggers": [(type(each).__qualname__, each.state_dict()) for each in run.writing_loggers],
-        "ranks": run.strategy.group.gather(
+        "ranks": run.strategy.data_group.gather(
             move_to_device(mine, torch.device("cpu")), "a checkpoint"
         ),
     }
 
 
 def _apply_frozen(run: Run, checkpoint: dict[str, Any]) -> None:
-    frozen, live = dict(run.frozen or {}), checkpoint["callbacks"]
+    frozen, live = dict(run.training.frozen or {}), checkpoint["callbacks"]
     for state, groups in zip(
         checkpoint["optimizer_states"], frozen.pop("param_groups", ()), strict=False
     ):

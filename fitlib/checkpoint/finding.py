@@ -4,17 +4,18 @@ import os
 from typing import Any
 
 from fitlib.callback import Checkpoint
-from fitlib.checkpoint.opening import is_lightnings, open_checkpoint
+from fitlib.checkpoint.opening import open_checkpoint
 from fitlib.checkpoint.restore import check_resumable
-from fitlib.compat import checkpoints as lightning
 from fitlib.process.console import say, shorten, warn
+from fitlib.run_folder.files import checkpoints_in
+from fitlib.state import foreign
 from fitlib.state.run import Run
 from fitlib_strategies import CheckpointError, DamagedCheckpointError
-from fitlib_strategies.io import archive, storage
+from fitlib_strategies.io import storage
 from fitlib_strategies.io.storage import Location
 from fitlib_strategies.launch.cluster import precompiling
 
-__all__ = ["load_requested", "written_at"]
+__all__ = ["load_requested"]
 
 
 def load_requested(
@@ -49,23 +50,11 @@ def load_requested(
         check_resumable(checkpoint, path)
         where = f"epoch {checkpoint['epoch']}, step {checkpoint['global_step']}"
         say(f"Resuming from {shorten(path)} ({where}).")
-        if is_lightnings(checkpoint):
-            say("Lightning wrote it, so shuffling and random numbers start anew.")
-            lightning.adopt(run, checkpoint)
+        foreign.adapter.begin_resume(checkpoint, run)
     else:
         say(f"Using the weights in {shorten(path)}.")
     run.ckpt_path = path
     return checkpoint
-
-
-def written_at(path: str) -> float | None:
-    """Return the time in a file's seal, which survives copying and is finer than a second."""
-    found, name = storage.filesystem(path)
-    try:
-        start = max(found.size(name) - archive.SEAL_SIZE, 0)
-        return archive.sealed_at(found.cat_file(name, start=start))
-    except OSError:
-        return None
 
 
 def _checkpoints_of(saver: Checkpoint, run: Run) -> dict[str, float]:
@@ -73,16 +62,12 @@ def _checkpoints_of(saver: Checkpoint, run: Run) -> dict[str, float]:
     # Subfolders that the saver's template does not make belong to other runs.
     depth, extension = getattr(saver, "folder_depth", 0), getattr(saver, "FILE_EXTENSION", ".ckpt")
     for folder in saver.resume_folders(run.fitter):
-        with storage.explained(f"Cannot look for checkpoints in {folder}"):
-            files = storage.files_below(folder, depth)
-        if found := [path for path in files if path.endswith(extension)]:
-            return {path: written_at(path) or files[path] for path in found}
+        if found := checkpoints_in(folder, depth, extension):
+            return found
     return {}
 
 
 def _resumable(checkpoint: dict[str, Any]) -> bool:
-    if is_lightnings(checkpoint):
-        return lightning.is_resumable(checkpoint)
     return "progress" in checkpoint.get("fitlib", ()) and "optimizer_states" in checkpoint
 
 
@@ -92,7 +77,7 @@ def _savers(run: Run) -> list[Checkpoint]:
 
 def _last(run: Run, weights_only: bool, resumable: bool) -> tuple[str | None, Any]:
     """Return the newest checkpoint that is whole."""
-    if not _savers(run) and not run.fitter.fast_dev_run:
+    if not _savers(run) and not run.settings.fast_dev_run:
         raise ValueError(
             'ckpt_path="last" asks the checkpoint callback where to look, but checkpointing is '
             "off. Turn it on, or give a path."

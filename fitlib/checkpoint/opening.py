@@ -1,18 +1,15 @@
 """Open a checkpoint file of this or an earlier format."""
 
-import contextlib
-import pickle
 from typing import Any
 
 from fitlib.checkpoint.plain import unloaded_in, unpack
-from fitlib.compat.stand_ins import load_with_stand_ins
+from fitlib.state import foreign
 from fitlib_strategies import CheckpointError, CheckpointIO, DamagedCheckpointError
 from fitlib_strategies.sharded.files import read_shards
 
 __all__ = [
     "FORMAT_VERSION",
     "HYPERPARAMETERS",
-    "is_lightnings",
     "open_checkpoint",
     "require_loaded",
 ]
@@ -21,21 +18,14 @@ FORMAT_VERSION = 1
 HYPERPARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters")
 
 
-def is_lightnings(checkpoint: dict[str, Any]) -> bool:
-    return "pytorch-lightning_version" in checkpoint and "format_version" not in checkpoint.get(
-        "fitlib", ()
-    )
-
-
 def _load(io: CheckpointIO, path: str, weights_only: bool) -> dict[str, Any]:
     try:
         return io.load_checkpoint(path, weights_only)
     except DamagedCheckpointError:
         raise
-    except CheckpointError:  # it holds objects, as Lightning's files often do
-        with contextlib.suppress(RuntimeError, ValueError, OSError, pickle.UnpicklingError):
-            if is_lightnings(contents := load_with_stand_ins(io, path)):
-                return contents
+    except CheckpointError:  # it holds objects, as other frameworks' files often do
+        if (contents := foreign.adapter.load(io, path)) is not None:
+            return contents
         raise
 
 
@@ -53,6 +43,7 @@ def open_file(
         contents = unpack(contents, weights_only)
         if "shards" in contents:
             contents = read_shards(contents, path, io, lazy, check)
+    foreign.adapter.convert(contents)
     return contents
 
 

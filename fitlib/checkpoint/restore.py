@@ -4,12 +4,12 @@ from collections.abc import Callable, Container
 from typing import Any
 
 from fitlib.checkpoint.contents import param_group_settings
-from fitlib.checkpoint.opening import HYPERPARAMETERS, is_lightnings, require_loaded
+from fitlib.checkpoint.opening import HYPERPARAMETERS, require_loaded
 from fitlib.checkpoint.plain import Unloaded, snapshot
-from fitlib.compat import checkpoints as lightning
 from fitlib.process import seeds
 from fitlib.process.console import say, warn
 from fitlib.progress import Progress, Task
+from fitlib.state import foreign
 from fitlib.state.hooks import callback_keys
 from fitlib.state.run import Run
 from fitlib_strategies import CheckpointError
@@ -28,7 +28,7 @@ def check_resumable(checkpoint: Checkpoint, path: str) -> None:
     for key, value in checkpoint.items():
         if key not in HYPERPARAMETERS:
             require_loaded(value, f'checkpoint["{key}"]', path)
-    if not is_lightnings(checkpoint) and not checkpoint["fitlib"]["exact"]:
+    if not checkpoint["fitlib"]["exact"]:
         warn(
             f"The resumed run may differ from the unbroken one: {path} was saved in the middle "
             "of a window or a validation, which never ended."
@@ -79,16 +79,14 @@ def training(
     run: Run, checkpoint: Checkpoint, as_loaded: Checkpoint, reload_loaders: Callable[[], None]
 ) -> None:
     """Restore the rest, just before the loop."""
-    state, rank = checkpoint["fitlib"], run.strategy.group.rank
+    state, rank = checkpoint["fitlib"], run.strategy.data_group.rank
     if lost := sorted(checkpoint["callbacks"].keys() - callback_keys(run.callbacks).keys()):
         say(f"The saved state of these callbacks is unused, as none is here: {', '.join(lost)}.")
-    if foreign := is_lightnings(checkpoint):
-        run.progress = progress = lightning.progress(run, checkpoint)
-        lightning.repeat_unfreezing(run, checkpoint)
-    else:
-        agenda = [Task(*task) for task in state["progress"]["agenda"]]
-        run.progress = progress = Progress(**state["progress"] | {"agenda": agenda})
-    if progress.loaded_in_epoch and run.fitter.reload_dataloaders_every_n_epochs:
+    foreign.adapter.finish_resume(checkpoint, run)
+    agenda = [Task(*task) for task in state["progress"]["agenda"]]
+    run.progress = progress = Progress(**state["progress"] | {"agenda": agenda})
+    run.metrics.stamp = progress.windows - 1
+    if progress.loaded_in_epoch and run.settings.reload_dataloaders_every_n_epochs:
         epoch, progress.epoch = progress.epoch, progress.loaded_in_epoch
         reload_loaders()
         progress.epoch = epoch
@@ -97,13 +95,13 @@ def training(
     # A rank that did not exist before keeps the stream that was split off for it.
     mine = state["ranks"][rank] if rank < len(state["ranks"]) else {}
     random = mine.get("random") or seeds.capture(run.strategy)
-    run.random_at["epoch"] = mine.get("random_at_epoch") or random
+    run.training.random_at["epoch"] = mine.get("random_at_epoch") or random
     _repeat_opening_hooks(run, as_loaded)
-    (feed,) = run.feeds["train"]
-    if not foreign:
+    (feed,) = run.data.feeds["train"]
+    if state["ranks"]:
         run.metrics.resume(run.module, [each["metrics"] for each in state["ranks"]])
         feed.resume([each["data"][0] for each in state["ranks"]])
-    elif progress.in_epoch:
+    elif progress.in_epoch:  # a converted checkpoint knows only how many batches were done
         feed.begin(progress.epoch)
         feed.skip(progress.batches)
     reasons = run.strategy.group.gather(feed.options.resume_warnings, "the place in the data")
@@ -120,11 +118,11 @@ def _repeat_opening_hooks(run: Run, checkpoint: Checkpoint) -> None:
     """
     receivers, progress = run.hooks.receivers, run.progress
     run.hooks.call("on_train_start")
-    settings = snapshot([param_group_settings(optimizer) for optimizer in run.optimizers])
-    schedulers = snapshot([config.scheduler.state_dict() for config in run.schedulers])
+    settings = snapshot([param_group_settings(optimizer) for optimizer in run.training.optimizers])
+    schedulers = snapshot([config.scheduler.state_dict() for config in run.training.schedulers])
 
     called = set(receivers["on_train_start"])
-    seeds.restore(run.random_at["epoch"], run.strategy)
+    seeds.restore(run.training.random_at["epoch"], run.strategy)
     for key, hook in receivers["on_train_epoch_start"].items() if progress.in_epoch else ():
         if Task("on_train_epoch_start", key) not in progress.agenda:
             called.add(key)
@@ -134,24 +132,25 @@ def _repeat_opening_hooks(run: Run, checkpoint: Checkpoint) -> None:
     run.module.on_load_checkpoint(checkpoint)
     weights_and_datamodule(run, checkpoint)
     callbacks(run, checkpoint, only=called)
-    for optimizer, groups in zip(run.optimizers, settings, strict=True):
+    for optimizer, groups in zip(run.training.optimizers, settings, strict=True):
         for group, values in zip(optimizer.param_groups, groups, strict=False):
             group.update(values)
-    for config, saved in zip(run.schedulers, schedulers, strict=True):
+    for config, saved in zip(run.training.schedulers, schedulers, strict=True):
         config.scheduler.load_state_dict(saved)
 
 
 def _optimizers(run: Run, checkpoint: Checkpoint) -> None:
     optimizers, schedulers = checkpoint["optimizer_states"], checkpoint["lr_schedulers"]
-    if (len(optimizers), len(schedulers)) != (len(run.optimizers), len(run.schedulers)):
+    counts = len(run.training.optimizers), len(run.training.schedulers)
+    if (len(optimizers), len(schedulers)) != counts:
         raise CheckpointError(
             f"{run.ckpt_path} has {len(optimizers)} optimizer(s) and {len(schedulers)} "
-            f"scheduler(s), but configure_optimizers returned {len(run.optimizers)} and "
-            f"{len(run.schedulers)}. To start anew from its weights, use module.load_weights(path)."
+            f"scheduler(s), but configure_optimizers returned {counts[0]} and "
+            f"{counts[1]}. To start anew from its weights, use module.load_weights(path)."
         )
-    for config, state in zip(run.schedulers, schedulers, strict=True):
+    for config, state in zip(run.training.schedulers, schedulers, strict=True):
         config.scheduler.load_state_dict(state)
-    for optimizer, state in zip(run.optimizers, optimizers, strict=True):
+    for optimizer, state in zip(run.training.optimizers, optimizers, strict=True):
         try:
             run.strategy.load_optimizer_state(optimizer, state)
         except ValueError as error:

@@ -27,9 +27,6 @@ __all__ = ["WeightsReport", "build_datamodule", "build_module", "device_for", "l
 M = TypeVar("M", bound=nn.Module)
 T = TypeVar("T")
 
-#: What LightningCLI adds to the hyperparameters.
-_LIGHTNING_CLI = ("_instantiator", "_class_path")
-
 
 @dataclass
 class WeightsReport:
@@ -171,7 +168,6 @@ def _construct(
     saved = checkpoint.get(f"{prefix}hyper_parameters", {})
     if isinstance(saved, Unloaded):  # all of them, as one OmegaConf object is
         require_loaded(saved, f"{prefix}hyper_parameters", path)
-    saved = {name: value for name, value in saved.items() if name not in _LIGHTNING_CLI}
     arguments = _arguments(kind, saved, checkpoint.get(f"{prefix}hparams_name"), path, given)
     for name, value in arguments.items():
         require_loaded(value, name, path, f" Or pass {name}=... to load_from_checkpoint.")

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 import os
 import sys
 from collections.abc import Callable, Mapping
@@ -27,6 +26,7 @@ from fitlib.fitter import Fitter
 from fitlib.module import FitModule
 from fitlib.process.console import say, shorten, warn
 from fitlib.process.seeds import seed_everything
+from fitlib.run_folder.files import free_name
 from fitlib.state.hooks import overrides
 from fitlib_strategies.io import storage
 
@@ -223,11 +223,9 @@ class FitCLI:
     def _save_predictions(self, path: str | None) -> None:
         if path is None:
             has_writer = any(isinstance(each, PredictionWriter) for each in self.fitter.callbacks)
-            if has_writer or self.fitter.fast_dev_run:
+            if has_writer or self.fitter.dry_run:
                 return
-            names = (f"predictions{f'.{n}' if n else ''}.pt" for n in itertools.count())
-            paths = (storage.join(self.fitter.log_dir, name) for name in names)
-            path = next(each for each in paths if not storage.exists(each))
+            path = free_name(storage.join(self.fitter.log_dir, "predictions.pt"))
         with storage.explained(f"Cannot write {path}"), storage.writing(path) as file:
             torch.save(self.result, file)
         say(f"Saved the predictions in {shorten(path)}.")

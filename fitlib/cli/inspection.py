@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
-from fitlib.checkpoint.finding import written_at
 from fitlib.checkpoint.opening import HYPERPARAMETERS
 from fitlib.checkpoint.plain import Unloaded, unloaded_in
 from fitlib.cli.stored import Stored, whole
 from fitlib.process.console import shorten, some_of, table
 from fitlib.recording.parameters import plain
+from fitlib.run_folder.files import written_at
 from fitlib_strategies.io import storage
 
 __all__ = ["as_text", "describe"]

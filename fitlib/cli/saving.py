@@ -16,7 +16,6 @@ from fitlib.recording.secrets import HIDDEN, is_secret, scrub
 from fitlib.run_folder.files import free_name
 from fitlib.run_folder.folder import Origin, RunFolder
 from fitlib_strategies.io import storage
-from fitlib_strategies.launch.cluster import precompiling
 
 __all__ = ["SaveConfigCallback"]
 
@@ -44,7 +43,7 @@ class SaveConfigCallback(Callback):
         self.already_saved = False
 
     def setup(self, fitter: Fitter, module: FitModule, stage: str) -> None:
-        if self.already_saved or not fitter.is_global_zero or fitter.fast_dev_run or precompiling():
+        if self.already_saved or not fitter.is_global_zero or fitter.dry_run:
             return
         if self.save_to_log_dir:
             with storage.explained(f"Cannot save the config in {fitter.log_dir}"):

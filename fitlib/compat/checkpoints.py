@@ -4,35 +4,60 @@ It has the same keys as ours for weights, optimizers and schedulers, and counter
 It has no data order, random state or running metrics. Tried with Lightning 2.6.6.
 """
 
+import contextlib
+import dataclasses
+import pickle
 from typing import Any
 
 import torch
 
+from fitlib.checkpoint.opening import HYPERPARAMETERS
+from fitlib.compat.stand_ins import load_with_stand_ins
 from fitlib.process import seeds
+from fitlib.process.console import say
 from fitlib.progress import Progress
 from fitlib.state.run import Run
+from fitlib_strategies import CheckpointIO
 
-__all__ = ["adopt", "is_resumable", "progress", "repeat_unfreezing"]
+__all__ = ["begin_resume", "convert", "finish_resume", "load"]
 
 Checkpoint = dict[str, Any]
 
 
-def is_resumable(checkpoint: Checkpoint) -> bool:
-    counters = checkpoint.get("loops", {}).get("fit_loop", {})
-    return "optimizer_states" in checkpoint and "epoch_loop.batch_progress" in counters
+#: What LightningCLI adds to the hyperparameters.
+_OF_ITS_CLI = ("_instantiator", "_class_path")
 
 
-def adopt(run: Run, checkpoint: Checkpoint) -> None:
-    """Add what a resume reads before the loaders exist, and translate the callbacks' states."""
+def load(io: CheckpointIO, path: str) -> Checkpoint | None:
+    with contextlib.suppress(RuntimeError, ValueError, OSError, pickle.UnpicklingError):
+        if _is_lightnings(checkpoint := load_with_stand_ins(io, path)):
+            return checkpoint
+    return None
+
+
+def convert(checkpoint: Checkpoint) -> None:
+    """Clean the hyperparameters, and mark a file that holds a whole run as one to resume from."""
+    if not _is_lightnings(checkpoint):
+        return
+    for key in HYPERPARAMETERS:
+        if isinstance(saved := checkpoint.get(key), dict):
+            checkpoint[key] = {k: value for k, value in saved.items() if k not in _OF_ITS_CLI}
+    if "epoch_loop.batch_progress" in checkpoint.get("loops", {}).get("fit_loop", {}):
+        checkpoint["fitlib"] = {"progress": None, "exact": True, "loggers": [], "ranks": []}
+
+
+def begin_resume(checkpoint: Checkpoint, run: Run) -> None:
+    """Add a seed, and translate the callbacks' states."""
+    if not _is_lightnings(checkpoint):
+        return
+    say("Lightning wrote it, so shuffling and random numbers start anew.")
     seed, random = run.strategy.group.broadcast((torch.initial_seed(), seeds.capture()), "the seed")
     saved = checkpoint.get("callbacks", {})
     unfreezing = {k: state for k, state in saved.items() if "internal_optimizer_metadata" in state}
     timer = saved.get("Timer", {})  # Lightning adds one for `max_time`
-    checkpoint["fitlib"] = {
+    checkpoint["fitlib"] |= {
         "seed": seed,
         "random_at_setup": random,
-        "loggers": [],
-        "ranks": [],
         "seconds": timer.get("time_elapsed", {}).get("train", 0.0),
         "unfreezing": unfreezing,
     }
@@ -46,12 +71,24 @@ def adopt(run: Run, checkpoint: Checkpoint) -> None:
         checkpoint["MixedPrecision"] = checkpoint.pop("MixedPrecisionPlugin")
 
 
-def progress(run: Run, checkpoint: Checkpoint) -> Progress:
+def finish_resume(checkpoint: Checkpoint, run: Run) -> None:
+    if _is_lightnings(checkpoint):
+        run.progress = _progress(run, checkpoint)
+        _repeat_unfreezing(run, checkpoint)
+        checkpoint["fitlib"]["progress"] = dataclasses.asdict(run.progress)
+
+
+def _is_lightnings(checkpoint: Checkpoint) -> bool:
+    ours = "format_version" in checkpoint.get("fitlib", ())
+    return "pytorch-lightning_version" in checkpoint and not ours
+
+
+def _progress(run: Run, checkpoint: Checkpoint) -> Progress:
     """Go on with the next window. After an epoch's last batch, that is in the next epoch."""
     loop = checkpoint["loops"]["fit_loop"]
     counts = loop["epoch_loop.batch_progress"]
     batches, total = counts["current"]["processed"], counts["total"]["processed"]
-    length = batches if counts["is_last_batch"] else run.feeds["train"][0].length()
+    length = batches if counts["is_last_batch"] else run.data.feeds["train"][0].length()
 
     # `epoch` is one too high if the file was saved after the closing hooks of these batches' epoch.
     # The epoch counters tell that only until Lightning's first resume, so the batches are asked.
@@ -61,14 +98,16 @@ def progress(run: Run, checkpoint: Checkpoint) -> Progress:
     elif epoch >= max(loop["epoch_progress"]["current"]["started"], 1):
         epoch -= 1
 
-    every, step = run.fitter.reload_dataloaders_every_n_epochs, _steps(checkpoint)
+    every, step = run.settings.reload_dataloaders_every_n_epochs, _steps(checkpoint)
     found = Progress(epoch, step, step, total_batches=total, updated_in_epoch=epoch)
     if not run.module.automatic_optimization:
         found.windows = total
     if counts["is_last_batch"]:
         found.epoch += 1
     elif batches:
-        unfinished = batches % run.fitter.accumulate_grad_batches  # their gradients were not saved
+        unfinished = (
+            batches % run.settings.accumulate_grad_batches
+        )  # their gradients were not saved
         found.batches, found.total_batches = batches - unfinished, total - unfinished
         found.in_epoch = True
     found.loaded_in_epoch = found.epoch - found.epoch % every if every else 0
@@ -76,7 +115,7 @@ def progress(run: Run, checkpoint: Checkpoint) -> Progress:
     return found
 
 
-def repeat_unfreezing(run: Run, checkpoint: Checkpoint) -> None:
+def _repeat_unfreezing(run: Run, checkpoint: Checkpoint) -> None:
     """Take the finetuning callbacks through the past epochs: the file lacks what they unfroze."""
     hooks, now = run.hooks.receivers["on_train_epoch_start"], run.progress.epoch
     for key, state in checkpoint["fitlib"]["unfreezing"].items():

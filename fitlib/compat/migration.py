@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import NoReturn
 
-__all__ = ["ARGUMENTS", "HOOKS", "names_missing_from", "outdated_signature"]
+__all__ = ["ARGUMENTS", "HOOKS", "MISSING_NAMES", "names_missing_from", "outdated_signature"]
 
 _KEEP = "keeping any outputs in an attribute"
 
@@ -64,7 +64,7 @@ ARGUMENTS = {
 }
 
 #: Classes and functions that fitlib lacks, by the package in which Lightning has them.
-_NAMES = {
+MISSING_NAMES = {
     "fitlib": {"Fabric": "Write a FitModule, or a plain PyTorch loop."},
     "fitlib.callbacks": {
         "BasePredictionWriter": "Use PredictionWriter, or on_predict_batch_end in a callback.",
@@ -83,7 +83,7 @@ _NAMES = {
 }
 
 _BY_OPTIMIZER = (
-    "Several optimizers need self.automatic_optimization = False, and "
+    "Optimizers with a loss each need self.automatic_optimization = False, and "
     "self.minimize(loss, optimizer) for each."
 )
 _PARAMETERS = {
@@ -97,7 +97,9 @@ def names_missing_from(package: str) -> Callable[[str], NoReturn]:
     """Return the package's `__getattr__`."""
 
     def missing(name: str) -> NoReturn:
-        if advice := _NAMES[package].get(name):  # an import would drop an AttributeError's text
+        if advice := MISSING_NAMES[package].get(
+            name
+        ):  # an import would drop an AttributeError's text
             raise ImportError(f"{package} has no {name}, unlike Lightning. {advice}")
         raise AttributeError(f"module {package!r} has no attribute {name!r}")
 
@@ -105,9 +107,14 @@ def names_missing_from(package: str) -> Callable[[str], NoReturn]:
 
 
 def outdated_signature(hook: object) -> str | None:
-    """Describe a parameter of Lightning 1 that would get no value, or that of the next one."""
+    """Describe a parameter that would get no value, or another one than Lightning gives it."""
     parameters = list(inspect.signature(hook).parameters.values()) if callable(hook) else []
     for each in parameters:
+        if each.name == "dataloader_iter":
+            return (
+                "takes dataloader_iter, but the Fitter fetches the batches. "
+                "Define it with (self, batch, batch_idx)."
+            )
         harmless = each.default is not each.empty and each is parameters[-1]
         if each.name in _PARAMETERS and not harmless:
             return (

@@ -21,6 +21,8 @@ class Batch:
     weight: float = 1.0
     #: Whether it only keeps this rank in step with the others.
     filler: bool = False
+    #: Its place in its window.
+    position: int = 0
 
     def samples(self) -> int:
         if self.count is None:

@@ -39,7 +39,7 @@ def next_window(feed: Feed, size: int, weigh: Callable[[Batch], float], fill: bo
         foreseen.append(feed.next_round() if group.size > 1 and weigh is Batch.samples else None)
         if (batch := feed.take()) is None:
             break
-        batch.weight = weigh(batch)
+        batch.weight, batch.position = weigh(batch), len(batches)
         batches.append(batch)
 
     if group.size == 1:
@@ -79,7 +79,7 @@ def _lend(feed: Feed, batches: list[Batch], position: int) -> None:
     # A copy, or a slice would be sent with all the tensor that it is a part of.
     data = group.broadcast(map_tensors(offer, lambda t: t.to("cpu", copy=True)), purpose, lender)
     if not has_one:
-        batches.append(Batch(data, weight=0.0, filler=True))
+        batches.append(Batch(data, weight=0.0, filler=True, position=position))
 
 
 def warn_if_ranks_read_the_same(feed: Feed) -> None:

@@ -7,7 +7,6 @@ from datetime import timedelta
 
 from fitlib.checkpoint import contents
 from fitlib.data.feed import require_one_order
-from fitlib.data.window import Window
 from fitlib.loops import loaders, schedulers
 from fitlib.loops.evaluate import evaluate
 from fitlib.metrics.epoch import EpochMetrics
@@ -17,19 +16,25 @@ from fitlib.progress import Task
 from fitlib.state.hooks import MONITORS_EPOCH_END
 from fitlib.state.run import Run
 
-__all__ = ["plan_early_end", "plan_epoch_end", "plan_epoch_start", "plan_window_end", "settle"]
+__all__ = [
+    "plan_early_end",
+    "plan_epoch_end",
+    "plan_epoch_start",
+    "plan_window_end",
+    "run_due_tasks",
+]
 
 _EPOCHS_WITHOUT_UPDATE = 100
 _CLOSING = ("read_epoch", "on_train_epoch_end", "read_epoch", MONITORS_EPOCH_END)
 
 
-def settle(run: Run, until: int = 0) -> None:
+def run_due_tasks(run: Run, until: int = 0) -> None:
     """Work through the agenda, until that many tasks are left."""
     agenda = run.progress.agenda
     while len(agenda) > until:
         name, receiver = agenda.pop(0)
-        if name in _CHORES:
-            _CHORES[name](run)
+        if name in _TASKS:
+            _TASKS[name](run)
         elif not receiver:  # one task for each, so that a save knows who has not been called yet
             agenda[:0] = [Task(name, key) for key in run.hooks.receivers[name]]
         elif (hook := run.hooks.receivers[name].get(receiver)) is not None:
@@ -41,23 +46,25 @@ def plan(run: Run, *names: str) -> None:
 
 
 def plan_epoch_start(run: Run) -> None:
-    progress, every = run.progress, run.fitter.reload_dataloaders_every_n_epochs
+    progress, every = run.progress, run.settings.reload_dataloaders_every_n_epochs
     if every and progress.epoch - progress.loaded_in_epoch >= every:
         loaders.reload(run)
     progress.in_epoch = True
-    run.random_at["epoch"] = seeds.capture(run.strategy)
+    run.training.random_at["epoch"] = seeds.capture(run.strategy)
     plan(run, "on_train_epoch_start", "agree")
 
 
-def plan_window_end(run: Run, window: Window) -> None:
-    if run.progress.windows % run.fitter.log_every_n_steps == 0:
+def plan_window_end(run: Run) -> None:
+    if run.progress.windows % run.settings.log_every_n_steps == 0:
         plan(run, "log_steps")
     run.progress.agenda += _after_every_window(*run.hooks.receivers["on_window_end"])
-    due = bool(run.feeds["val"]) and _passed_interval(run, len(window.round_weights))
-    if window.last:
+    due = bool(run.data.feeds["val"]) and _passed_interval(run, len(run.window.round_weights))
+    if run.window.last:
         plan_epoch_end(run, due)
     elif due:
-        plan(run, "validate", "agree")
+        plan(run, "validate", "step_plateau_schedulers", "agree")
+    elif run.training.schedulers and any(c.reduce_on_plateau for c in run.training.schedulers):
+        plan(run, "step_plateau_schedulers")
 
 
 @functools.lru_cache(maxsize=1)
@@ -70,77 +77,77 @@ def plan_epoch_end(run: Run, validation_due: bool = False) -> None:
     plan(run, "epoch_schedulers")
     if validation_due or (_validates_this_epoch(run) and loaders.validation_interval(run) is None):
         plan(run, "validate")
-    plan(run, *_CLOSING, "plateau_schedulers", "next_epoch", "agree")
+    plan(run, "step_plateau_schedulers", *_CLOSING, "plateau_schedulers", "next_epoch", "agree")
 
 
 def plan_early_end(run: Run) -> None:
     """Close an epoch that a limit or a request has cut short. Its schedulers do not step."""
-    progress, asked = run.progress, run.stopping is not None or run.fitter.fast_dev_run
+    progress, asked = (
+        run.progress,
+        run.requests.agreed_reason_to_stop is not None or run.settings.fast_dev_run,
+    )
     if asked and _validates_this_epoch(run) and progress.validated_at != progress.total_batches:
         plan(run, "validate")
     plan(run, *_CLOSING, "next_epoch", "agree")
 
 
 def _validates_this_epoch(run: Run) -> bool:
-    every = run.fitter.check_val_every_n_epoch
-    return bool(run.feeds["val"]) and (every is None or (run.progress.epoch + 1) % every == 0)
+    every = run.settings.check_val_every_n_epoch
+    return bool(run.data.feeds["val"]) and (every is None or (run.progress.epoch + 1) % every == 0)
 
 
 def _passed_interval(run: Run, batches: int) -> bool:
     """Whether the last `batches` batches reached a multiple of `val_check_interval`."""
     if not _validates_this_epoch(run) or (interval := loaders.validation_interval(run)) is None:
         return False
-    across_epochs = run.fitter.check_val_every_n_epoch is None
+    across_epochs = run.settings.check_val_every_n_epoch is None
     done = run.progress.total_batches if across_epochs else run.progress.batches
     return done // interval > (done - batches) // interval
 
 
-# Chores
+# The tasks. Checkpoints store their names.
 
 
 def _log_steps(run: Run) -> None:
-    run.nonfinite.check(run.strategy.group)
-    (meters,) = run.metrics.read_steps([run.metrics.steps])
-    run.metrics.steps = {}
-    run.metrics.show(meters)
-    run.write_log(meters, run.progress.windows - 1)
+    run.training.nonfinite.check(run.strategy.group)
+    run.write_log(run.metrics.show_steps(), run.progress.windows - 1)
 
 
 def _agree(run: Run) -> None:
-    """Turn the wishes of single ranks into decisions of all."""
-    settings, progress, now = run.fitter, run.progress, time.monotonic()
-    progress.seconds, run.clock = progress.seconds + now - run.clock, now
+    """Turn the requests of single ranks into decisions of all."""
+    progress, requests, now = run.progress, run.requests, time.monotonic()
+    progress.seconds, run.training.clock = progress.seconds + now - run.training.clock, now
     run.metrics.batch = None
     run.strategy.checkpoint_io.poll()
-    limit = settings.max_time
+    limit = run.settings.max_time
     late = isinstance(limit, timedelta) and progress.seconds >= limit.total_seconds()
-    wishes = [settings.should_stop, late, run.wants_epoch_end, bool(run.waiting_saves)]
-    (feed,), group = run.feeds["train"], run.strategy.group
-    if group.size == 1 and not (any(wishes) or run.signal.number):
-        run.stopping = None
+    wishes = [requests.stop, late, requests.end_epoch, bool(requests.saves)]
+    (feed,), group = run.data.feeds["train"], run.strategy.group
+    if group.size == 1 and not (any(wishes) or requests.signal.number):
+        requests.agreed_reason_to_stop = None
         return
-    wishes += [run.signal.number == number for number in STOP_SIGNALS]
+    wishes += [requests.signal.number == number for number in STOP_SIGNALS]
     if group.size > 1:
         ranks, marks = zip(*group.gather((wishes, feed.mark()), "a window's end"), strict=True)
         require_one_order(feed.options, list(marks))
         wishes = [any(each) for each in zip(*ranks, strict=True)]
     stop, out_of_time, end_epoch, save, *signals = wishes
 
-    settings.should_stop, run.wants_epoch_end = bool(stop or out_of_time), False
-    run.stopping = "should_stop was set" if stop else None
+    requests.stop, requests.end_epoch = bool(stop or out_of_time), False
+    requests.agreed_reason_to_stop = "should_stop was set" if stop else None
     if out_of_time:
-        run.stopping = f"max_time={limit} is reached"
+        requests.agreed_reason_to_stop = f"max_time={limit} is reached"
     if end_epoch and not progress.data_ended:
         plan_epoch_end(run)
     if save:
         contents.write_waiting(run)
     if any(signals):
-        run.received_signal = next(n for n, got in zip(STOP_SIGNALS, signals, strict=True) if got)
-        raise exception_for(run.received_signal)
+        requests.agreed_signal = STOP_SIGNALS[signals.index(True)]
+        raise exception_for(requests.agreed_signal)
 
 
 def _validate(run: Run) -> None:
-    run.nonfinite.check(run.strategy.group)
+    run.training.nonfinite.check(run.strategy.group)
     if run.module.automatic_optimization:
         run.module.zero_grad()  # the next window would, and validation can use the memory
     run.hooks.call("on_validation_model_zero_grad")
@@ -149,20 +156,20 @@ def _validate(run: Run) -> None:
         progress, later = run.progress, len(run.progress.agenda)
         progress.validated_at, run.busy_with = progress.total_batches, None
         progress.agenda.insert(0, Task("on_validation_end"))
-        settle(run, until=later)
+        run_due_tasks(run, until=later)
 
     run.busy_with = "validation"
     evaluate(run, "validate", finish)
 
 
 def _read_epoch(run: Run) -> None:
-    run.nonfinite.check(run.strategy.group)
-    run.metrics.show(*run.metrics.read_steps([run.metrics.steps]))
+    run.training.nonfinite.check(run.strategy.group)
+    run.metrics.show_steps()
     run.metrics.read_epoch(run.module)
 
 
 def _next_epoch(run: Run) -> None:
-    settings, progress, metrics = run.fitter, run.progress, run.metrics
+    settings, progress, metrics = run.settings, run.progress, run.metrics
     run.write_log(metrics.read_epoch(run.module), max(progress.windows - 1, 0))
     for logger in run.writing_loggers:
         logger.save()
@@ -181,12 +188,13 @@ def _next_epoch(run: Run) -> None:
         )
 
 
-_CHORES: dict[str, Callable[[Run], None]] = {
+_TASKS: dict[str, Callable[[Run], None]] = {
     "log_steps": _log_steps,
     "agree": _agree,
     "validate": _validate,
-    "epoch_schedulers": functools.partial(schedulers.step, interval="epoch", plateau=False),
+    "epoch_schedulers": functools.partial(schedulers.step, interval="epoch"),
+    "step_plateau_schedulers": functools.partial(schedulers.step_on_scores, interval="step"),
     "read_epoch": _read_epoch,
-    "plateau_schedulers": functools.partial(schedulers.step, interval="epoch", plateau=True),
+    "plateau_schedulers": schedulers.after_epoch,
     "next_epoch": _next_epoch,
 }

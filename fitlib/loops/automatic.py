@@ -1,17 +1,19 @@
-"""Automatic optimization: one optimizer, and one update per window."""
+"""Automatic optimization: `training_step` returns a loss, and each window makes one update."""
 
+import functools
 import inspect
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
 from fitlib.data.feed import Batch
-from fitlib.data.window import Window
-from fitlib.loops.batches import discarding_side_effects
-from fitlib.loops.handles import ReadyClosure
-from fitlib.loops.optimization import Optimization, check_loss
+from fitlib.loops import step
+from fitlib.loops.accumulation import Accumulation
+from fitlib.loops.batches import bind_step, bind_transfer, changes_batches, discarding_side_effects
+from fitlib.loops.handles import OptimizerHandle, ReadyClosure
+from fitlib.loops.update import Clipping, Updates, mean_loss
 from fitlib.state.hooks import overrides
 from fitlib.state.run import Run
 from fitlib_strategies.parameters import parameters_of
@@ -19,132 +21,92 @@ from fitlib_strategies.parameters import parameters_of
 __all__ = ["AutomaticOptimization"]
 
 
-class AutomaticOptimization(Optimization):
-    """Backward, sync, unscale, `on_before_optimizer_step`, clip, step."""
+class AutomaticOptimization:
+    """The device's work is `forward_backward`, `after_backward` and `updates.apply`."""
 
-    def __init__(self, run: Run) -> None:
-        super().__init__(run)
-        (self._optimizer,) = run.optimizers
+    #: Whether a rank without a batch must run the step all the same.
+    needs_fillers = False
+
+    def __init__(self, run: Run, training_step: Callable[..., Any]) -> None:
+        self._run, self._optimizers = run, run.training.optimizers
+        self.forward_backward: Callable[..., step.StepResult]
+        self.forward_backward = functools.partial(step.forward_backward, run, training_step)
+        self.after_backward: Callable[[], None] = functools.partial(step.after_backward, run)
+        self.updates = Updates(run, scaled=True)
+        self.handles = [OptimizerHandle(each, self._users_step) for each in self._optimizers]
+
+        self._arguments = bind_step(run, "training_step", ["batch", "batch_idx"])
+        self._counts_labels = not overrides(run.module, "loss_weight")
         self._custom_step = overrides(run.module, "optimizer_step")
-        self._needs_closure = _needs_closure(self._optimizer)
-        #: The weight and the loss of this rank's batches that went into the gradients.
-        self._weights: list[float] = []
-        self._losses: list[Tensor] = []
-        #: The weight of all ranks' losses, once the gradients are synced.
-        self._contributed: float | None = None
-        self._cleared = self._updated = False
+        self._take_closures = set(filter(_takes_closure, self._optimizers))
+        self.uses_closures = self._custom_step or bool(self._take_closures)
+        self._accumulation: Accumulation | None = None
+        #: The window's batches, each with the way to get it onto the device again for a closure.
+        self._batches: list[tuple[Batch, Callable[[], Any]]] = []
+        self._transfer = bind_transfer(run)
+        searches = any(isinstance(each, LBFGS) for each in self._optimizers)
+        self._keeps_on_device = searches or changes_batches(run)
 
-    def begin_window(self, window: Window) -> None:
-        super().begin_window(window)
-        self._updated = False
-        self._start_over()
+    def begin_window(self) -> None:
+        self.updates.begin_window()
 
-    def train_batch(self, batch: Batch) -> dict[str, Any]:
-        run = self.run
-        self._clear_gradients()
-        arguments = (batch.data, self.batch_idx)[: self._step_arguments]
-        returned = run.strategy.run_step(self._training_step, *arguments)
-        outputs = self._outputs(returned)
-        if returned is not None and "loss" not in outputs:
-            raise ValueError(
-                f'training_step returned a dict with the keys {list(outputs)}, but no "loss".'
-            )
-        if outputs.get("loss") is None:
-            if run.lockstep:
-                run.strategy.skip_backward()
-            return outputs
-        loss = check_loss(outputs["loss"], "training_step returned")
-        outputs["loss"] = loss.detach()
-        if batch.weight or run.lockstep:
-            final, recording = batch is self.window.batches[-1], run.host.recording
-            # The step's own collectives must keep their order, so no sync may start among them.
-            overlap = final and not run.lockstep and recording is None
-            self._backward(loss, self._share, run.module.backward, overlap)
+    def train_batch(self, batch: Batch, data: Any) -> dict[str, Any]:
+        """Add one batch to the gradients, and return the step's outputs."""
+        run, accumulation = self._run, self._accumulation or self._start_accumulating()
+        if final := batch is run.window.batches[-1]:
+            accumulation.held.put_back()
+        run.metrics.hold()
+        arguments = (data, run.batch_idx)[: self._arguments]
+        outputs, loss, labels = self.forward_backward(arguments, accumulation.share(batch), final)
+        run.metrics.commit(batch.weight if labels is None else labels.counted)
+        if loss is not None:
             if batch.weight:
-                run.host.note(self._count_weight)
-                run.host.deliver(self._keep_loss, outputs["loss"])
-            if final and self._syncs:
-                run.host.between(self._sync)
-            self._after_backward()
-            if final and recording is not None:  # now, to be a part of the graph
-                self._update()
+                self.updates.watch("loss", accumulation.add(batch, loss, labels))
+            if final:  # before the hook, since the gradients may be on their way already
+                accumulation.sync()
+            self.after_backward()
+        if not final:
+            accumulation.held.take_halves(parameters_of(*self._optimizers))
+        if self.uses_closures:
+            self._keep(batch, data)
         return outputs
 
     def end_window(self) -> bool:
-        if not self._updated:
-            self._update()
-        return super().end_window()
+        """Make the update, and say whether any optimizer has stepped."""
+        accumulation = self._accumulation or self._start_accumulating()  # a rank may be idle
+        step = self._step_with_closure if self.uses_closures else self.updates.step
+        self.updates.update(accumulation, self._clipping(), step)
+        self._accumulation, self._batches = None, []
+        return self.updates.end_window()
 
-    def _variant(self) -> Hashable:
-        return self._cleared
+    def _start_accumulating(self) -> Accumulation:
+        # Gradients are cleared only now, so that `on_train_batch_end` still sees them.
+        run = self._run
+        for optimizer in self._optimizers:
+            run.hooks.call("on_before_zero_grad", optimizer)
+            run.module.optimizer_zero_grad(run.progress.epoch, run.batch_idx, optimizer)
+        self._accumulation = Accumulation(run, self._optimizers, self._counts_labels)
+        return self._accumulation
 
-    def _start_over(self) -> None:
-        self._weights, self._losses, self._contributed, self._cleared = [], [], None, False
+    def _clipping(self) -> Clipping:
+        settings = self._run.settings
+        return Clipping(settings.gradient_clip_val, settings.gradient_clip_algorithm)
 
-    def _count_weight(self) -> None:
-        self._weights.append(self.window.batches[self.position].weight)
+    # Optimizers that take a closure, and overrides of `optimizer_step`
 
-    def _keep_loss(self, loss: Tensor) -> None:
-        self._losses.append(loss)
-
-    def _clear_gradients(self) -> None:
-        # Not right after the step, so that `on_train_batch_end` still sees them.
-        if not self._cleared:
-            run = self.run
-            run.host.note(setattr, self, "_cleared", True)
-            run.hooks.call("on_before_zero_grad", self._optimizer)
-            run.module.optimizer_zero_grad(run.progress.epoch, self.batch_idx, self._optimizer)
-
-    def _sync(self) -> float:
-        if self._contributed is None:
-            self._clear_gradients()  # this rank may have had no batch
-            self._contributed = sum(self._weights)
-            if self._syncs:
-                parameters = parameters_of(self._optimizer)
-                self._contributed = self.run.strategy.sync_gradients(parameters, self._contributed)
-        return self._contributed
-
-    def _update(self) -> None:
-        self.run.host.note(setattr, self, "_updated", True)
-        self._when_ready(self._finish_gradients, self._apply_gradients)
-
-    def _finish_gradients(self) -> bool:
-        if not (contributed := self._sync()):
-            return False
-        parameters = parameters_of(self._optimizer)
-        self.run.strategy.precision_plugin.unscale(parameters, self.run.strategy.scale_gradients)
-        self._correct_for_skips(parameters, contributed)
-        return self._check(parameters, self._losses)
-
-    def _apply_gradients(self) -> None:
-        self._prepare_step(self._optimizer, clip=True)
-        if self._custom_step or self._needs_closure:
-            self.run.host.between(self._step_with_closure)
+    def _keep(self, batch: Batch, data: Any) -> None:
+        if self._keeps_on_device or data is batch.data:
+            self._batches.append((batch, lambda: data))
         else:
-            self._step(self._optimizer)
+            self._batches.append((batch, functools.partial(self._transfer, batch.data, 0)))
 
-    def _step_with_closure(self) -> None:
+    def _step_with_closure(self, optimizer: Optimizer) -> None:
+        run, closure = self._run, ReadyClosure(self._loss, self._repeat_window)
         if self._custom_step:
-            arguments = (self.run.progress.epoch, self.batch_idx, self.handles[0])
-            self.run.module.optimizer_step(*arguments, self._closure())
+            handle: Any = self.handles[self._optimizers.index(optimizer)]
+            run.module.optimizer_step(run.progress.epoch, run.batch_idx, handle, closure)
         else:
-            self._step(self._optimizer, closure=self._closure())
-
-    def _closure(self) -> ReadyClosure:
-        def loss() -> Tensor:
-            return self._mean_loss(list(zip(self._losses, self._weights, strict=True)))
-
-        return ReadyClosure(loss, self._repeat_window)
-
-    def _repeat_window(self) -> None:
-        """Evaluate the whole window again, at the weights that the optimizer is trying."""
-        self._start_over()
-        with discarding_side_effects(self.run, keep_buffers=True):
-            for position, batch in enumerate(self.window.batches):
-                self.position, self.batch_idx = position, self.run.progress.batches + position
-                self.train_batch(batch)
-            if self._finish_gradients():
-                self._prepare_step(self._optimizer, clip=True)
+            self._step(optimizer, closure)
 
     def _users_step(
         self, optimizer: Optimizer, closure: Callable[[], Any] | None, **arguments: Any
@@ -154,12 +116,31 @@ class AutomaticOptimization(Optimization):
                 "The Fitter steps the optimizer. To do that yourself, set "
                 "self.automatic_optimization = False in __init__."
             )
-        if self._needs_closure or not isinstance(closure, ReadyClosure | None):
+        return self._step(optimizer, closure, **arguments)
+
+    def _step(self, optimizer: Optimizer, closure: Any, **arguments: Any) -> Any:
+        if optimizer in self._take_closures or not isinstance(closure, ReadyClosure | None):
             arguments["closure"] = closure
-        return self._step(optimizer, **arguments)
+        return self.updates.step(optimizer, **arguments)
+
+    def _loss(self) -> Tensor:
+        assert self._accumulation is not None
+        return mean_loss(self._run, self._accumulation.losses)
+
+    def _repeat_window(self) -> None:
+        """Evaluate the whole window again, at the weights that the optimizer is trying."""
+        batches, self._batches = self._batches, []
+        with discarding_side_effects(self._run, keep_buffers=True):
+            accumulation = self._start_accumulating()
+            for self._run.metrics.batch, data in batches:
+                self.train_batch(self._run.metrics.batch, data())
+            self._batches = batches
+            ready, norm = self.updates.prepare(accumulation, self._clipping())
+            if ready:
+                self.updates.clip(self._optimizers, self._clipping(), norm)
 
 
-def _needs_closure(optimizer: Optimizer) -> bool:
+def _takes_closure(optimizer: Optimizer) -> bool:
     """Of torch's own optimizers only LBFGS uses one. Others get one if they take it."""
     if type(optimizer).__module__.startswith("torch.optim"):
         return isinstance(optimizer, LBFGS)

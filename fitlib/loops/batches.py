@@ -6,13 +6,21 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from fitlib.data.feed import Batch
 from fitlib.metrics import objects
 from fitlib.state.hooks import fit_arguments, overrides
 from fitlib.state.run import Run
 
-__all__ = ["bind_step", "bind_transfer", "bind_weigh", "copy_buffers", "discarding_side_effects"]
+__all__ = [
+    "bind_step",
+    "bind_transfer",
+    "bind_weigh",
+    "changes_batches",
+    "copy_buffers",
+    "discarding_side_effects",
+]
 
 
 def bind_step(run: Run, name: str, offered: list[str], optional: int = 0) -> int:
@@ -50,6 +58,12 @@ def bind_transfer(run: Run) -> Callable[[Any, int], Any]:
     return transfer
 
 
+def changes_batches(run: Run) -> bool:
+    """Whether a transfer does more than move, so that a second one might give something else."""
+    names = ("on_before_batch_transfer", "on_after_batch_transfer")
+    return any(overrides(owner, name) for owner in (run.datamodule, run.module) for name in names)
+
+
 def bind_weigh(run: Run) -> Callable[[Batch], float]:
     """Return the function that gives a training batch's `loss_weight`."""
     if not overrides(run.module, "loss_weight"):
@@ -57,9 +71,9 @@ def bind_weigh(run: Run) -> Callable[[Batch], float]:
 
     def weigh(batch: Batch) -> float:
         batch.samples()  # count them before a hook changes the batch
-        run.being_weighed = batch
+        run.data.being_weighed = batch
         weight = run.module.loss_weight(batch.data)
-        run.being_weighed = None
+        run.data.being_weighed = None
         try:
             if math.isfinite(weight) and weight >= 0:
                 return float(weight)
@@ -74,13 +88,18 @@ def bind_weigh(run: Run) -> Callable[[Batch], float]:
 
 def copy_buffers(run: Run) -> Callable[[], None]:
     """Copy the module's buffers, and return the function that puts them back."""
-    saved = {name: buffer.clone() for name, buffer in run.module.named_buffers()}
+    buffers = dict(run.module.named_buffers())
+    saved = {name: buffer.clone() for name, buffer in buffers.items() if not is_lazy(buffer)}
+    owners = {name.rpartition(".")[0] for name in buffers.keys() - saved.keys()}
 
     def put_back() -> None:
         with torch.no_grad():
             for name, buffer in run.module.named_buffers():
                 if name in saved and saved[name].shape == buffer.shape:
                     buffer.copy_(saved[name])
+        for layer in map(run.module.get_submodule, owners):  # they had no values yet
+            if not any(map(is_lazy, layer.buffers())):
+                getattr(layer, "reset_running_stats", lambda: None)()
 
     return put_back
 

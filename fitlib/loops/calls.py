@@ -1,27 +1,27 @@
 """`fit`, `validate`, `test` and `predict`, as each rank runs them."""
 
 import dataclasses
-import time
 from typing import Any
 
 import torch
 from torch.optim import LBFGS
 
+from fitlib.bases.modules import ModuleBase
 from fitlib.checkpoint import restore
 from fitlib.loops import agenda, loaders
 from fitlib.loops.automatic import AutomaticOptimization
+from fitlib.loops.compiled import compiled_step
 from fitlib.loops.evaluate import evaluate
+from fitlib.loops.graphed import capture_training
 from fitlib.loops.manual import ManualOptimization
-from fitlib.loops.optimization import Optimization
 from fitlib.loops.session import log_hyperparameters, prepare, session, set_up, split_streams
-from fitlib.loops.train import reason_to_stop, train
+from fitlib.loops.train import Optimization, reason_to_stop, train
 from fitlib.metrics.epoch import EpochMetrics
 from fitlib.process import seeds
 from fitlib.process.console import say, some_of, warn
 from fitlib.process.signals import exception_for
 from fitlib.progress import Progress
 from fitlib.state.hooks import overrides
-from fitlib.state.nonfinite import NonFiniteWatch
 from fitlib.state.optimizers import read_configuration
 from fitlib.state.run import Run
 from fitlib_strategies.base import RunFacts
@@ -51,14 +51,21 @@ def check_methods(run: Run, fn: str) -> None:
 
 
 def run_fit(run: Run, ckpt_path: Location | None, weights_only: bool) -> None:
-    with run.signal.listening(run.fitter.local_rank == 0), session(run), torch.enable_grad():
-        _reset(run, resuming=ckpt_path is not None)
+    with (
+        run.requests.signal.listening(run.strategy.group.local_rank == 0),
+        session(run) as cleanup,
+        torch.enable_grad(),
+    ):
+        run.progress = _counting_on(run.progress if ckpt_path is None else Progress())
+        _leave_eval_mode(run.module)
         checkpoint = prepare(run, ckpt_path, weights_only)
         as_loaded = restore.copy_containers(checkpoint)  # hooks may edit the other
         set_up(run, checkpoint)
         if checkpoint is not None:
             restore.callbacks(run, checkpoint)
         run.optimization = optimization = _set_up_optimizers(run)
+        if isinstance(optimization, ManualOptimization):
+            cleanup.enter_context(optimization.seeing_bare_calls())
         run.hooks.call("on_fit_start")
         log_hyperparameters(run)
 
@@ -66,7 +73,7 @@ def run_fit(run: Run, ckpt_path: Location | None, weights_only: bool) -> None:
             run.strategy.check(_facts(run))
             if loaders.feeds(run, "val"):
                 loaders.validation_interval(run)
-                if checkpoint is None and run.fitter.num_sanity_val_steps:
+                if checkpoint is None and run.settings.num_sanity_val_steps:
                     _sanity_check(run)
             _start_training(run, checkpoint, as_loaded)
             del checkpoint, as_loaded  # as large as the model and its optimizer together
@@ -78,8 +85,8 @@ def run_fit(run: Run, ckpt_path: Location | None, weights_only: bool) -> None:
             say(f"Training stopped: {reason}.")
         run.state.stage = run.metrics.epoch = None
         run.hooks.call("on_fit_end")
-    if run.signal.number:  # it came when all was done and saved, and is owed its status
-        raise exception_for(run.signal.number)
+    if run.requests.signal.number:  # it came when all was done and saved, and is owed its status
+        raise exception_for(run.requests.signal.number)
 
 
 def run_evaluation(
@@ -97,33 +104,46 @@ def run_evaluation(
         return evaluate(run, fn, collect=collect)
 
 
-def _reset(run: Run, resuming: bool) -> None:
+def _counting_on(done: Progress) -> Progress:
     """A second `fit` counts on from the first. An epoch that was interrupted begins again."""
-    done = Progress() if resuming else run.progress
-    run.progress = dataclasses.replace(
-        done, batches=0, in_epoch=False, data_ended=False, agenda=[], loaded_in_epoch=done.epoch
-    )
-    run.nonfinite, run.frozen, run.waiting_saves = NonFiniteWatch(), None, []
-    run.fitter.should_stop, run.stopping, run.busy_with = False, None, None
-    run.metrics.clear()
-    run.clock = time.monotonic()
+    anew: dict[str, Any] = {"batches": 0, "in_epoch": False, "data_ended": False, "agenda": []}
+    return dataclasses.replace(done, **anew, loaded_in_epoch=done.epoch, scores_seen={})
+
+
+def _leave_eval_mode(module: ModuleBase) -> None:
+    """Undo an `eval()` of the whole module, as was made to look at its outputs."""
+    if (before := module._in_eval_before) is not None and not any(
+        m.training for m in module.modules()
+    ):
+        for (
+            name,
+            layer,
+        ) in module.named_modules():  # parents first, and through overrides of `train`
+            if layer.training == (name in before):
+                layer.train(name not in before)
 
 
 def _set_up_optimizers(run: Run) -> Optimization:
     manual = not run.module.automatic_optimization
-    run.optimizers, run.schedulers = read_configuration(run.module.configure_optimizers(), manual)
+    run.training.optimizers, run.training.schedulers = read_configuration(
+        run.module.configure_optimizers(), manual
+    )
     scaled = run.strategy.precision_plugin.loss_scale is not None
-    if scaled and any(isinstance(optimizer, LBFGS) for optimizer in run.optimizers):
+    if scaled and any(isinstance(optimizer, LBFGS) for optimizer in run.training.optimizers):
         raise ValueError(
             'LBFGS cannot skip an overflow in mid-step, which "16-mixed" needs. '
             'Use precision="bf16-mixed" or "32-true".'
         )
-    run.strategy.setup_optimizers(run.optimizers, manual)
-    return ManualOptimization(run) if manual else AutomaticOptimization(run)
+    run.strategy.setup_optimizers(run.training.optimizers, manual)
+    step = compiled_step(run, "training_step")
+    optimization = ManualOptimization(run, step) if manual else AutomaticOptimization(run, step)
+    if run.settings.cuda_graph:
+        capture_training(run, optimization)
+    return optimization
 
 
 def _facts(run: Run) -> RunFacts:
-    settings, loader = run.fitter, run.fitter.train_dataloader
+    settings, loader = run.settings, run.data.loaders["train"]
     size = getattr(loader, "batch_size", None)
     return RunFacts(
         settings.accumulate_grad_batches,
@@ -135,7 +155,7 @@ def _facts(run: Run) -> RunFacts:
 
 def _sanity_check(run: Run) -> None:
     """Validate on a few batches, and leave no trace in the metrics or the random stream."""
-    feeds, steps = run.feeds["val"], run.fitter.num_sanity_val_steps
+    feeds, steps = run.data.feeds["val"], run.settings.num_sanity_val_steps
     limits = [feed.limit for feed in feeds]
     for feed in feeds if steps > 0 else ():
         feed.limit = min(steps, feed.limit or steps)
@@ -166,7 +186,7 @@ def _start_training(run: Run, checkpoint: dict[str, Any] | None, as_loaded: Any)
 
 
 def _warn_of_eval_mode(run: Run) -> None:
-    trained = {p for p in parameters_of(*run.optimizers) if p.requires_grad}
+    trained = {p for p in parameters_of(*run.training.optimizers) if p.requires_grad}
     names = [
         name or type(module).__name__
         for name, module in run.module.named_modules()

@@ -8,7 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from fitlib.loops.labels import LabelTracker
 from fitlib.metrics import objects
+from fitlib.metrics.logged import Metrics
+from fitlib.state.hooks import overrides
 from fitlib.state.run import Run
 from fitlib_strategies.cuda_graphs.hazard import is_library
 
@@ -19,51 +22,66 @@ _NUMBERS = itertools.count()
 
 def compiled_step(run: Run, name: str) -> Callable[..., Any]:
     """Return a step method for this call of the Fitter, compiled if that was asked for."""
-    if name not in run.steps:
-        run.steps[name] = _build(run, name)
-    return run.steps[name]
-
-
-def _build(run: Run, name: str) -> Callable[..., Any]:
     step: Callable[..., Any] = getattr(run.module, name)
-    if (given := run.fitter.compile) is False:
+    if (given := run.settings.compile) is False:
         return step
     options = {} if given is True else dict(given)
-    if run.fitter.cuda_graph:  # a graph has one shape, and its kernels must not change under it
+    if run.settings.cuda_graph:  # a graph has one shape, and its kernels must not change under it
         options.setdefault("dynamic", False)
+    tracker = LabelTracker()
+    counts_labels = name == "training_step" and not overrides(run.module, "loss_weight")
+
+    def compile_(function: Callable[..., Any]) -> Callable[..., Any]:
+        compiled = _compile(function, options)
+
+        def tracked(*args: Any, **kwargs: Any) -> Any:
+            alone = run.strategy.data_group.size == run.settings.accumulate_grad_batches == 1
+            return compiled(*args, **kwargs) if alone else tracker.run(compiled, *args, **kwargs)
+
+        return tracked if counts_labels else compiled
+
     # Gathering shards breaks the graph, and torch starts no new one inside its own layers.
     layers = run.module.modules() if run.strategy.reads_shards else ()
     units = [m for m in layers if m._forward_pre_hooks and is_library(type(m).forward.__module__)]
     if name == "training_step" and not run.module.automatic_optimization:
         # The whole would get one backward pass for everything up to the first `minimize`, which
         # a second loss could not go through again once an optimizer has stepped.
-        return _with_compiled_layers([*_networks(run.module), *units], step, options)
+        networks = {each: compile_(each.forward) for each in [*_networks(run.module), *units]}
+        return _with_forwards(networks, step)
+    whole = _logging_afterwards(run.metrics, compile_(step))
+    return (
+        _with_forwards({m: _compile(m.forward, options) for m in units}, whole) if units else whole
+    )
 
+
+def _logging_afterwards(metrics: Metrics, compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """Keep `self.log` and a changing `batch_idx` from breaking the graph or compiling it again."""
     from torch.fx.experimental import sym_node
 
-    compiled, metrics = _compile(step, options), run.metrics
     symbolic = getattr(sym_node, "DynamicInt", int)  # torch 2.9 compiles once more without it
+    logged: list[Any] = []
+
+    def postpone(name: str, value: Any, *options: Any) -> None:
+        kept = value.detach().clone() if isinstance(value, torch.Tensor) else value
+        logged.append((name, kept, *options))
 
     def run_compiled(batch: Any, *numbers: int) -> Any:
-        logged: list[Any] = []
-        metrics.postponed = logged
+        logged.clear()
+        vars(metrics)["log"] = postpone
         try:
             outputs = compiled(batch, *map(symbolic, numbers[:1]), *numbers[1:])
         finally:
-            metrics.postponed = None
+            del vars(metrics)["log"]
         for arguments in logged:
-            run.host.deliver(metrics.log, *arguments)
+            metrics.log(*arguments)
         return outputs
 
-    return _with_compiled_layers(units, run_compiled, options) if units else run_compiled
+    return run_compiled
 
 
-def _with_compiled_layers(
-    layers: list[nn.Module], step: Callable[..., Any], options: dict[str, Any]
-) -> Callable[..., Any]:
+def _with_forwards(layers: dict[nn.Module, Any], step: Callable[..., Any]) -> Callable[..., Any]:
     """Give some layers a compiled `forward` while the step runs."""
-    networks = dict.fromkeys(each for each in layers if "forward" not in vars(each))
-    forwards = [(vars(each), _compile(each.forward, options)) for each in networks]
+    forwards = [(vars(each), new) for each, new in layers.items() if "forward" not in vars(each)]
 
     def run_compiled(*arguments: Any) -> Any:
         for attributes, forward in forwards:

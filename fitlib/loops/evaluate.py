@@ -14,7 +14,7 @@ from fitlib.data.window import in_loader_order, next_window, warn_if_ranks_read_
 from fitlib.loops import loaders
 from fitlib.loops.batches import bind_step, bind_transfer, discarding_side_effects
 from fitlib.loops.compiled import compiled_step
-from fitlib.loops.graphed import graphed_step
+from fitlib.loops.graphed import captured_evaluation
 from fitlib.metrics.meter import Meter
 from fitlib.state.run import Run
 from fitlib_strategies.reading import read_tensors
@@ -65,11 +65,9 @@ def evaluate(
 
 def _run_loader(run: Run, stage: str, feed: Feed, loader_idx: int, collect: bool) -> list[Any]:
     (kind, word), hooks, metrics = STAGES[stage], run.hooks, run.metrics
-    name, several = loaders.STEPS[kind], len(run.feeds[kind]) > 1
+    name, several = loaders.STEPS[kind], len(run.data.feeds[kind]) > 1
     taken = bind_step(run, name, ["batch", "batch_idx", "dataloader_idx"], optional=not several)
-    step, transfer = compiled_step(run, name), bind_transfer(run)
-    if (graphs := graphed_step(run, name)) is not None:
-        graphs.begin_epoch()
+    step, transfer, group = _step(run, name), bind_transfer(run), run.strategy.data_group
     batch_start, batch_end = f"on_{word}_batch_start", f"on_{word}_batch_end"
     collected: list[Any] = []
     rows: list[Any] = []
@@ -86,32 +84,29 @@ def _run_loader(run: Run, stage: str, feed: Feed, loader_idx: int, collect: bool
             arguments = (data, batch_idx, loader_idx)
             if batch.filler:
                 with discarding_side_effects(run):
-                    run.strategy.run_step(step, *arguments[:taken])
+                    step(*arguments[:taken])
                 continue
             hooks.call(batch_start, *arguments)
-            if graphs is None:
-                outputs = run.strategy.run_step(step, *arguments[:taken])
-            else:
-                on_data = functools.partial(_run_on, run, step, arguments[1:taken])
-                outputs = graphs(on_data, data, loader_idx)
+            outputs = step(*arguments[:taken])
             hooks.call(batch_end, outputs, *arguments)
             if collect:
                 collected.append(read_tensors(outputs))
         if window.round_weights:
             rows.append(metrics.steps)
             metrics.steps = {}
-        if window.last or len(rows) == run.fitter.log_every_n_steps:
+        if window.last or len(rows) == run.settings.log_every_n_steps:
             _log_rows(run, stage, rows)
         if window.last:
             break
-    require_one_order(feed.options, run.strategy.group.gather(feed.mark(), "a loader's end"))
-    return (
-        in_loader_order(run.strategy.group.gather(collected, "the predictions")) if collect else []
-    )
+    require_one_order(feed.options, group.gather(feed.mark(), "a loader's end"))
+    return in_loader_order(group.gather(collected, "the predictions")) if collect else []
 
 
-def _run_on(run: Run, step: Callable[..., Any], numbers: tuple[Any, ...], data: Any) -> Any:
-    return run.strategy.run_step(step, data, *numbers)
+def _step(run: Run, name: str) -> Callable[..., Any]:
+    if name not in run.steps:
+        step = functools.partial(run.strategy.run_step, compiled_step(run, name))
+        run.steps[name] = captured_evaluation(run, name, step) if run.settings.cuda_graph else step
+    return run.steps[name]
 
 
 def _log_rows(run: Run, stage: str, rows: list[Any]) -> None:
@@ -153,7 +148,7 @@ def _in_stage(run: Run, stage: str, word: str) -> Iterator[None]:
 def _without_gradients(run: Run) -> contextlib.AbstractContextManager[Any]:
     # A tensor that validation caches in inference mode could not be used for training.
     # A capture must see the operators inside composite ones, which that mode hides.
-    allowed = run.fitter.inference_mode and run.strategy.inference_mode
-    if allowed and run.state.fn != "fit" and not run.fitter.cuda_graph:
+    allowed = run.settings.inference_mode and run.strategy.inference_mode
+    if allowed and run.state.fn != "fit" and not run.settings.cuda_graph:
         return torch.inference_mode()
     return torch.no_grad()

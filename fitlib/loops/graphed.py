@@ -1,166 +1,248 @@
-"""`Fitter(cuda_graph=...)`: what the capture of a step must know about the run."""
+"""`Fitter(cuda_graph=...)`: wrap the parts of a step, which know nothing of it, in graphs."""
 
 import contextlib
 import functools
-import operator
-from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+import math
+from collections.abc import Callable, Hashable
+from typing import Any
 
+import torch
 from torch import Tensor
 
-from fitlib.logger import Logger
-from fitlib.process.console import warn
-from fitlib.state.hooks import overrides
+from fitlib.data.feed import Batch
+from fitlib.loops.accumulation import Accumulation
+from fitlib.loops.automatic import AutomaticOptimization
+from fitlib.loops.graph_subject import StepSubject
+from fitlib.loops.manual import ManualOptimization
+from fitlib.loops.step import Share, widened
 from fitlib.state.run import Run
-from fitlib_strategies.cuda_graphs.hazard import CaptureError, Hazard
-from fitlib_strategies.cuda_graphs.optimizers import CAPTURED
-from fitlib_strategies.cuda_graphs.reach import Reach, Watched
-from fitlib_strategies.cuda_graphs.recorder import Capturable
-from fitlib_strategies.cuda_graphs.source import argument_use
-from fitlib_strategies.cuda_graphs.steps import SPARSE, GraphedStep, Subject
-from fitlib_strategies.parameters import sparse_weights
+from fitlib_strategies import Strategy
+from fitlib_strategies.cuda_graphs.hazard import Hazard
+from fitlib_strategies.cuda_graphs.optimizers import CapturableSteps
+from fitlib_strategies.cuda_graphs.steps import GraphedStep
 
-if TYPE_CHECKING:
-    from fitlib.loops.optimization import Optimization
+__all__ = ["capture_training", "captured_evaluation"]
 
-__all__ = ["graphed_step", "schedulers_between_graphs"]
-
-_HOOKS = ["on_before_backward", "on_after_backward"]
-_HOOKS += ["on_before_optimizer_step", "on_before_zero_grad"]
-_METHODS = ("backward", "configure_gradient_clipping", "optimizer_zero_grad")
-_STRATEGY_METHODS = ("run_step", "backward", "gradient_norm", "clip_gradients", "optimizer_step")
-
-_IN_A_BUFFER = (
-    "Work out what you need from it in on_train_batch_start, and pass that on in a buffer, "
-    "set with .fill_(). Anything that happens only in some steps belongs in such a hook."
+_DECIDES = Hazard(
+    "makes its own updates, and the host must decide on each",
+    'Leave out cuda_graph. Manual steps are captured on one device, without "16-mixed" and '
+    'on_nonfinite="skip".',
 )
-_IN_A_HOOK = "Move that to a hook outside the step, such as on_train_batch_end."
-_LOGGER_CALLS = [n for n in dir(Logger) if n.startswith("log_") and callable(getattr(Logger, n))]
-#: Attributes of the Fitter or the module that a step cannot use, with the fix.
-_FORBIDDEN = {
-    **dict.fromkeys(("global_step", "batches_done"), _IN_A_BUFFER),
-    **dict.fromkeys(("is_last_batch", "callback_metrics", "logged_metrics"), _IN_A_HOOK),
-    **dict.fromkeys(("progress_bar_metrics", "reduced_metrics", "save_checkpoint"), _IN_A_HOOK),
-    **dict.fromkeys(["experiment", *_LOGGER_CALLS], _IN_A_HOOK),
-}
+_CARRIES = Hazard(
+    "accumulates more than plain gradients from batch to batch",
+    "Call minimize for every optimizer in every batch, on fp32 weights that no two of them share, "
+    "and define loss_weight for a mean over labels. Or leave out accumulate_grad_batches.",
+)
 
 
-def graphed_step(
-    run: Run, name: str, optimization: "Optimization | None" = None
-) -> GraphedStep | None:
-    """Return the graphs of a step method for this call of the Fitter, if they were asked for."""
-    if not run.fitter.cuda_graph:
+class _Captured:
+    """A step's graphs. What a replay leaves out of its work on the host is made up for here."""
+
+    def __init__(self, run: Run, name: str) -> None:
+        strategy: Any = run.strategy
+        shared = [graphs.recorder for graphs in run.graphs.values()]
+        recorder = shared[0] if shared else strategy.graph_recorder()(strategy.root_device)
+        self.run, self.graphs = run, GraphedStep(StepSubject(run, name), recorder)
+        run.graphs[name] = self.graphs
+
+    def call(
+        self, function: Callable[..., Any], inputs: Any, variant: Hashable, part: str = ""
+    ) -> Any:
+        """Return `function(*inputs)`, and log what it has logged."""
+        metrics, held = self.run.metrics, self.run.metrics.held
+
+        def with_its_log(inputs: Any) -> Any:
+            metrics.hold()
+            return function(*inputs), metrics.held
+
+        try:
+            result, logged = self.graphs(with_its_log, inputs, (variant, metrics.muted), part)
+        finally:
+            metrics.held = held
+        for entry in logged:
+            metrics.add(entry)
+        return result
+
+    def on_device(self, number: float | Tensor | None) -> Any:
+        """Turn a number that changes into an input of the graph."""
+        if number is None:
+            return None
+        dtype = widened(next(self.run.module.parameters(), torch.zeros(())).dtype)
+        return torch.full((), float(number), dtype=dtype, device=self.run.strategy.root_device)
+
+
+def captured_evaluation(run: Run, name: str, step: Callable[..., Any]) -> Callable[..., Any]:
+    captured, epoch = _Captured(run, name), None
+
+    def replayed(data: Any, *numbers: int) -> Any:
+        nonlocal epoch
+        if run.metrics.on_filler:
+            return step(data, *numbers)
+        if epoch is not run.metrics.epoch:
+            epoch = run.metrics.epoch
+            captured.graphs.begin_epoch()
+        variant = (numbers[1:], run.metrics.suffix)
+        return captured.call(lambda data: step(data, *numbers), (data,), variant)
+
+    return replayed
+
+
+def capture_training(run: Run, optimization: AutomaticOptimization | ManualOptimization) -> None:
+    if isinstance(optimization, AutomaticOptimization):
+        _Automatic(run, optimization)
+    else:
+        _Manual(run, optimization)
+
+
+class _Training(_Captured):
+    def __init__(self, run: Run, optimization: AutomaticOptimization | ManualOptimization) -> None:
+        super().__init__(run, "training_step")
+        self.updates, self._epoch = optimization.updates, -1
+        self.steps = CapturableSteps(
+            run.training.optimizers, self.updates.step_optimizer, self.graphs
+        )
+        self.updates.step_optimizer = self.steps
+
+    def is_eager(self, variant: Hashable | None = ()) -> bool:
+        """Start a batch, and say whether it has to do without graphs."""
+        if self._epoch != self.run.progress.epoch:
+            self._epoch = self.run.progress.epoch
+            self.graphs.begin_epoch()
+        batch, refused = self.run.metrics.batch, self.graphs.counts.refusal is not None
+        eager = refused or variant is None or not (batch and batch.weight)
+        self.graphs.counts.eager += eager
+        return eager
+
+
+class _Automatic(_Training):
+    """Forward and backward are one graph, and the update another. The host decides in between."""
+
+    def __init__(self, run: Run, optimization: AutomaticOptimization) -> None:
+        super().__init__(run, optimization)
+        self._forward_backward, self._apply = optimization.forward_backward, self.updates.apply
+        self._after_backward = optimization.after_backward
+        optimization.forward_backward = self.forward_backward
+        if run.hooks.receivers["on_after_backward"]:
+            optimization.after_backward = self.after_backward
+        if not optimization.uses_closures:
+            vars(self.updates)["apply"] = self.apply
+
+    def forward_backward(self, arguments: tuple[Any, ...], share: Share | None, final: bool) -> Any:
+        if self.is_eager():
+            return self._forward_backward(arguments, share, False)
+        precision: Any = self.run.strategy.precision_plugin
+        scale = precision.loss_scale
+
+        def scaled(data: Any, share: Share | None, scale_on_device: Tensor | None) -> Any:
+            precision.loss_scale = scale_on_device
+            try:  # never `final`, since no graph can start a sync
+                return self._forward_backward((data, *arguments[1:]), share, False)
+            finally:
+                precision.loss_scale = scale
+
+        share = share and Share(*map(self.on_device, share))
+        return self.call(scaled, (arguments[0], share, self.on_device(scale)), self.run.lockstep)
+
+    def after_backward(self) -> None:
+        if not self.run.metrics.on_filler:
+            self.call(self._after_backward, (), None, "after_backward")
+
+    def apply(self, optimizers: Any, clipping: Any, norm: Tensor | None, step: Any) -> None:
+        apply = functools.partial(self._apply, optimizers, clipping, step=step)
+        if self.steps.prepare() and self.run.metrics.batch is not None:
+            self.call(apply, (norm,), clipping, "apply")
+            self.updates.stepped = True
+        else:
+            apply(norm)
+
+
+class _Manual(_Training):
+    """The whole step is one graph, with its updates, as long as the host has no say in them."""
+
+    def __init__(self, run: Run, optimization: ManualOptimization) -> None:
+        super().__init__(run, optimization)
+        self._manual, self._step = optimization, optimization.run_step
+        optimization.run_step, self._has_scheduled = self.run_step, False
+
+    def run_step(self, data: Any, *numbers: int) -> Any:
+        run, manual, batch = self.run, self._manual, self.run.metrics.batch
+        assert batch is not None
+        syncs = type(run.strategy).sync_gradients is not Strategy.sync_gradients
+        if syncs or run.strategy.precision_plugin.loss_scale or run.settings.on_nonfinite == "skip":
+            self.graphs.refuse(_DECIDES)
+        if self.is_eager(plain := self._pending(batch.position)):
+            return self._step(data, *numbers)
+
+        self.steps.prepare()
+        before, final = (plain, self.updates.stepped), batch is run.window.batches[-1]
+        alone = len(run.window.round_weights) == 1
+        share = self.on_device(None if alone else batch.weight / run.window.weight)
+        self._has_scheduled = False
+        function = functools.partial(self._from_state, before, numbers)
+        outputs, after, watched, scheduled = self.call(function, (data, share), (before, final))
+        if after[0] is None or not (alone or manual.labels is None):
+            self.graphs.refuse(_CARRIES)
+        else:
+            self._set_state(after, batch.position + 1)
+        for kind, value in watched:
+            self.updates.watch(kind, value)
+        for number, args, kwargs in () if self._has_scheduled else scheduled:
+            run.training.schedulers[number].scheduler.step(*args, **kwargs)
+        return outputs
+
+    def _from_state(self, state: Any, numbers: Any, data: Any, share: Tensor | None) -> Any:
+        """Run the step as a function that returns all that it has done on the host."""
+        run, position = self.run, self.run.batch_idx - self.run.progress.batches
+        watched: list[Any] = []
+        scheduled: list[Any] = []
+        capturing = self.graphs.trace is not None and self.graphs.trace.capturing
+        self._has_scheduled = not capturing  # a capture may fail, and then the step runs again
+
+        def schedule(number: int, scheduler: Any, *args: Any, **kwargs: Any) -> None:
+            scheduled.append((number, args, kwargs))
+            self.steps.scheduled.add(getattr(scheduler, "optimizer", None))
+            if not capturing:
+                type(scheduler).step(scheduler, *args, **kwargs)
+
+        def share_of(accumulation: Accumulation, batch: Batch) -> Share | None:
+            real = accumulation.share(batch)
+            return real if real is None or share is None else real._replace(of_batch=share)
+
+        self._set_state(state, position)
+        with contextlib.ExitStack() as undo:
+            undo.callback(self.steps.scheduled.clear)
+            replaced: list[tuple[Any, str, Any]] = [
+                (self.updates, "watch", lambda *pair: watched.append(pair)),
+                (self._manual, "share_of", share_of),
+            ]
+            for number, config in enumerate(run.training.schedulers):
+                replaced.append(
+                    (
+                        config.scheduler,
+                        "step",
+                        functools.partial(schedule, number, config.scheduler),
+                    )
+                )
+            for owner, name, stand_in in replaced:
+                vars(owner)[name] = stand_in
+                undo.callback(vars(owner).pop, name)
+            outputs = self._step(data, *numbers)
+        return outputs, (self._pending(position + 1), self.updates.stepped), watched, scheduled
+
+    def _pending(self, position: int) -> Hashable | None:
+        """Describe what is pending before a batch, if it is simply all batches' gradients."""
+        pending, weights = self._manual.pending, self.run.window.round_weights
+        covered = sum(map(len, pending)) == len(self.run.training.optimizers)
+        plain = all(
+            math.isclose(each.weight, sum(weights[:position])) and not each.held.sums
+            for each, _ in pending.values()
+        )
+        if plain and (covered or position in (0, len(weights))):
+            return tuple((numbers, clipping) for numbers, (_, clipping) in pending.items())
         return None
-    if run.recorder is None:
-        assert isinstance(run.strategy, Capturable)
-        kind = run.strategy.graph_recorder()
-        assert kind is not None
-        run.recorder = kind(run.strategy.root_device)
-    if name not in run.graphs:
-        run.graphs[name] = GraphedStep(_Step(run, name, optimization), run.host, run.recorder)
-        run.graph_counts[name] = run.graphs[name].counts
-    return run.graphs[name]
 
-
-@contextlib.contextmanager
-def schedulers_between_graphs(run: Run) -> Iterator[None]:
-    """Make the scheduler steps inside a recorded step happen at its replays too."""
-    recording = run.host.recording
-
-    def step(scheduler: Any, *args: Any, **kwargs: Any) -> Any:
-        assert recording is not None
-        recording.scheduled = True
-        return run.host.between(functools.partial(type(scheduler).step, scheduler), *args, **kwargs)
-
-    schedulers = [] if recording is None else [config.scheduler for config in run.schedulers]
-    for scheduler in schedulers:
-        vars(scheduler)["step"] = functools.partial(step, scheduler)
-    try:
-        yield
-    finally:
-        for scheduler in schedulers:
-            vars(scheduler).pop("step", None)
-
-
-class _Step(Subject):
-    def __init__(self, run: Run, name: str, optimization: "Optimization | None") -> None:
-        self._run, self._name, self._optimization = run, name, optimization
-
-    def parameters(self) -> Sequence[Tensor]:
-        return [] if self._optimization is None else self._run.parameters()
-
-    def reach(self) -> Reach:
-        run, module, fitter = self._run, self._run.module, self._run.fitter
-        roots: dict[str, Any] = {"self": module, self._name: getattr(module, self._name)}
-        # Code may reach these through `self.parameters()` or an optimizer, without their names.
-        roots |= dict(module.named_parameters()) | dict(module.named_buffers())
-        roots |= {f"strategy.{name}": getattr(run.strategy, name) for name in _STRATEGY_METHODS}
-        if self._optimization is not None:
-            roots |= {name: getattr(module, name) for name in _METHODS}
-            for name in _HOOKS:
-                hooks = run.hooks.receivers[name].values()
-                roots |= {f"{name} {n}": _method(hook) for n, hook in enumerate(hooks)}
-            for number, optimizer in enumerate(run.optimizers):
-                parts = [group["params"] for group in optimizer.param_groups]
-                replaced = Watched(lambda o: (id(o.state), len(o.param_groups)), optimizer)
-                roots[f"optimizer {number}"] = (*parts, replaced)
-                if type(optimizer) in CAPTURED:
-                    roots[f"the state of optimizer {number}"] = optimizer.state
-
-        def rates() -> list[Any]:
-            return [optimizer.param_groups for optimizer in run.optimizers]
-
-        named: dict[str, Callable[[], Any]] = {
-            **dict.fromkeys(("param_groups", "get_last_lr", "_last_lr"), rates),
-            **dict.fromkeys(("fitter", "trainer", "should_stop"), lambda: fitter),
-            "hparams": lambda: module.hparams,
-            "datamodule": lambda: run.datamodule,
-            "callbacks": lambda: run.callbacks,
-            "last_epoch": lambda: [config.scheduler for config in run.schedulers],
-        }
-        steady = ["current_epoch", "sanity_checking", "validating", "stage"]
-        settings = ("gradient_clip_val", "gradient_clip_algorithm", "on_nonfinite")
-        roots["the Fitter's settings"] = Watched(operator.attrgetter(*settings), fitter)
-        for name in steady if self._optimization else [*steady, "global_step", "batches_done"]:
-            named[name] = functools.partial(getattr, run.state if name == "stage" else fitter, name)
-        return Reach(run.strategy.root_device, roots, named)
-
-    def hazard(self, reach: Reach) -> Hazard | None:
-        module, training = self._run.module, self._optimization is not None
-        for name, fix in _FORBIDDEN.items():
-            if name in reach.attributes and (training or fix is not _IN_A_BUFFER):
-                return Hazard(f"uses {name}", fix, reach.attributes[name])
-        if training and any(weight.requires_grad for weight in sparse_weights(module).values()):
-            return SPARSE
-        numbered = [(getattr(module, self._name), 1)]
-        if training and overrides(module, "optimizer_zero_grad"):
-            numbered += [(module.optimizer_zero_grad, 0), (module.optimizer_zero_grad, 1)]
-        for method, position in numbered:
-            if (line := argument_use(method, position, reach.codes)) is not None:
-                return Hazard(f"uses {('epoch', 'batch_idx')[position]}", _IN_A_BUFFER, line)
-        return None
-
-    def changed(self) -> bool:
-        steps = self._optimization.capturable_steps if self._optimization else None
-        return steps is not None and steps.changed()
-
-    def undo(self) -> Callable[[], None]:
-        return super().undo() if self._optimization is None else self._optimization.undo()
-
-    def refuse(self, hazard: Hazard, late: bool) -> None:
-        reason = str(hazard)
-        if self._optimization is None:
-            word = self._name.removesuffix("_step")
-            reason = reason.replace("on_train_batch", f"on_{word}_batch")
-        if late:
-            reason += " An audit has found this, so replays since the last one may have missed it."
-        if self._run.fitter.cuda_graph == "strict":
-            raise CaptureError(f"{self._name} cannot run as a CUDA graph, because {reason}")
-        warn(f"{self._name} runs eagerly in spite of cuda_graph=True, because {reason}")
-
-
-def _method(hook: Any) -> Any:
-    """Take the Fitter and the module off a callback's bound hook."""
-    while isinstance(hook, functools.partial):
-        hook = hook.func
-    return hook
+    def _set_state(self, state: Any, position: int) -> None:
+        (pending, self.updates.stepped), self._manual.pending = state, {}
+        self._manual.minimized = set()
+        for entry in pending:
+            self._manual.accumulation(*entry).weight = sum(self.run.window.round_weights[:position])

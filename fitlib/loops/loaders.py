@@ -24,26 +24,26 @@ STEPS = {
 
 def has_data(run: Run, kind: str) -> bool:
     owners = (run.datamodule, run.module)
-    given = run.given.get(kind) is not None
+    given = run.data.given.get(kind) is not None
     return given or any(overrides(owner, f"{kind}_dataloader") for owner in owners)
 
 
 def feeds(run: Run, kind: str) -> list[Feed]:
     """Return a stage's feeds, which are built on first use. Training has at most one."""
-    if kind not in run.feeds:
-        run.feeds[kind] = _build(run, kind)
-    return run.feeds[kind]
+    if kind not in run.data.feeds:
+        run.data.feeds[kind] = _build(run, kind)
+    return run.data.feeds[kind]
 
 
 def close_feeds(run: Run) -> None:
-    for feed in (feed for stage in run.feeds.values() for feed in stage):
+    for feed in (feed for stage in run.data.feeds.values() for feed in stage):
         feed.close()
 
 
 def reload(run: Run) -> None:
     """Ask for the loaders again, on a random stream that all ranks and any restart share."""
     close_feeds(run)
-    run.feeds.clear()
+    run.data.feeds.clear()
     with seeds.SideStream(seeds.derive(run.seed, "reload", run.progress.epoch)):
         feeds(run, "train")
         feeds(run, "val")
@@ -52,7 +52,7 @@ def reload(run: Run) -> None:
 
 def validation_interval(run: Run) -> int | None:
     """Count the batches between validations, or return None for the epoch's end."""
-    interval, (feed,) = run.fitter.val_check_interval, feeds(run, "train")
+    interval, (feed,) = run.settings.val_check_interval, feeds(run, "train")
     length = feed.length()
     if isinstance(interval, float):
         if interval == 1:
@@ -62,7 +62,11 @@ def validation_interval(run: Run) -> int | None:
         return sources.batches_in_fraction(
             length, "val_check_interval", interval, feed.options.name
         )
-    if run.fitter.check_val_every_n_epoch is not None and length is not None and interval > length:
+    if (
+        run.settings.check_val_every_n_epoch is not None
+        and length is not None
+        and interval > length
+    ):
         raise ValueError(
             f"val_check_interval={interval} is more than the {length} batches of an epoch. "
             "Lower it, or count across epochs with check_val_every_n_epoch=None."
@@ -72,7 +76,7 @@ def validation_interval(run: Run) -> int | None:
 
 def estimated_windows(run: Run) -> int | float:
     """Count the updates that the limits allow, if none is skipped."""
-    settings = run.fitter
+    settings = run.settings
     limits: list[int | float] = [math.inf if settings.max_steps == -1 else settings.max_steps]
     if settings.max_epochs not in (None, -1):
         length = next((feed.length() for feed in feeds(run, "train")), 0)
@@ -85,11 +89,11 @@ def _windows_in_epochs(run: Run, length: int, epochs: int) -> int:
     for callback in run.callbacks:
         if size_in := getattr(callback, "get_accumulate_grad_batches", None):
             return sum(math.ceil(length / size_in(epoch)) for epoch in range(epochs))
-    return math.ceil(length / run.fitter.accumulate_grad_batches) * epochs
+    return math.ceil(length / run.settings.accumulate_grad_batches) * epochs
 
 
 def _build(run: Run, kind: str) -> list[Feed]:
-    settings, argument = run.fitter, f"limit_{kind}_batches"
+    settings, argument = run.settings, f"limit_{kind}_batches"
     limit = getattr(settings, argument)
     if limit == 0 or (kind == "val" and run.state.fn == "fit" and not _validates(run)):
         return []
@@ -98,13 +102,13 @@ def _build(run: Run, kind: str) -> list[Feed]:
     if absent and kind == "val" and run.state.fn == "fit":
         warn(f"{name} is {source}, so validation is skipped.")
         return []
-    run.loaders[kind] = source
+    run.data.loaders[kind] = source
 
     def options(name: str, position: int) -> FeedOptions:
         return FeedOptions(
             name,
             seeds.derive(run.seed, kind, position),
-            run.strategy.group,
+            run.strategy.data_group,
             training=kind == "train",
             shard=settings.use_distributed_sampler,
             overfit=bool(settings.overfit_batches) and kind == "train",
@@ -138,8 +142,10 @@ def _validates(run: Run) -> bool:
 
 
 def _source(run: Run, kind: str) -> tuple[Any, str]:
-    if run.given.get(kind) is not None:
-        return run.given[kind], f"{kind}_dataloaders" if run.state.fn == "fit" else "dataloaders"
+    if run.data.given.get(kind) is not None:
+        return run.data.given[
+            kind
+        ], f"{kind}_dataloaders" if run.state.fn == "fit" else "dataloaders"
     method = f"{kind}_dataloader"
     owner = run.datamodule if overrides(run.datamodule, method) else run.module
     return getattr(owner, method)(), f"{type(owner).__name__}.{method}()"

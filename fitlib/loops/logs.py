@@ -27,14 +27,14 @@ def listening(run: Run) -> Iterator[None]:
     """For the length of a call, tell the loggers the step and keep what is said."""
     recorders = [*run.loggers, run.loggers]
     for recorder in recorders if run.state.fn != "predict" else ():  # it has no steps
-        recorder.clock = functools.partial(_step, run)
+        recorder.current_step = functools.partial(_step, run)
     try:
         with _transcripts.setdefault(run, Transcript()).listening():
             yield
     finally:
         del _transcripts[run]
         for recorder in recorders:
-            recorder.stop_clock()
+            recorder.stop_following()
 
 
 def start(run: Run, resumed: dict[str, Any] | None) -> None:
@@ -77,7 +77,9 @@ def _step(run: Run) -> int:
 
 
 def _settings(run: Run) -> dict[str, Any]:
-    values = {field.name: getattr(run.fitter, field.name) for field in dataclasses.fields(Settings)}
+    values = {
+        field.name: getattr(run.settings, field.name) for field in dataclasses.fields(Settings)
+    }
     return {
         "call": run.state.fn,
         "module": type(run.module).__qualname__,

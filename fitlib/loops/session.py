@@ -10,11 +10,11 @@ from typing import Any
 import torch
 
 from fitlib.bases.hooks import DataHooks
+from fitlib.bases.modules import ModuleBase
 from fitlib.callback import Checkpoint
 from fitlib.checkpoint import restore
 from fitlib.checkpoint.finding import load_requested
 from fitlib.loops import loaders, logs
-from fitlib.module import FitModule
 from fitlib.process import seeds
 from fitlib.process.console import say, warn
 from fitlib.state.hooks import overrides
@@ -27,16 +27,19 @@ __all__ = ["log_hyperparameters", "prepare", "prepare_data", "session", "set_up"
 
 
 @contextlib.contextmanager
-def session(run: Run) -> Iterator[None]:
-    """However the call ends, finish the checkpoints, close the loggers and stop the workers."""
-    run.state.status, run.metrics.group = "running", run.strategy.group
+def session(run: Run) -> Iterator[contextlib.ExitStack]:
+    """However the call ends, finish the checkpoints, close the loggers and stop the workers.
+
+    What is put on the stack that it yields ends with the call.
+    """
+    run.state.status, run.metrics.group = "running", run.strategy.data_group
     outcome = "failed"
     cleanup = contextlib.ExitStack()  # each of its parts runs, even if another one fails
     cleanup.enter_context(acting_as(run.strategy.group.rank))
     cleanup.enter_context(logs.listening(run))
     try:
-        with _torch_flags(run):
-            yield
+        with _torch_flags(run), contextlib.ExitStack() as stack:
+            yield stack
         run.hooks.call("teardown", run.state.fn)
         run.strategy.checkpoint_io.teardown()
         run.strategy.barrier("the end of the call")  # rank 0's files are there for all to read
@@ -44,7 +47,7 @@ def session(run: Run) -> Iterator[None]:
     except BaseException as error:
         run.state.status = "interrupted"
         _on_exception(run, error)
-        if isinstance(error, KeyboardInterrupt) or run.received_signal:
+        if isinstance(error, KeyboardInterrupt) or run.requests.agreed_signal:
             outcome = "interrupted"
         raise
     finally:
@@ -53,7 +56,9 @@ def session(run: Run) -> Iterator[None]:
             cleanup.callback(logs.finish, run, outcome, sys.exception())
             cleanup.callback(run.strategy.checkpoint_io.teardown)
             cleanup.callback(loaders.close_feeds, run)
-            cleanup.callback(run.release_steps)
+            for graphs in run.graphs.values():  # they hold memory on the device
+                cleanup.callback(graphs.release)
+            run.steps = {}
             run.state.stage = run.optimization = run.metrics.epoch = run.metrics.batch = None
 
 
@@ -93,7 +98,7 @@ def set_up(run: Run, checkpoint: dict[str, Any] | None) -> None:
     if checkpoint is not None:
         module.on_load_checkpoint(checkpoint)
     for each in module.modules():
-        if isinstance(each, FitModule):
+        if isinstance(each, ModuleBase):
             each._run = run  # a FitModule inside another may log too
     run.strategy.setup_module(module)
     if checkpoint is not None:
@@ -101,8 +106,8 @@ def set_up(run: Run, checkpoint: dict[str, Any] | None) -> None:
 
 
 def split_streams(run: Run) -> None:
-    """Give each rank a random stream of its own. Rank 0 goes on with the one that all had."""
-    if (rank := run.strategy.group.rank) > 0:
+    """Give each data rank a random stream of its own. Rank 0 goes on with the one that all had."""
+    if (rank := run.strategy.data_group.rank) > 0:
         seed = seeds.derive(_draw_seed(), rank)
         seeds.seed_host(seed)
         torch.manual_seed(seed)
@@ -127,18 +132,18 @@ def _share_seed(run: Run, resumed: dict[str, Any] | None) -> None:
     elif group.size > 1:
         seeds.restore(group.broadcast(seeds.capture(), "the seed"))
     if run.state.fn == "fit":
-        run.random_at = {"setup": seeds.capture()}
+        run.training.random_at = {"setup": seeds.capture()}
         run.seed = torch.initial_seed() if resumed is None else resumed["seed"]
     else:
         run.seed = _draw_seed()  # another for each call, as test-time augmentation needs
 
 
 def _on_exception(run: Run, error: BaseException) -> None:
-    if run.received_signal is not None:
+    if run.requests.agreed_signal is not None:
         saves = any(isinstance(callback, Checkpoint) for callback in run.callbacks)
         note = "" if saves else " Checkpointing is off, so nothing is saved."
         say(
-            f"Got {signal.Signals(run.received_signal).name}, and stopped at step "
+            f"Got {signal.Signals(run.requests.agreed_signal).name}, and stopped at step "
             f"{run.progress.global_step}.{note}"
         )
         run.hooks.call("on_exception", error)
@@ -156,7 +161,7 @@ def _on_exception(run: Run, error: BaseException) -> None:
 @contextlib.contextmanager
 def _torch_flags(run: Run) -> Iterator[None]:
     """Apply `deterministic`, `benchmark` and `detect_anomaly` for the length of the call."""
-    settings, cudnn = run.fitter, torch.backends.cudnn
+    settings, cudnn = run.settings, torch.backends.cudnn
     with contextlib.ExitStack() as undo:
         if settings.deterministic is not None:
             undo.callback(

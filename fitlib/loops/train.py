@@ -3,32 +3,42 @@
 Training is a row of windows, each of which makes one update. Whatever else is due after a window
 (logging, hooks, validation, the end of an epoch) goes on the agenda in `Progress`. A checkpoint
 holds that agenda, and so a resumed run takes up the very next task.
+
+`step.py` has what happens to a batch, and `update.py` what happens to the gradients.
 """
 
 import time
+from collections.abc import Callable
+from typing import Any
 
 from fitlib.checkpoint import contents
+from fitlib.data.feed import Batch
 from fitlib.data.sources import empty_loader
 from fitlib.data.window import Window, next_window, warn_if_ranks_read_the_same
 from fitlib.loops import agenda, schedulers
-from fitlib.loops.batches import discarding_side_effects
-from fitlib.loops.optimization import Optimization
+from fitlib.loops.automatic import AutomaticOptimization
+from fitlib.loops.batches import bind_transfer, bind_weigh, discarding_side_effects
+from fitlib.loops.manual import ManualOptimization
 from fitlib.state.run import Run
 
-__all__ = ["train"]
+__all__ = ["Optimization", "is_last_batch", "reason_to_stop", "train"]
+
+Optimization = AutomaticOptimization | ManualOptimization
 
 
 def train(run: Run, optimization: Optimization) -> str:
     """Train until there is a reason to stop, and return it."""
-    progress = run.progress
+    progress, weigh, transfer = run.progress, bind_weigh(run), bind_transfer(run)
     while True:
-        agenda.settle(run)
+        agenda.run_due_tasks(run)
         if (reason := reason_to_stop(run)) is not None:
             break
         if not progress.in_epoch:
             agenda.plan_epoch_start(run)
-        elif (window := fetch_window(run, optimization)).round_weights:
-            train_window(run, optimization, window)
+            continue
+        run.window = fetch_window(run, weigh, fill=optimization.needs_fillers or run.lockstep)
+        if run.window.round_weights:
+            train_window(run, optimization, transfer)
         else:  # a stream shows its end only when it is read again
             agenda.plan_epoch_end(run)
 
@@ -36,73 +46,41 @@ def train(run: Run, optimization: Optimization) -> str:
     contents.freeze(run)
     if progress.in_epoch:
         agenda.plan_early_end(run)
-        agenda.settle(run)
+        agenda.run_due_tasks(run)
     return reason
 
 
-def reason_to_stop(run: Run) -> str | None:
-    """Apply the limits. All ranks come to the same answer."""
-    settings, progress = run.fitter, run.progress
-    if 0 <= settings.max_steps <= progress.global_step:
-        return f"max_steps={settings.max_steps} is reached"
-    if settings.max_epochs is not None and 0 <= settings.max_epochs <= progress.epoch:
-        return f"max_epochs={settings.max_epochs} is reached"
-    too_early = progress.epoch < (settings.min_epochs or 0)
-    too_early |= progress.global_step < (settings.min_steps or 0)
-    return None if too_early else run.stopping
-
-
-def fetch_window(run: Run, optimization: Optimization) -> Window:
-    progress, (feed,) = run.progress, run.feeds["train"]
-    began = time.perf_counter()
-    if feed.epoch != progress.epoch:
-        feed.begin(progress.epoch)
-        if optimization.graphs is not None:
-            optimization.graphs.begin_epoch()
-    fill = optimization.needs_fillers or run.lockstep
-    window = next_window(feed, run.fitter.accumulate_grad_batches, optimization.weigh, fill)
-    run.data_seconds += time.perf_counter() - began
-    if not window.round_weights and progress.batches == 0:
-        raise empty_loader(f"In epoch {progress.epoch}, {feed.options.name}")
-    if progress.total_batches == 0:
-        warn_if_ranks_read_the_same(feed)
-    return window
-
-
-def train_window(run: Run, optimization: Optimization, window: Window) -> None:
-    progress, hooks, metrics = run.progress, run.hooks, run.metrics
+def train_window(run: Run, optimization: Optimization, transfer: Callable[..., Any]) -> None:
+    window, progress, hooks, metrics = run.window, run.progress, run.hooks, run.metrics
     run.busy_with, metrics.stamp = "window", progress.windows
-    optimization.begin_window(window)
+    optimization.begin_window()
 
-    train_batch = optimization.replay_batch if optimization.graphs else optimization.train_batch
     batch_end = None  # the last batch's hook waits for the update
-    for position, batch in enumerate(window.batches):
-        batch_idx = progress.batches + position
-        optimization.position, optimization.batch_idx, metrics.batch = position, batch_idx, batch
-        batch.data = optimization.transfer(batch.data, 0)
-        if not batch.filler and hooks.call("on_train_batch_start", batch.data, batch_idx) == -1:
-            drop_rest(run, optimization, position)
-            if position == len(window.batches):
+    for batch in window.batches:
+        metrics.batch, batch_idx = batch, progress.batches + batch.position
+        data = transfer(batch.data, 0)
+        if not batch.filler and hooks.call("on_train_batch_start", data, batch_idx) == -1:
+            drop_rest(run, batch.position, fill=optimization.needs_fillers or run.lockstep)
+            if not batch.filler:
                 break
         if batch.filler:
             with discarding_side_effects(run):
-                optimization.train_batch(batch)
-            continue
-        outputs = train_batch(batch)
-        if batch is window.batches[-1]:
-            batch_end = (outputs, batch.data, batch_idx)
+                optimization.train_batch(batch, data)
+        elif batch is window.batches[-1]:
+            batch_end = (optimization.train_batch(batch, data), data, batch_idx)
         else:
-            hooks.call("on_train_batch_end", outputs, batch.data, batch_idx)
+            hooks.call("on_train_batch_end", optimization.train_batch(batch, data), data, batch_idx)
+        batch.data = data = None  # accumulation is there to save the device's memory
 
     if optimization.end_window():
         progress.global_step += 1
         progress.updated_in_epoch = progress.epoch
-        if run.schedulers:
+        if run.training.schedulers:
             schedulers.step(run, "step")
     progress.windows += 1
     progress.batches += len(window.round_weights)
     progress.total_batches += len(window.round_weights)
-    agenda.plan_window_end(run, window)
+    agenda.plan_window_end(run)
 
     run.busy_with = "window end"
     if batch_end is not None:
@@ -110,12 +88,50 @@ def train_window(run: Run, optimization: Optimization, window: Window) -> None:
     run.busy_with = None
 
 
-def drop_rest(run: Run, optimization: Optimization, position: int) -> None:
+def reason_to_stop(run: Run) -> str | None:
+    """Apply the limits. All ranks come to the same answer."""
+    settings, progress = run.settings, run.progress
+    if 0 <= settings.max_steps <= progress.global_step:
+        return f"max_steps={settings.max_steps} is reached"
+    if settings.max_epochs is not None and 0 <= settings.max_epochs <= progress.epoch:
+        return f"max_epochs={settings.max_epochs} is reached"
+    too_early = progress.epoch < (settings.min_epochs or 0)
+    too_early |= progress.global_step < (settings.min_steps or 0)
+    return None if too_early else run.requests.agreed_reason_to_stop
+
+
+def fetch_window(run: Run, weigh: Callable[[Batch], float], fill: bool) -> Window:
+    progress, (feed,) = run.progress, run.data.feeds["train"]
+    began = time.perf_counter()
+    if feed.epoch != progress.epoch:
+        feed.begin(progress.epoch)
+    window = next_window(feed, run.settings.accumulate_grad_batches, weigh, fill)
+    run.data.seconds += time.perf_counter() - began
+    if not window.round_weights and progress.batches == 0:
+        raise empty_loader(f"In epoch {progress.epoch}, {feed.options.name}")
+    if progress.total_batches == 0:
+        warn_if_ranks_read_the_same(feed)
+    return window
+
+
+def drop_rest(run: Run, position: int, fill: bool) -> None:
     """End the epoch before this batch, as `on_train_batch_start` has asked."""
-    run.wants_epoch_end = True
-    batches = optimization.window.batches
-    if run.strategy.group.size > 1 and (optimization.needs_fillers or run.lockstep):
-        for batch in batches[position:]:
+    run.requests.end_epoch = True
+    if fill and run.strategy.data_group.size > 1:
+        for batch in run.window.batches[position:]:
             batch.weight, batch.filler = 0.0, True
     else:
-        del batches[position:]
+        del run.window.batches[position:]
+
+
+def is_last_batch(run: Run) -> bool:
+    """Whether this rank has no batch left in the epoch. A stream is read ahead to tell."""
+    if run.optimization is None or run.busy_with not in ("window", "window end"):
+        return run.progress.data_ended
+    (feed,), batch = run.data.feeds["train"], run.metrics.batch
+    last = (0 if batch is None else batch.position) >= len(run.window.batches) - 1
+    last = last and feed.exhausted(peek=True)
+    manual = isinstance(run.optimization, ManualOptimization) and run.optimization.in_step
+    if manual and not feed.shared:  # it moves schedulers on the answer, so all must share it
+        return not run.strategy.data_group.sum([not last], "is_last_batch")[0]
+    return last

@@ -2,8 +2,8 @@
 
 import contextlib
 import numbers
-from collections.abc import Iterator
-from dataclasses import asdict
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,20 +13,42 @@ from torch import Tensor, nn
 from fitlib.data.feed import Batch
 from fitlib.metrics import objects
 from fitlib.metrics.epoch import EpochMetrics
-from fitlib.metrics.meter import Meter, Value, merge_by_name, reduction_name
+from fitlib.metrics.meter import Meter, Value, reduction_name
 from fitlib_strategies import Group
 from fitlib_strategies.advice import did_you_mean
+from fitlib_strategies.reading import read_numbers
 
-__all__ = ["Metrics", "never_logged"]
+__all__ = ["Entry", "Metrics", "never_logged"]
 
 
-class _Step(NamedTuple):
-    """A value of one step, not yet read."""
+class Entry(NamedTuple):
+    """One call of `log`, checked."""
 
+    #: Its names as a step's value and as an epoch's, or None, and the name that covers both.
+    step_name: str | None
+    epoch_name: str | None
+    alias: str
+    value: Value | None
+    #: The torchmetrics object that was logged, which computes the epoch's value itself.
+    metric: Any
+    batch_size: Value | None
+    reduction: str
+    prog_bar: bool
+    logger: bool
+
+    def meter(self) -> Meter:
+        return Meter(self.reduction, self.prog_bar, self.logger, self.alias)
+
+
+@dataclass(slots=True)
+class _Step:
+    """What a name has got in one window, not yet read."""
+
+    #: An empty meter of its kind.
     meter: Meter
-    value: Value
-    weight: Value
     stamp: int
+    #: A value and its weight by the batch's position. Within one batch, the last value counts.
+    batches: dict[int, tuple[Value, Value]]
 
 
 def never_logged(monitor: str, logged: Any) -> str:
@@ -58,72 +80,101 @@ class Metrics:
         self.batch: Batch | None = None
         self.stamp = 0
         self.suffix = ""
-        #: While a compiled step runs, the arguments for `log` collect here.
-        self.postponed: list[Any] | None = None
+        #: By name, the stamp of its latest value.
+        self._stamps: dict[str, int] = {}
+        #: What the running step has logged. It counts once the step has succeeded.
+        self.held: list[Entry] | None = None
+
+    @property
+    def on_filler(self) -> bool:
+        return self.batch is not None and self.batch.filler
 
     def log(
         self,
         name: str,
         value: Any,
-        shown: tuple[bool, bool],
+        prog_bar: bool,
+        logger: bool,
         on_step: bool | None,
         on_epoch: bool | None,
         reduce_fx: Any,
         batch_size: Value | None,
         add_dataloader_idx: bool,
-        is_copy: bool = False,
     ) -> None:
         if self.muted:
             return
-        epoch, batch = None if self._closed else self.epoch, self.batch
+        in_epoch = self.epoch is not None and not self._closed
         if not isinstance(name, str):
             raise TypeError(f"self.log takes a name and then a value, but the name is {name!r}.")
-        if epoch is None or (on_step and batch is None):
-            raise RuntimeError(_misplaced(name, epoch is not None))
-        per_step = self.training and batch is not None
+        if not in_epoch or (on_step and self.batch is None):
+            raise RuntimeError(_misplaced(name, in_epoch))
+        per_step = self.training and self.batch is not None
         on_step = per_step if on_step is None else on_step
         on_epoch = not per_step if on_epoch is None else on_epoch
         if not (on_step or on_epoch):
             raise ValueError(f'self.log("{name}") needs on_step=True or on_epoch=True.')
 
-        reduction, suffix = reduction_name(reduce_fx), self.suffix if add_dataloader_idx else ""
-        alias, both = name + suffix, on_step and on_epoch
-        epoch_name = f"{name}_epoch{suffix}" if both else alias
-        if not isinstance(value, Tensor) and objects.is_metric(value):
-            epoch.to_reset[id(value)] = value
-            if on_epoch:
-                epoch.objects[epoch_name] = (value, Meter(reduction, *shown, alias))
-            value = objects.last_batch_value(value) if on_step else None
-            if value is None and on_epoch:
-                return
-            if value is None:
+        metric = value if not isinstance(value, Tensor) and objects.is_metric(value) else None
+        if metric is not None:
+            value = objects.last_batch_value(metric) if on_step else None
+            if value is None and not on_epoch:
                 raise ValueError(
                     f'The metric logged as "{name}" has no value for this step. Call it, as in '
                     "metric(preds, target), or log it with on_epoch=True."
                 )
-            on_epoch = False
+        if metric is None or value is not None:
+            value = _checked(name, value)
+        suffix = self.suffix if add_dataloader_idx else ""
+        step_name = epoch_name = alias = name + suffix
+        if on_step and on_epoch:
+            step_name, epoch_name = f"{name}_step{suffix}", f"{name}_epoch{suffix}"
+        names = (step_name if on_step else None, epoch_name if on_epoch else None, alias)
+        size = None if batch_size is None else _checked_size(name, batch_size)
+        self.add(Entry(*names, value, metric, size, reduction_name(reduce_fx), prog_bar, logger))
 
-        value = _checked(name, value, is_copy)
-        weight = self._weight(name, batch_size, needed=on_epoch or self.group.size > 1)
-        if on_epoch:
-            if epoch_name not in epoch.meters:
-                epoch.meters[epoch_name] = Meter(reduction, *shown, alias)
-            epoch.add(epoch_name, value, weight)
-        if on_step:
-            step_name = f"{name}_step{suffix}" if both else alias
-            self.steps[step_name] = _Step(
-                Meter(reduction, *shown, alias), value, weight, self.stamp
-            )
+    def add(self, entry: Entry) -> None:
+        step_name, _, alias, value = entry[:4]
+        if step_name is not None and value is not None:
             latest = value if isinstance(value, Tensor) else _as_tensor(value)
             self.for_callbacks[step_name] = self.for_callbacks[alias] = latest
+        if self.held is None:
+            self._count(entry, None)
+        else:
+            self.held.append(entry)
 
-    def _weight(self, name: str, batch_size: Value | None, needed: bool) -> Value:
-        if batch_size is None:
-            return self.batch.samples() if needed and self.batch is not None else 1
-        weight = _checked(f"batch_size of {name}", batch_size)
-        if not isinstance(weight, Tensor) and not weight >= 0:
-            raise ValueError(f'self.log("{name}") got batch_size={batch_size}, which is below 0.')
-        return weight
+    def hold(self) -> None:
+        """Keep what is logged from counting, until `commit`."""
+        self.held = []
+
+    def commit(self, loss_weight: Value) -> None:
+        """Count what a training step has logged. Its values weigh as much as its loss does."""
+        held, self.held = self.held or (), None
+        for entry in held:
+            self._count(entry, loss_weight)
+
+    def _count(self, entry: Entry, loss_weight: Value | None) -> None:
+        assert self.epoch is not None
+        step_name, epoch_name, alias, value, metric, size = entry[:6]
+        if metric is not None:
+            self.epoch.to_reset[id(metric)] = metric
+            if epoch_name is not None:
+                self.epoch.objects[epoch_name] = (metric, entry.meter())
+        elif epoch_name is not None and value is not None:
+            if epoch_name not in self.epoch.meters:
+                self.epoch.meters[epoch_name] = entry.meter()
+            self.epoch.add(epoch_name, value, self._samples() if size is None else size)
+        if step_name is not None and value is not None and self.batch is not None:
+            if (step := self.steps.get(step_name)) is None:
+                step = self.steps[step_name] = _Step(entry.meter(), self.stamp, {})
+            elif step.stamp != self.stamp:
+                step.stamp, step.batches = self.stamp, {}
+            if size is None:
+                size = self._samples() if loss_weight is None else loss_weight
+            step.batches[self.batch.position] = (value, size)
+            self._stamps[step_name] = self._stamps[alias] = self.stamp
+
+    def _samples(self) -> int:
+        return 1 if self.batch is None else self.batch.samples()
 
     @contextlib.contextmanager
     def evaluating(self, log: bool) -> Iterator[None]:
@@ -143,6 +194,12 @@ class Metrics:
 
     def clear(self) -> None:
         self.for_callbacks, self.for_bar, self.for_loggers, self.steps = {}, {}, {}, {}
+        self._stamps = {}
+
+    def keep_shown(self, earlier: "Metrics") -> None:
+        """Go on showing an earlier call's values."""
+        self.for_callbacks, self.for_bar = earlier.for_callbacks, earlier.for_bar
+        self.for_loggers = earlier.for_loggers
 
     @contextlib.contextmanager
     def closed(self) -> Iterator[None]:
@@ -162,22 +219,29 @@ class Metrics:
         local = [{name: _on_host(step) for name, step in row.items()} for row in rows]
         merged = []
         for row in zip(*self.group.gather(local, "the logged values"), strict=True):
-            newest: dict[str, int] = {}
-            for name, step in (item for steps in row for item in steps.items()):
-                newest[name] = max(step.stamp, newest.get(name, step.stamp))
-            merged.append(
-                merge_by_name(
-                    {n: _as_meter(step) for n, step in steps.items() if step.stamp == newest[n]}
-                    for steps in row
-                )
-            )
+            meters: dict[str, Meter] = {}
+            for name in dict.fromkeys(name for steps in row for name in steps):
+                ranks = [steps[name] for steps in row if name in steps]
+                newest = max(step.stamp for step in ranks)
+                values = [step.batches[0] for step in ranks if step.stamp == newest]
+                total, _ = _reduced(ranks[0].meter, values)
+                meters[name] = replace(ranks[0].meter, total=total, weight=1.0, empty=False)
+            merged.append(meters)
         return merged
+
+    def show_steps(self) -> dict[str, Meter]:
+        """Reduce the latest values of training steps, and show them."""
+        (meters,), self.steps = self.read_steps([self.steps]), {}
+        self.show(meters)
+        return meters
 
     def read_epoch(self, module: nn.Module) -> dict[str, Meter]:
         """Reduce the running epoch's values, and show them."""
         assert self.epoch is not None
         meters = self.epoch.reduce(module, self.group)
         self.show(meters)
+        for name, meter in meters.items():
+            self._stamps[name] = self._stamps[meter.alias] = self.stamp
         return meters
 
     def show(self, meters: dict[str, Meter]) -> None:
@@ -190,10 +254,17 @@ class Metrics:
     def agreed(self) -> dict[str, float]:
         """Return the latest value of every name, the same on all ranks, and change nothing."""
         values = {name: float(tensor) for name, tensor in self.for_callbacks.items()}
-        if self.group.size > 1:
-            for name, meter in self.read_steps([self.steps])[0].items():
-                values[name] = values[meter.alias] = meter.result()
+        steps = self.steps
+        if self.group.size == 1:  # the latest value may be a validation's of the same name
+            steps = {name: step for name, step in steps.items() if len(step.batches) > 1}
+        for name, meter in self.read_steps([steps])[0].items():
+            values[name] = values[meter.alias] = meter.result()
         return self.group.broadcast(values, "the monitored values")
+
+    def agreed_stamp(self, name: str) -> int | None:
+        """Say from which window a name's latest value is, if it came through `log`."""
+        stamps = self.group.gather(self._stamps.get(name), "the age of a monitored value")
+        return max((stamp for stamp in stamps if stamp is not None), default=None)
 
     # Resuming
 
@@ -203,7 +274,11 @@ class Metrics:
         return {
             "epoch": (self.epoch or EpochMetrics()).state_dict(module),
             "objects": objects.capture(module),
-            "steps": {name: (asdict(step.meter), *step[1:]) for name, step in steps.items()},
+            "steps": {
+                name: (asdict(step.meter), *step.batches[0], step.stamp)
+                for name, step in steps.items()
+            },
+            "stamps": dict(self._stamps),
             "latest": dict(self.for_callbacks),
             "bar": dict(self.for_bar),
         }
@@ -214,13 +289,15 @@ class Metrics:
         self.epoch = EpochMetrics.from_states(module, [state["epoch"] for state in mine])
         objects.restore(module, [state["objects"] for state in mine])
         self.steps = {
-            name: _Step(Meter(**meter), *rest)
+            name: _Step(Meter(**meter), stamp, {0: (value, weight)})
             for state in mine
-            for name, (meter, *rest) in state["steps"].items()
+            for name, (meter, value, weight, stamp) in state["steps"].items()
         }
         shown = (mine or states)[0]
         self.for_callbacks = dict(shown["latest"])
         self.for_bar = dict(shown["bar"])
+        stamps = (item for state in states for item in state.get("stamps", {}).items())
+        self._stamps = dict(sorted(stamps, key=lambda item: item[1]))
 
 
 def _as_tensor(value: float) -> Tensor:
@@ -228,20 +305,31 @@ def _as_tensor(value: float) -> Tensor:
 
 
 def _on_host(step: _Step) -> _Step:
-    return step._replace(value=float(step.value), weight=float(step.weight))
+    """Read a window's values, and leave one that stands for all its batches."""
+    numbers = read_numbers([number for pair in step.batches.values() for number in pair])
+    pairs = list(zip(numbers[::2], numbers[1::2], strict=True))
+    return replace(step, batches={0: _reduced(step.meter, pairs)})
 
 
-def _as_meter(step: _Step) -> Meter:
-    meter = Meter(step.meter.reduction, step.meter.prog_bar, step.meter.logger, step.meter.alias)
-    meter.add(step.value, step.weight)
-    return meter
+def _reduced(kind: Meter, pairs: Sequence[tuple[Value, Value]]) -> tuple[Value, Value]:
+    if len(pairs) == 1:
+        return pairs[0]
+    meter = replace(kind)
+    for value, weight in pairs:
+        meter.add(value, weight)
+    return meter.result(), meter.weight
 
 
-def _checked(name: str, value: Any, is_copy: bool = False) -> Value:
+def _checked_size(name: str, batch_size: Any) -> Value:
+    weight = _checked(f"batch_size of {name}", batch_size)
+    if not isinstance(weight, Tensor) and not weight >= 0:
+        raise ValueError(f'self.log("{name}") got batch_size={batch_size}, which is below 0.')
+    return weight
+
+
+def _checked(name: str, value: Any) -> Value:
     """Return a number, or a scalar tensor that later changes to the original cannot reach."""
     if isinstance(value, Tensor) and value.numel() == 1 and not value.is_complex():
-        if is_copy and value.dim() == 0 and value.is_floating_point():
-            return value
         value = value.detach() if value.dim() == 0 else value.detach().reshape(())
         kept: Tensor = value.clone() if value.is_floating_point() else value.float()
         return kept

@@ -1,1 +1,1 @@
-"""What belongs to the process: its console, its random generators and its signals."""
+"""What every part needs: the console, checks of arguments, random generators and signals."""

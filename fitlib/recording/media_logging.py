@@ -6,10 +6,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
 
+from fitlib.process.arguments import check_count
 from fitlib.recording import conversion
 from fitlib.recording.names import encodable, file_name
 from fitlib.recording.records import Artifact, Audio, Image, Media, Record, Scalars, Text
-from fitlib.state.settings import check_count
 from fitlib_strategies.io import storage
 from fitlib_strategies.io.storage import Location
 from fitlib_strategies.ranks import process_rank
@@ -26,7 +26,7 @@ class MediaLogging(ABC):
     """
 
     #: Tells the step while a call of the Fitter is running.
-    clock: Callable[[], int] | None = None
+    current_step: Callable[[], int] | None = None
     _last_step = 0
 
     @abstractmethod
@@ -41,11 +41,11 @@ class MediaLogging(ABC):
     @property
     def step(self) -> int:
         """The number of the running window, or between windows that of the last."""
-        return self._last_step if self.clock is None else self.clock()
+        return self._last_step if self.current_step is None else self.current_step()
 
-    def stop_clock(self) -> None:
+    def stop_following(self) -> None:
         """Stay at the step where the Fitter's call has ended."""
-        self._last_step, self.clock = self.step, None
+        self._last_step, self.current_step = self.step, None
 
     def log_image(
         self,

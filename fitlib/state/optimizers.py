@@ -1,17 +1,17 @@
 """Read what `configure_optimizers` returns."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
-from torch.optim import Optimizer
-from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.optim import LBFGS, Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from fitlib.process.arguments import check_count
 from fitlib.process.console import warn
-from fitlib.state.settings import check_count
 from fitlib_strategies.advice import did_you_mean, unknown_choice
 
-__all__ = ["SchedulerConfig", "clear_gradients", "read_configuration"]
+__all__ = ["SchedulerConfig", "read_configuration"]
 
 
 @dataclass
@@ -25,16 +25,20 @@ class SchedulerConfig:
     reduce_on_plateau: bool = False
     monitor: str | None = None
     strict: bool = True
+    #: If the user must step it and has said when, its state before the first step.
+    _unstepped: str | None = field(default=None, init=False, repr=False)
+
+    def was_never_stepped(self) -> bool:
+        return self._unstepped is not None and self._unstepped == _position(self.scheduler)
 
 
-def clear_gradients(optimizer: Optimizer) -> None:
-    """Do as `zero_grad` does. For a small model, its profiler mark costs more than its work."""
-    if getattr(optimizer.zero_grad, "__func__", None) is not Optimizer.zero_grad:
-        optimizer.zero_grad()
-        return
-    for group in optimizer.param_groups:
-        for parameter in group["params"]:
-            parameter.grad = None
+_KEYS = [each.name for each in fields(SchedulerConfig) if each.init]
+
+
+def _position(scheduler: LRScheduler) -> str:
+    """Describe how far one of torch's schedulers has come, and those inside it."""
+    counters = [getattr(scheduler, name, None) for name in ("last_epoch", "_step_count", "T_cur")]
+    return repr([counters, *map(_position, getattr(scheduler, "_schedulers", ()))])
 
 
 def read_configuration(
@@ -52,11 +56,12 @@ def read_configuration(
             "configure_optimizers returned no optimizer. Is a `return` missing? To train without "
             "one, set self.automatic_optimization = False."
         )
-    if len(optimizers) > 1 and not manual:
+    if len(set(optimizers)) < len(optimizers) and not manual:
+        raise ValueError("configure_optimizers returned one optimizer twice. Give it once.")
+    if len(optimizers) > 1 and not manual and any(isinstance(o, LBFGS) for o in optimizers):
         raise ValueError(
-            f"configure_optimizers returned {len(optimizers)} optimizers, which needs manual "
-            "optimization. Set self.automatic_optimization = False in __init__, and call "
-            "self.minimize(loss, optimizer) for each in training_step."
+            "LBFGS evaluates the loss at weights of its own choosing, so it cannot share an update "
+            "with another optimizer. Give it all parameters, or use manual optimization."
         )
     return optimizers, [_scheduler_config(each, optimizers, manual) for each in schedulers]
 
@@ -85,7 +90,7 @@ def _split(returned: Any) -> tuple[list[Any], list[Any]]:
 
 def _scheduler_config(given: Any, optimizers: list[Optimizer], manual: bool) -> SchedulerConfig:
     options = dict(given) if isinstance(given, Mapping) else {"scheduler": given}
-    _check_keys(options, [field.name for field in fields(SchedulerConfig)])
+    _check_keys(options, _KEYS)
     config = SchedulerConfig(**options)
     scheduler, title = config.scheduler, type(config.scheduler).__name__
     needed = ("step", "state_dict", "load_state_dict")
@@ -98,7 +103,9 @@ def _scheduler_config(given: Any, optimizers: list[Optimizer], manual: bool) -> 
     check_count("frequency", config.frequency, 1)
     config.reduce_on_plateau |= isinstance(scheduler, ReduceLROnPlateau)
     if manual:
-        if ignored := sorted(options.keys() & {"interval", "frequency", "monitor"}):
+        if "interval" in options and isinstance(scheduler, LRScheduler):
+            config._unstepped = _position(scheduler)
+        elif ignored := sorted(options.keys() & {"interval", "frequency", "monitor"}):
             warn(
                 f"{title} has {', '.join(ignored)} set, but in manual optimization you step it "
                 "yourself: self.lr_schedulers().step()."
@@ -115,7 +122,7 @@ def _check_keys(given: Mapping[str, Any], known: list[str]) -> None:
     """Check that all keys are known, and that the first known one is there."""
     for key in given:
         if key not in known:
-            inner = key in {field.name for field in fields(SchedulerConfig)} - {"scheduler"}
+            inner = key in _KEYS[1:]
             hint = ' It belongs in the "lr_scheduler" dict.' if inner else did_you_mean(key, known)
             raise ValueError(
                 f'configure_optimizers returned the unknown key "{key}".{hint} '

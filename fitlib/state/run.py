@@ -1,37 +1,31 @@
-"""Everything that the loops work on. A Fitter has one Run, and exposes it."""
+"""What the loops work on. Each call of a Fitter gets a Run of its own."""
 
-from __future__ import annotations
-
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
+from fitlib.bases.modules import DataModuleBase, ModuleBase
 from fitlib.callback import Callback
 from fitlib.data.feed import Batch, Feed
-from fitlib.datamodule import FitDataModule
+from fitlib.data.window import Window
 from fitlib.logger import Logger, Loggers
 from fitlib.metrics.logged import Metrics
 from fitlib.metrics.meter import Meter
-from fitlib.module import FitModule
 from fitlib.process.signals import StopSignal
 from fitlib.progress import Progress
 from fitlib.state.hooks import Hooks
 from fitlib.state.nonfinite import NonFiniteWatch
 from fitlib.state.optimizers import SchedulerConfig
+from fitlib.state.settings import Settings
 from fitlib_strategies import Strategy
-from fitlib_strategies.cuda_graphs.host import Host
-from fitlib_strategies.cuda_graphs.recorder import Recorder
+from fitlib_strategies.cuda_graphs.steps import GraphedStep
 from fitlib_strategies.parameters import parameters_of
 
-if TYPE_CHECKING:
-    from fitlib.fitter import Fitter
-    from fitlib.loops.optimization import Optimization
-    from fitlib_strategies.cuda_graphs.steps import GraphCounts, GraphedStep
-
-__all__ = ["Run", "State"]
+__all__ = ["Data", "Requests", "Run", "State", "Training"]
 
 
 @dataclass
@@ -48,62 +42,87 @@ class State:
         return self.status == "finished"
 
 
+@dataclass
+class Data:
+    """The call's loaders and their feeds, by "train", "val" and so on. `loops.loaders` owns it."""
+
+    #: The loaders that were passed as arguments, and those in use.
+    given: dict[str, Any] = field(default_factory=dict)
+    loaders: dict[str, Any] = field(default_factory=dict)
+    #: The time that this process has spent fetching training batches.
+    seconds: float = 0.0
+    feeds: dict[str, list[Feed]] = field(default_factory=dict)
+    #: The batch that `loss_weight` is being asked about.
+    being_weighed: Batch | None = None
+
+
+@dataclass
+class Training:
+    """What a `fit` trains with. Evaluations after it keep this, so that they can still save it."""
+
+    optimizers: list[Optimizer] = field(default_factory=list)
+    schedulers: list[SchedulerConfig] = field(default_factory=list)
+    nonfinite: NonFiniteWatch = field(default_factory=NonFiniteWatch)
+    #: The generators before `setup` and before this epoch, so that a resume can repeat both.
+    random_at: dict[str, Any] = field(default_factory=dict)
+    #: The parts of a checkpoint that were fixed when the loop stopped.
+    frozen: dict[str, Any] | None = None
+    #: When `progress.seconds` was last brought up to date.
+    clock: float = field(default_factory=lambda: time.monotonic())
+
+
+@dataclass
+class Requests:
+    """What this rank has been asked to do between two windows, and what all have agreed on."""
+
+    stop: bool = False
+    end_epoch: bool = False
+    saves: list[tuple[list[str], bool, Any]] = field(default_factory=list)
+    signal: StopSignal = field(default_factory=StopSignal)
+
+    agreed_reason_to_stop: str | None = None
+    agreed_signal: int | None = None
+
+
 @dataclass(eq=False)
 class Run:
-    #: Hooks get it as an argument. The loops read only its `Settings` and `should_stop`.
-    fitter: Fitter
+    #: Only to be handed to the user's code.
+    fitter: Any
+    settings: Settings
     strategy: Strategy
     callbacks: list[Callback]
     loggers: Loggers
+    module: ModuleBase
+    datamodule: DataModuleBase | None = None
     state: State = field(default_factory=State)
     progress: Progress = field(default_factory=Progress)
     metrics: Metrics = field(default_factory=Metrics)
+    data: Data = field(default_factory=Data)
+    training: Training = field(default_factory=Training)
 
-    # Set when a call begins
-    module: FitModule = field(init=False)
     hooks: Hooks = field(init=False)
-    datamodule: FitDataModule | None = None
-    #: The loaders that were passed as arguments, and those in use, by "train", "val" and so on.
-    given: dict[str, Any] = field(default_factory=dict)
-    loaders: dict[str, Any] = field(default_factory=dict)
-    feeds: dict[str, list[Feed]] = field(default_factory=dict)
-    seed: int = 0
-    ckpt_path: str | None = None
+    requests: Requests = field(default_factory=Requests, init=False)
+    seed: int = field(default=0, init=False)
+    ckpt_path: str | None = field(default=None, init=False)
 
-    # Training
-    optimizers: list[Optimizer] = field(default_factory=list)
-    schedulers: list[SchedulerConfig] = field(default_factory=list)
-    optimization: Optimization | None = None
-    nonfinite: NonFiniteWatch = field(default_factory=NonFiniteWatch)
-    being_weighed: Batch | None = None
-    #: When `progress.seconds` was last brought up to date.
-    clock: float = 0.0
-    #: The time that this process has spent fetching training batches.
-    data_seconds: float = 0.0
-
-    # The step methods of this call, by name
-    steps: dict[str, Callable[..., Any]] = field(default_factory=dict)
-    graphs: dict[str, GraphedStep] = field(default_factory=dict)
-    graph_counts: dict[str, GraphCounts] = field(default_factory=dict)
-    recorder: Recorder | None = None
-    #: Whatever the loops do inside a step goes through this, so that a replay repeats it.
-    host: Host = field(default_factory=Host)
-
-    # Wishes of this rank, and what all ranks have agreed on
-    signal: StopSignal = field(default_factory=StopSignal)
-    wants_epoch_end: bool = False
-    #: Why training should stop.
-    stopping: str | None = None
-    received_signal: int | None = None
-
-    # Checkpoints
-    #: The generators before `setup` and before this epoch, so that a resume can repeat both.
-    random_at: dict[str, Any] = field(default_factory=dict)
+    # Only while the call runs
+    #: What trains on the batches, automatically or by the module's own calls.
+    optimization: Any = field(default=None, init=False)
+    window: Window = field(default_factory=lambda: Window([], [], [], last=False), init=False)
     #: "window", "window end" or "validation" while one is under way and a save has to wait.
-    busy_with: str | None = None
-    waiting_saves: list[tuple[list[str], bool, Any]] = field(default_factory=list)
-    #: The parts of a checkpoint that were fixed when the loop stopped.
-    frozen: dict[str, Any] | None = None
+    busy_with: str | None = field(default=None, init=False)
+    #: The evaluation steps as they are called, and each step's graphs, by the method's name.
+    steps: dict[str, Callable[..., Any]] = field(default_factory=dict, init=False)
+    graphs: dict[str, GraphedStep] = field(default_factory=dict, init=False)
+
+    def __post_init__(self) -> None:
+        self.hooks = Hooks(self.fitter, self.module, self.datamodule, self.callbacks)
+
+    @property
+    def batch_idx(self) -> int:
+        """The number in the epoch of the training batch that is running, or ran last."""
+        batch = self.metrics.batch
+        return self.progress.batches + (0 if batch is None else batch.position)
 
     @property
     def writing_loggers(self) -> list[Logger]:
@@ -112,7 +131,7 @@ class Run:
     @property
     def awaits_first_validation(self) -> bool:
         """Whether a monitor that is missing now may still come from validation."""
-        return bool(self.feeds.get("val")) and self.progress.validated_at is None
+        return bool(self.data.feeds.get("val")) and self.progress.validated_at is None
 
     @property
     def step_name(self) -> str:
@@ -123,17 +142,13 @@ class Run:
     @property
     def lockstep(self) -> bool:
         """Whether ranks must run this stage's step equally often, on fillers if need be."""
-        return self.strategy.lockstep or self.step_name in self.progress.gathering_steps
+        gathering = self.progress.gathering_steps
+        return self.strategy.lockstep or (bool(gathering) and self.step_name in gathering)
 
     def parameters(self) -> list[Tensor]:
         """List the module's parameters, and then those that only an optimizer has."""
-        return list(dict.fromkeys([*self.module.parameters(), *parameters_of(*self.optimizers)]))
-
-    def release_steps(self) -> None:
-        """Let go of compiled code and graphs, and of the device's memory that they hold."""
-        for graphs in self.graphs.values():
-            graphs.release()
-        self.steps, self.graphs, self.recorder, self.host = {}, {}, None, Host()
+        optimized = parameters_of(*self.training.optimizers)
+        return list(dict.fromkeys([*self.module.parameters(), *optimized]))
 
     def write_log(self, meters: dict[str, Meter], step: int) -> None:
         """Hand values that were read to the loggers. One named "step" replaces the step."""

@@ -3,7 +3,6 @@
 import inspect
 import math
 import numbers
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import timedelta
@@ -11,9 +10,11 @@ from typing import Any
 
 import torch
 
+from fitlib.process.arguments import check_clipping, check_count, check_flag, duration, is_number
 from fitlib_strategies.advice import did_you_mean, unknown_choice
+from fitlib_strategies.launch.cluster import precompiling
 
-__all__ = ["Settings", "check_clipping", "check_count", "duration"]
+__all__ = ["Settings"]
 
 
 @dataclass(eq=False, repr=False)
@@ -64,6 +65,11 @@ class Settings:
             self.val_check_interval, self.check_val_every_n_epoch = 1.0, 1
             self.num_sanity_val_steps = 0
 
+    @property
+    def dry_run(self) -> bool:
+        """Whether the run is a trial, whose results are neither kept nor acted on."""
+        return bool(self.fast_dev_run) or precompiling()
+
     def _check_counts(self) -> None:
         if self.max_steps is None:
             self.max_steps = -1
@@ -100,14 +106,14 @@ class Settings:
         limits = [f"limit_{stage}_batches" for stage in ("train", "val", "test", "predict")]
         for name in (*limits, "val_check_interval", "overfit_batches"):
             value = getattr(self, name)
-            if _is_number(value):  # numpy's too
+            if is_number(value):  # numpy's too
                 value = int(value) if isinstance(value, numbers.Integral) else float(value)
             if value is None:
                 value = 0 if name == "overfit_batches" else 1.0
             elif isinstance(value, float) and value > 1 and value.is_integer():
                 value = int(value)
             most = 1 if isinstance(value, float) else math.inf
-            if not _is_number(value) or not 0 <= value <= most:
+            if not is_number(value) or not 0 <= value <= most:
                 raise ValueError(
                     f"{name}={value!r} must be a number of batches (an integer), "
                     "or a fraction of them (a float from 0.0 to 1.0)."
@@ -164,45 +170,3 @@ class Settings:
                 f"compile={self.compile!r} captures CUDA graphs of its own, which cuda_graph "
                 'cannot hold. Use the default mode or "max-autotune-no-cudagraphs".'
             )
-
-
-def _is_number(value: object) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool)
-
-
-def check_count(name: str, value: object, least: int) -> None:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name}={value!r} must be an integer.")
-    if value.__index__() < least:
-        raise ValueError(f"{name}={value} must be {least} or more.")
-
-
-def check_flag(name: str, value: object) -> None:
-    if value not in (None, True, False):
-        raise TypeError(f"{name}={value!r} must be True or False.")
-
-
-def check_clipping(limit: float | None, algorithm: str | None) -> None:
-    if limit is not None and not (_is_number(limit) and limit >= 0):
-        raise ValueError(f"gradient_clip_val={limit!r} must be a number of 0 or more, or None.")
-    if algorithm not in (None, "norm", "value"):
-        raise unknown_choice("gradient_clip_algorithm", algorithm, ["norm", "value"])
-
-
-def duration(name: str, given: object) -> timedelta:
-    """Read a timedelta, its arguments as a dict, or "DD:HH:MM:SS"."""
-    result = given
-    if isinstance(given, str) and re.fullmatch(r"\d+(:\d+){3}", given.strip()):
-        days, hours, minutes, seconds = map(int, given.split(":"))
-        result = timedelta(days=days, hours=hours, minutes=minutes, seconds=seconds)
-    elif isinstance(given, dict):
-        try:
-            result = timedelta(**given)
-        except TypeError:
-            result = None
-    if not isinstance(result, timedelta) or result < timedelta(0):
-        raise ValueError(
-            f'{name}={given!r} is no duration. Give "DD:HH:MM:SS", a timedelta, '
-            'or a dict such as {"minutes": 30}.'
-        )
-    return result

@@ -5,7 +5,7 @@ import math
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
-from fitlib.state.settings import check_count
+from fitlib.process.arguments import check_count
 from fitlib_strategies.advice import unknown_choice
 
 __all__ = ["NoamLR", "WarmupLR"]

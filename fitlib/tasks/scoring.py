@@ -65,7 +65,7 @@ class ScoredTask(Task):
             if self._compute_metrics is None:
                 continue
             mine = self._kept.pop(loader_idx, [])
-            ranks = self.fitter.strategy.group.gather(mine, "the predictions")
+            ranks = self.fitter.strategy.data_group.gather(mine, "the predictions")
             pairs = [pair for batch in in_loader_order(ranks) for pair in batch]
             scores = self._compute_metrics([pair[0] for pair in pairs], [pair[1] for pair in pairs])
             if not isinstance(scores, Mapping):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from fitlib.state.settings import check_count
+from fitlib.process.arguments import check_count
 from fitlib.tasks.base import OptimizerSource
 from fitlib.tasks.decoding import beam_search, greedy_search, until_end
 from fitlib.tasks.scoring import ComputeMetrics, ScoredTask, perplexity

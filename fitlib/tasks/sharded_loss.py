@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from fitlib.state.settings import check_count
-from fitlib.tasks.weighing import IGNORED, count_labels
+from fitlib.loops.labels import IGNORED, count_labels
+from fitlib.process.arguments import check_count
 
 __all__ = ["recomputed", "sharded_cross_entropy", "sharded_sum"]
 

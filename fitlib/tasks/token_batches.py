@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Sampler
 
-from fitlib.state.settings import check_count
+from fitlib.process.arguments import check_count
 
 __all__ = ["TokenBatchSampler"]
 

@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.optim import Optimizer
 
-from fitlib.state.settings import check_count
+from fitlib.loops.labels import IGNORED, count_labels
+from fitlib.process.arguments import check_count
 from fitlib.tasks.base import OptimizerSource
 from fitlib.tasks.decoding import until_end
 from fitlib.tasks.schedules import WarmupLR
 from fitlib.tasks.scoring import ComputeMetrics, ScoredTask
-from fitlib.tasks.weighing import IGNORED, count_labels
 from fitlib_strategies.advice import require
 from fitlib_strategies.io import storage
 from fitlib_strategies.io.storage import Location

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fitlib.state.settings import check_count
+from fitlib.process.arguments import check_count
 from fitlib.tasks.base import OptimizerSource, Task
 from fitlib.tasks.sharded_loss import recomputed
 from fitlib.tasks.weighing import LossWeight
@@ -108,7 +108,7 @@ class TruncatedBPTT(Task):
         if isinstance(weights[0], Tensor):  # one read for all the updates of this batch
             weights = torch.stack(list(map(torch.as_tensor, weights))).tolist()
         mine = [] if self._is_filler() else list(map(float, weights))
-        ranks = fitter.strategy.group.gather(mine, "the chunks of a batch")
+        ranks = fitter.strategy.data_group.gather(mine, "the chunks of a batch")
 
         state, sums, self._stepped = None, [], False
         for index in range(max(map(len, ranks))):

@@ -2,22 +2,12 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-__all__ = ["IGNORED", "LossWeight", "count_labels"]
+from fitlib.loops.labels import IGNORED, count_labels
 
-#: The label that torch's losses leave out by default.
-IGNORED = -100
-
-
-def count_labels(labels: Tensor, weights: Tensor | None = None, ignored: int = IGNORED) -> Tensor:
-    """Count the labels that are not ignored, or add up their class weights, on their device."""
-    real = labels != ignored
-    if weights is None:
-        return real.sum()
-    return (weights.float()[torch.where(real, labels, 0).long()] * real).sum()
+__all__ = ["LossWeight"]
 
 
 class LossWeight:

@@ -18,7 +18,7 @@ from fitlib_strategies.advice import require
 __all__ = ["logger_tests", "strategy_tests"]
 
 _PAGES = ["same_update", "order_of_work", "manual", "metrics", "resume", "ranks", "failures"]
-_PAGES += ["quiet"]
+_PAGES += ["quiet", "windows"]
 _Test = Callable[..., None]
 
 

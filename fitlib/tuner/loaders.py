@@ -17,9 +17,9 @@ from fitlib.data.order import Order
 from fitlib.datamodule import FitDataModule
 from fitlib.module import FitModule
 from fitlib.process import seeds
+from fitlib.process.arguments import check_count
 from fitlib.process.console import say, table
 from fitlib.state.hooks import overrides
-from fitlib.state.settings import check_count
 from fitlib.tuner.trial import rewound
 from fitlib_strategies import Group, Strategy
 

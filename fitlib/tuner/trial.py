@@ -18,7 +18,6 @@ from fitlib.fitter import Fitter
 from fitlib.logger import Loggers
 from fitlib.module import FitModule
 from fitlib.process import seeds
-from fitlib.state.run import Run
 from fitlib_strategies import Strategy
 from fitlib_strategies.parameters import parameters_of
 
@@ -71,11 +70,11 @@ def run_trial(
 ) -> None:
     """Fit a copied job with the Fitter's settings, but with no callback except `watcher`."""
     trial = copy.copy(fitter)
-    vars(trial).update(
-        {"num_sanity_val_steps": 0, "min_epochs": None, "min_steps": None} | settings
-    )
+    own = copy.copy(fitter._run.settings)
+    unhurried = {"num_sanity_val_steps": 0, "min_epochs": None, "min_steps": None}
+    vars(own).update(unhurried | settings)
     precision, undo = copy.deepcopy(strategy.precision_plugin.state_dict()), contextlib.ExitStack()
-    trial._run = Run(trial, strategy, [_Guard(original.module, undo), watcher], Loggers())
+    trial._assemble(own, strategy, [_Guard(original.module, undo), watcher], Loggers())
     trial._configured_by = job.module
     with seeds.preserved(strategy), undo, warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)  # the real run gives those that matter

@@ -8,8 +8,8 @@ from fitlib.callbacks.whole_parameters import require_whole_parameters
 from fitlib.datamodule import FitDataModule
 from fitlib.fitter import Fitter
 from fitlib.module import FitModule
+from fitlib.process.arguments import check_count
 from fitlib.process.console import say, warn
-from fitlib.state.settings import check_count
 from fitlib.tuner.batch_size import BatchSizeSearch, can_resize
 from fitlib.tuner.learning_rate import LearningRateCurve, Sweep
 from fitlib.tuner.trial import Job, run_trial, set_attribute

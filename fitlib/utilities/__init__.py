@@ -1,10 +1,9 @@
 """Small functions and types, under the names that Lightning code imports."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from fitlib.compat import migration
 from fitlib.hparams import AttributeDict
 from fitlib.utilities import exceptions, model_summary, types
 from fitlib.utilities.grads import grad_norm
@@ -35,7 +34,3 @@ __all__ = [
 def move_data_to_device(batch: Any, device: torch.device | str) -> Any:
     """Move the tensors in any nesting, as the default `transfer_batch_to_device` does."""
     return move_to_device(batch, torch.device(device))
-
-
-if not TYPE_CHECKING:
-    __getattr__ = migration.names_missing_from(__name__)

@@ -9,8 +9,8 @@ from torch.nn.parameter import is_lazy
 
 from fitlib.module import FitModule
 from fitlib.process import seeds
+from fitlib.process.arguments import check_count
 from fitlib.process.console import table
-from fitlib.state.settings import check_count
 from fitlib_strategies import Strategy
 from fitlib_strategies.nested import tensors_in
 from fitlib_strategies.parameters import whole_shape

@@ -9,9 +9,9 @@ from fitlib.logger import DummyLogger, Logger, Loggers
 from fitlib.loggers import Tracker
 from fitlib.loggers.registry import logger_for
 from fitlib.module import FitModule
-from fitlib.state.settings import check_flag
+from fitlib.process.arguments import check_flag
+from fitlib.state import foreign
 from fitlib_strategies import CheckpointIO, Hardware, Precision, Strategy
-from fitlib_strategies.launch.cluster import precompiling
 from fitlib_strategies.precision import precision_for
 from fitlib_strategies.registry import strategy_for
 
@@ -22,8 +22,6 @@ __all__ = [
     "check_module",
     "with_module_callbacks",
 ]
-
-_LIGHTNING = ("lightning.", "pytorch_lightning.")
 
 
 def build_strategy(
@@ -66,7 +64,7 @@ def build_loggers(given: Any, root: str, discard: bool) -> Loggers:
         kinds = tuple(type(earlier) for earlier in trackers[:position])
         if kinds and not any(issubclass(k, type(tracker)) or isinstance(tracker, k) for k in kinds):
             tracker.share_folder(trackers[0])
-    return Loggers([DummyLogger()] if loggers and (discard or precompiling()) else loggers)
+    return Loggers([DummyLogger()] if loggers and discard else loggers)
 
 
 def build_callbacks(
@@ -137,6 +135,6 @@ def _listed(given: Any) -> list[Any]:
 
 def _wrong(argument: str, given: Any, expected: str) -> TypeError:
     hint = f" Pass an instance: {given.__name__}()." if isinstance(given, type) else ""
-    if any(kind.__module__.startswith(_LIGHTNING) for kind in type(given).__mro__):
-        hint = " That is Lightning's class: import fitlib's in its place."
+    if advice := foreign.adapter.advice(given):
+        hint = f" {advice}"
     return TypeError(f"{argument} got {given!r}, but takes {expected}.{hint}")

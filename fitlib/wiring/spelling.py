@@ -1,17 +1,34 @@
 """Find methods that were meant to be hooks, and that nothing would ever call."""
 
+import difflib
 import inspect
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from types import CodeType, FunctionType
 from typing import Any, cast
 
-from fitlib.compat import migration
+from fitlib.bases.hooks import DataHooks, ModuleHooks
+from fitlib.bases.modules import ModuleBase
+from fitlib.callback import CALLBACK_HOOKS, Callback
+from fitlib.datamodule import FitDataModule
+from fitlib.module import FitModule
 from fitlib.process.console import warn
+from fitlib.state import foreign
 from fitlib_strategies.advice import did_you_mean
 
 __all__ = ["check_spelling"]
 
+
+def _methods(*kinds: type) -> list[str]:
+    return [name for k in kinds for name, v in vars(k).items() if name[0] != "_" and callable(v)]
+
+
+_STATE = ["state_dict", "load_state_dict"]
+_HOOKS = {
+    FitModule: _methods(DataHooks, ModuleHooks, ModuleBase),
+    FitDataModule: _methods(DataHooks) + _STATE,
+    Callback: [*CALLBACK_HOOKS, *_STATE],
+}
 _ADVICE = "If a method is not meant as a hook, start its name with an underscore."
 
 _SAME_WORD = {
@@ -30,8 +47,9 @@ _SAME_WORD = {
 _ORDINARY = ("save_checkpoint", "load_checkpoint", "loss_weights", "exception")
 
 
-def check_spelling(thing: object, base: type, hooks: Collection[str]) -> None:
+def check_spelling(thing: FitModule | FitDataModule | Callback) -> None:
     """Raise for outdated hooks and near misses of a name, and warn of less certain ones."""
+    base, hooks = next(entry for entry in _HOOKS.items() if isinstance(thing, entry[0]))
     own = [kind for kind in type(thing).__mro__ if kind not in base.__mro__]
     methods = dict.fromkeys(
         name for kind in own for name, value in vars(kind).items() if inspect.isfunction(value)
@@ -39,24 +57,22 @@ def check_spelling(thing: object, base: type, hooks: Collection[str]) -> None:
     # A method that another one mentions is a helper, whatever its name.
     functions = [function for kind in own for function in _functions(kind)]
     mentioned = {name for f in functions for name in _names(f.__code__) if name != f.__name__}
-    unused = [hook for hook in hooks if hook not in methods]
+    unused = [hook for hook in hooks if hook not in (*methods, "backward")]
     title, mistakes = type(thing).__name__, []
     for name in getattr(thing, "_modules", ()):
         if callable(getattr(base, name, None)):
             raise TypeError(
                 f"{base.__name__}.{name} hides {title}'s layer of that name. Rename the layer."
             )
+    foreign.adapter.check_hooks(thing, [name for name in methods if name in hooks])
     for name in methods:
-        is_hook = name in hooks or name == "backward"
-        if is_hook and (problem := migration.outdated_signature(getattr(thing, name))):
-            raise TypeError(f"{title}.{name} {problem}")
         if name.startswith("_") or name in mentioned or name in _ORDINARY or hasattr(base, name):
             continue
         distances = {hook: _distance(name, hook) for hook in unused}
         closest = min(unused, key=distances.__getitem__, default="")
         distance = distances.get(closest, len(name))
-        if name in migration.HOOKS:
-            mistakes.append(f"{title}.{name} is no hook. Use {migration.HOOKS[name]}.")
+        if instead := foreign.adapter.dead_hook(name):
+            mistakes.append(f"{title}.{name} is no hook. Use {instead}.")
         elif distance <= _certain_within(name):
             mistakes.append(f'{title}.{name} is no hook. Did you mean "{closest}"?')
         elif name.startswith("on_") or (distance <= 2 and len(name) > 10):
@@ -105,12 +121,6 @@ def _distance(name: str, hook: str) -> int:
         return 2
     if abs(len(name) - len(hook)) > 2 or name[0] != hook[0]:  # "get_dataloader", "best_step"
         return 3
-    rows = [list(range(len(hook) + 1))]
-    for i, letter in enumerate(name, 1):
-        row = [i]
-        for j, other in enumerate(hook, 1):
-            row.append(min(row[-1] + 1, rows[-1][j] + 1, rows[-1][j - 1] + (letter != other)))
-            if i > 1 and j > 1 and letter == hook[j - 2] and name[i - 2] == other:  # swapped
-                row[-1] = min(row[-1], rows[-2][j - 2] + 1)
-        rows.append(row)
-    return rows[-1][-1]
+    edits = difflib.SequenceMatcher(None, name, hook).get_opcodes()
+    errors = sum(max(i2 - i1, j2 - j1) for tag, i1, i2, j1, j2 in edits if tag != "equal")
+    return 1 if errors == 2 and sorted(name) == sorted(hook) else errors  # two letters swapped

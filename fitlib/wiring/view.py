@@ -1,7 +1,9 @@
 """What a Fitter shows of its run."""
 
+import dataclasses
 import math
-from typing import Any, TypeVar
+import operator
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -11,9 +13,11 @@ from fitlib.callbacks import EarlyStopping, ProgressBar
 from fitlib.datamodule import FitDataModule
 from fitlib.logger import Logger, Loggers
 from fitlib.loops import loaders
+from fitlib.loops.train import is_last_batch
 from fitlib.module import FitModule
 from fitlib.state.optimizers import SchedulerConfig
 from fitlib.state.run import Run, State
+from fitlib.state.settings import Settings
 from fitlib_strategies import Precision, Strategy
 from fitlib_strategies.cuda_graphs.steps import GraphCounts
 
@@ -23,11 +27,31 @@ C = TypeVar("C")
 
 
 class RunView:
-    """Read-only properties, for callbacks and modules."""
+    """The Fitter's settings as attributes, and its parts and state as read-only properties."""
 
     _run: Run
     default_root_dir: str
     num_nodes: int
+
+    if TYPE_CHECKING:  # the settings, which are added below
+
+        def __getattr__(self, name: str) -> Any: ...
+
+        def __setattr__(self, name: str, value: Any) -> None: ...
+
+    @property
+    def should_stop(self) -> bool:
+        """Set it on any rank to stop all of them after this window."""
+        return self._run.requests.stop
+
+    @should_stop.setter
+    def should_stop(self, stop: bool) -> None:
+        self._run.requests.stop = stop
+
+    @property
+    def dry_run(self) -> bool:
+        """Whether this is a trial that should leave no files, as under `fast_dev_run`."""
+        return self._run.settings.dry_run
 
     # Progress
 
@@ -55,10 +79,7 @@ class RunView:
     @property
     def is_last_batch(self) -> bool:
         """Whether this rank has no batch left in the epoch. A stream is read ahead to tell."""
-        run, optimization = self._run, self._run.optimization
-        if optimization is None or run.busy_with not in ("window", "window end"):
-            return run.progress.data_ended
-        return optimization.is_last_batch()
+        return is_last_batch(self._run)
 
     @property
     def state(self) -> State:
@@ -95,7 +116,7 @@ class RunView:
     @property
     def received_signal(self) -> int | None:
         """The signal at which all ranks have stopped, between two windows."""
-        return self._run.received_signal
+        return self._run.requests.agreed_signal
 
     @property
     def ckpt_path(self) -> str | None:
@@ -105,7 +126,7 @@ class RunView:
     @property
     def cuda_graph_counts(self) -> dict[str, GraphCounts]:
         """How often each step method of the latest call was replayed, and why not."""
-        return self._run.graph_counts
+        return {name: graphs.counts for name, graphs in self._run.graphs.items()}
 
     # Metrics
 
@@ -138,27 +159,27 @@ class RunView:
     @property
     def data_seconds(self) -> float:
         """The time that this rank has waited for training batches, since the Fitter was built."""
-        return self._run.data_seconds
+        return self._run.data.seconds
 
     @property
     def datamodule(self) -> FitDataModule | None:
-        return self._run.datamodule
+        return cast("FitDataModule | None", self._run.datamodule)
 
     @property
     def train_dataloader(self) -> Any:
-        return self._run.loaders.get("train")
+        return self._run.data.loaders.get("train")
 
     @property
     def val_dataloaders(self) -> Any:
-        return self._run.loaders.get("val")
+        return self._run.data.loaders.get("val")
 
     @property
     def test_dataloaders(self) -> Any:
-        return self._run.loaders.get("test")
+        return self._run.data.loaders.get("test")
 
     @property
     def predict_dataloaders(self) -> Any:
-        return self._run.loaders.get("predict")
+        return self._run.data.loaders.get("predict")
 
     @property
     def num_training_batches(self) -> int | float:
@@ -178,14 +199,14 @@ class RunView:
         return self._lengths("predict")
 
     def _lengths(self, kind: str) -> list[int | float]:
-        lengths = [feed.length() for feed in self._run.feeds.get(kind, ())]
+        lengths = [feed.length() for feed in self._run.data.feeds.get(kind, ())]
         return [math.inf if length is None else length for length in lengths]
 
     # Parts
 
     @property
     def model(self) -> FitModule | None:
-        return getattr(self._run, "module", None)
+        return cast("FitModule", self._run.module) if self.state.fn else None
 
     @property
     def lightning_module(self) -> FitModule | None:
@@ -194,11 +215,11 @@ class RunView:
 
     @property
     def optimizers(self) -> list[Optimizer]:
-        return self._run.optimizers
+        return self._run.training.optimizers
 
     @property
     def lr_scheduler_configs(self) -> list[SchedulerConfig]:
-        return self._run.schedulers
+        return self._run.training.schedulers
 
     @property
     def strategy(self) -> Strategy:
@@ -274,3 +295,14 @@ class RunView:
     @property
     def is_global_zero(self) -> bool:
         return self.global_rank == 0
+
+
+def _setting(name: str) -> property:
+    def change(view: RunView, value: Any) -> None:
+        setattr(view._run.settings, name, value)
+
+    return property(operator.attrgetter(f"_run.settings.{name}"), change)
+
+
+for _field in dataclasses.fields(Settings):
+    setattr(RunView, _field.name, _setting(_field.name))

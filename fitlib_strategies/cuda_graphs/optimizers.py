@@ -4,15 +4,16 @@ They are fused or capturable, with their rate on the device, only while `step` r
 loggers and checkpoints see the optimizer that the user has built.
 """
 
-import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, optim
 from torch.optim import Optimizer
 
-from fitlib_strategies.cuda_graphs.host import Host
+from fitlib_strategies.cuda_graphs import hazard as hazards
+from fitlib_strategies.cuda_graphs.steps import GraphedStep
+from fitlib_strategies.parameters import parameters_of
 
 __all__ = ["CAPTURED", "CapturableSteps"]
 
@@ -23,61 +24,43 @@ _Group = dict[str, Any]
 
 
 class CapturableSteps:
-    """Any other optimizer steps eagerly between two graphs, as does one whose settings vary."""
+    """Takes the place of a strategy's `optimizer_step`."""
 
-    def __init__(self, host: Host, device: torch.device) -> None:
-        self._host, self._device = host, device
+    def __init__(
+        self, optimizers: Sequence[Optimizer], step: Callable[..., Any], graphs: GraphedStep
+    ) -> None:
+        self._optimizers, self._step, self._graphs = optimizers, step, graphs
+        self._device = graphs.recorder.device
+        #: By optimizer and group: the rate on the device, and the value that it has there.
+        self._rates: dict[tuple[Optimizer, int], tuple[Tensor, float]] = {}
         self._settings: dict[Optimizer, list[_Group]] = {}
         self._varying: set[Optimizer] = set()
+        #: Those whose scheduler has stepped within the running call.
+        self.scheduled: set[Any] = set()
 
-    def changed(self) -> bool:
-        """Say whether a setting that graphs hold has changed. From then on they do not hold it."""
-        found = False
-        for optimizer, saved in list(self._settings.items()):
-            groups = optimizer.param_groups
-            if len(groups) != len(saved) or _has_hooks(optimizer):
-                del self._settings[optimizer]
-                found = True
-            elif not all(map(_same_settings, groups, saved)):
+    def prepare(self) -> bool:
+        """Bring the rates to the device, and say whether a graph can hold all the optimizers."""
+        for optimizer in self._optimizers:
+            for number in range(len(optimizer.param_groups)):
+                self._rate(optimizer, number)
+            saved, groups = self._settings.get(optimizer), optimizer.param_groups
+            if saved is not None and not all(map(_same_settings, groups, saved)):
                 del self._settings[optimizer]
                 self._varying.add(optimizer)
-                found = True
-        return found
+                self._graphs.forget_graphs()
+        return all(map(self._is_steady, self._optimizers))
 
-    def step(self, optimizer: Optimizer, call: Callable[[], Any]) -> Any:
-        """Run `call`, which steps the optimizer without a closure."""
-        switches, recording = self._switches(optimizer), self._host.recording
-        if switches is None:
-            return self._host.between(call)
-        switched = functools.partial(self._switched, optimizer, switches, call)
-        if recording is None:
-            return switched()
-        if optimizer in self._varying or recording.scheduled or _has_hooks(optimizer):
-            return self._host.between(switched)
-        self._settings[optimizer] = [dict(group) for group in optimizer.param_groups]
-        recording.trace.expects_step = True
-        result = switched()
-        recording.trace.expects_step = False
-        return result
-
-    def _switches(self, optimizer: Optimizer) -> _Group | None:
-        kind, groups = type(optimizer), optimizer.param_groups
-        for group in groups:
-            tensors = isinstance(group.get("betas", [0])[0], Tensor)
-            if group.get("differentiable") or tensors or not all(map(self._fits, group["params"])):
-                return None
-        if kind in _FUSED and all(group["fused"] is not False for group in groups):
-            fused = {"fused": True, "foreach": False}
-            return fused if kind is optim.SGD else fused | {"capturable": True}
-        if kind in _CAPTURABLE and self._device.type == "cuda":
-            return {"capturable": True}
-        return None
-
-    def _fits(self, parameter: Tensor) -> bool:
-        dense = parameter.grad is None or not parameter.grad.is_sparse
-        return dense and parameter.device == self._device and parameter.is_floating_point()
-
-    def _switched(self, optimizer: Optimizer, switches: _Group, call: Callable[[], Any]) -> Any:
+    def __call__(self, optimizer: Optimizer, **arguments: Any) -> Any:
+        trace, switches = self._graphs.trace, self._switches(optimizer)
+        if trace is not None:
+            if arguments.get("closure") is not None:
+                trace.found(hazards.CLOSURE)
+            if optimizer in self.scheduled:
+                trace.found(hazards.SETS_RATE)
+            self._settings[optimizer] = [dict(group) for group in optimizer.param_groups]
+            trace.expects_step = switches is not None and self._is_steady(optimizer)
+        if switches is None or arguments.get("closure") is not None:
+            return self._step(optimizer, **arguments)
         groups = optimizer.param_groups
         before = [{key: group[key] for key in ("lr", *switches)} for group in groups]
         rates = [self._rate(optimizer, number) for number in range(len(groups))]
@@ -89,24 +72,51 @@ class CapturableSteps:
         try:
             for group, rate in zip(groups, rates, strict=True):
                 group.update(switches, lr=rate)
-            return call()
+            return self._step(optimizer, **arguments)
         finally:
             for group, settings in zip(groups, before, strict=True):
                 group.update(settings)
 
-    def _rate(self, optimizer: Optimizer, number: int) -> Tensor:
-        rate = optimizer.param_groups[number]["lr"]
-        if isinstance(rate, Tensor) and rate.is_cuda:
+    def _is_steady(self, optimizer: Optimizer) -> bool:
+        hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+        unfused = any(group.get("fused") is False for group in optimizer.param_groups)
+        kinds = CAPTURED if self._device.type == "cuda" else _FUSED
+        return type(optimizer) in kinds and not (hooks or unfused or optimizer in self._varying)
+
+    def _switches(self, optimizer: Optimizer) -> _Group | None:
+        kind, groups = type(optimizer), optimizer.param_groups
+        for group in groups:
+            tensors = isinstance(group.get("betas", [0])[0], Tensor)
+            if group.get("differentiable") or group.get("fused") is False or tensors:
+                return None
+        if not all(map(self._fits, parameters := parameters_of(optimizer))):
+            return None
+        if kind is optim.SGD:  # its kernel starts all momenta or none, and a layer may thaw late
+            started = {bool(optimizer.state.get(p)) for p in parameters if p.grad is not None}
+            return {"fused": True, "foreach": False} if len(started) < 2 else None
+        if kind in _FUSED:
+            return {"fused": True, "foreach": False, "capturable": True}
+        return {"capturable": True} if kind in _CAPTURABLE and self._device.type == "cuda" else None
+
+    def _fits(self, parameter: Tensor) -> bool:
+        dense = parameter.grad is None or not parameter.grad.is_sparse
+        return dense and parameter.device == self._device and parameter.is_floating_point()
+
+    def _rate(self, optimizer: Optimizer, number: int) -> Tensor | None:
+        rate = optimizer.param_groups[number].get("lr")
+        if rate is None or (isinstance(rate, Tensor) and rate.is_cuda):
             return rate
-
-        def read() -> float:
-            return float(optimizer.param_groups[number]["lr"])
-
-        return self._host.number((optimizer, number), read, torch.float32, self._device)
-
-
-def _has_hooks(optimizer: Optimizer) -> bool:
-    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+        if (optimizer, number) not in self._rates:
+            self._rates[optimizer, number] = (
+                torch.empty((), dtype=torch.float32, device=self._device),
+                torch.nan,
+            )
+        tensor, value = self._rates[optimizer, number]
+        if float(rate) != value:
+            if self._graphs.trace is not None:
+                self._graphs.trace.found(hazards.SETS_RATE)
+            self._rates[optimizer, number] = tensor.fill_(float(rate)), float(rate)
+        return tensor
 
 
 def _same_settings(group: _Group, saved: _Group) -> bool:

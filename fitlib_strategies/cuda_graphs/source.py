@@ -5,16 +5,15 @@ import dis
 import functools
 import inspect
 import textwrap
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from types import CodeType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from fitlib_strategies.cuda_graphs.hazard import Line, is_library
+from fitlib_strategies.cuda_graphs.hazard import Line
 
-__all__ = ["Mentions", "argument_use", "mentions"]
+__all__ = ["Mentions", "mentions", "use_of"]
 
 _BY_NAME = frozenset({"getattr", "setattr", "hasattr"})
-_Functions = Mapping[str, Collection[CodeType]]
 
 
 class Mentions(NamedTuple):
@@ -31,105 +30,67 @@ def mentions(code: CodeType) -> Mentions:
     attributes: dict[str, Line] = {}
     variables: dict[str, Line] = {}
     for each, line in _instructions(code):
-        if each.opname.endswith(("_ATTR", "_METHOD", "IMPORT_FROM")):
-            names = attributes
-        elif each.opname.endswith(("_GLOBAL", "_DEREF", "_NAME")):
-            names = variables
-        else:
-            continue
-        if each.opname.startswith("STORE") or each.argval not in names:
-            names[each.argval] = line
-    computes = "vars" in variables or "__dict__" in attributes
-    if _BY_NAME & variables.keys():
-        tree = _tree(code)
-        computes |= tree is None
-        for call in ast.walk(tree) if tree else ():
-            if isinstance(call, ast.Call) and _callee(call) in _BY_NAME and len(call.args) > 1:
-                if isinstance(name := call.args[1], ast.Constant):
-                    attributes.setdefault(str(name.value), _line(code, name))
-                else:
-                    computes = True
-    return Mentions(attributes, variables, computes)
+        if each.opname.endswith(("_ATTR", "_METHOD", "_FROM", "_GLOBAL", "_DEREF", "_NAME")):
+            names = attributes if each.opname.endswith(("_ATTR", "_METHOD", "_FROM")) else variables
+            if each.opname.startswith("STORE") or each.argval not in names:
+                names[each.argval] = line
+    lookups = [call for call in _calls(code, _BY_NAME & variables.keys()) if len(call.args) > 1]
+    fixed = [call.args[1] for call in lookups if isinstance(call.args[1], ast.Constant)]
+    for name in fixed:
+        attributes.setdefault(
+            str(name.value), Line(code.co_filename, code.co_firstlineno + name.lineno - 1)
+        )
+    computes = bool(_BY_NAME & variables.keys()) and not 0 < len(fixed) == len(lookups)
+    return Mentions(
+        attributes, variables, computes or "vars" in variables or "__dict__" in attributes
+    )
 
 
-def argument_use(function: Any, position: int, known: _Functions) -> Line | None:
-    """Find a line that uses a positional argument of a method, other than to pass it on unused."""
-    code = getattr(inspect.unwrap(function), "__code__", None)
-    if code is None or is_library(getattr(function, "__module__", None)):
-        return None
-    position += inspect.ismethod(function)
-    if position >= code.co_argcount:
-        if not code.co_flags & inspect.CO_VARARGS:
-            return None
-        rest = code.co_varnames[code.co_argcount + code.co_kwonlyargcount]
-        return _use(code, rest, known, set(), position - code.co_argcount)
-    return _use(code, code.co_varnames[position], known, set())
-
-
-def _use(
-    code: CodeType,
-    name: str,
-    known: _Functions,
-    seen: set[tuple[CodeType, str]],
-    index: int | None = None,
+def use_of(
+    code: CodeType, position: int, known: Mapping[str, Collection[CodeType]], depth: int = 8
 ) -> Line | None:
-    if (code, name) in seen:
+    """Find a line that reads an argument, other than to pass it on to code that does not."""
+    if position >= code.co_argcount and not code.co_flags & inspect.CO_VARARGS:
         return None
-    seen.add((code, name))
-    if (tree := _tree(code)) is None:
-        for each, line in _instructions(code):
-            loaded = each.argval if isinstance(each.argval, tuple) else (each.argval,)
-            if ("LOAD_FAST" in each.opname or each.opname == "LOAD_DEREF") and name in loaded:
-                return line
-        return None
+    rest = code.co_argcount + code.co_kwonlyargcount
+    name = code.co_varnames[position if position < code.co_argcount else rest]
+    reads = [
+        line
+        for each, line in _instructions(code)
+        if each.opname.startswith(("LOAD_FAST", "LOAD_DEREF", "STORE_FAST_LOAD"))
+        and name in (each.argval if isinstance(each.argval, tuple) else [each.argval])
+    ]
 
-    def unused_by(call: ast.Call, parameter: Callable[[CodeType], str | None]) -> bool:
-        callees = known.get(_callee(call), [])
-        names = list(map(parameter, callees))
-        return bool(callees) and all(
-            inner is not None and _use(callee, inner, known, seen) is None
-            for callee, inner in zip(callees, names, strict=True)
+    def is_unused(call: ast.Call, place: int | str | None, callee: CodeType) -> bool:
+        names = callee.co_varnames[: callee.co_argcount]
+        if isinstance(place, int):
+            place += isinstance(call.func, ast.Attribute) and names[:1] in (("self",), ("cls",))
+            return callee is code or use_of(callee, place, known, depth - 1) is None
+        return place in names and (
+            callee is code or use_of(callee, names.index(place), known, depth - 1) is None
         )
 
-    harmless: set[ast.AST] = set()
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Constant):
-            if index is not None and node.slice.value != index:
-                harmless.add(node.value)
-        elif isinstance(node, ast.Call) and not any(isinstance(a, ast.Starred) for a in node.args):
-            places: list[tuple[int | str | None, ast.expr]] = list(enumerate(node.args))
-            for place, value in places + [(each.arg, each.value) for each in node.keywords]:
-                passes_it = isinstance(value, ast.Name) and value.id == name
-                if passes_it and unused_by(node, functools.partial(_parameter, node, place)):
-                    harmless.add(value)
-    for node in ast.walk(tree):
-        reads = isinstance(node, ast.Name) and node.id == name and isinstance(node.ctx, ast.Load)
-        if reads and node not in harmless:
-            return _line(code, node)
-    return None
+    passed_on = 0
+    for call in _calls(code, known if reads and depth else ()):
+        if not any(isinstance(each, ast.Starred) for each in call.args):
+            places: list[tuple[int | str | None, ast.expr]] = list(enumerate(call.args))
+            for place, value in places + [(each.arg, each.value) for each in call.keywords]:
+                if isinstance(value, ast.Name) and value.id == name:
+                    passed_on += all(is_unused(call, place, c) for c in known[_callee(call)])
+    return reads[0] if passed_on < len(reads) else None
 
 
-def _parameter(call: ast.Call, place: int | str | None, callee: CodeType) -> str | None:
-    names = callee.co_varnames[: callee.co_argcount + callee.co_kwonlyargcount]
-    if not isinstance(place, int):
-        return place if place in names else None
-    place += isinstance(call.func, ast.Attribute) and names[:1] in (("self",), ("cls",))
-    return names[place] if place < callee.co_argcount else None
+def _calls(code: CodeType, callees: Collection[str]) -> list[ast.Call]:
+    """Find the calls of some names, if the source can be had."""
+    try:
+        nodes = ast.walk(ast.parse(textwrap.dedent(inspect.getsource(code)))) if callees else ()
+    except (OSError, SyntaxError, TypeError):
+        return []
+    return [node for node in nodes if isinstance(node, ast.Call) and _callee(node) in callees]
 
 
 def _callee(call: ast.Call) -> str:
     return getattr(call.func, "attr", None) or getattr(call.func, "id", "")
-
-
-def _line(code: CodeType, node: Any) -> Line:
-    return Line(code.co_filename, code.co_firstlineno + node.lineno - 1)
-
-
-def _tree(code: CodeType) -> ast.AST | None:
-    try:
-        return ast.parse(textwrap.dedent(inspect.getsource(code)))
-    except (OSError, SyntaxError, TypeError):
-        return None
 
 
 def _instructions(code: CodeType) -> Iterator[tuple[dis.Instruction, Line]]:

@@ -1,45 +1,32 @@
-"""Decide for every batch whether its step is replayed, watched, captured or simply run."""
+"""Decide for every call whether a function is replayed, watched, captured or simply run."""
 
-import dataclasses
-import functools
+import collections
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fitlib_strategies import gradients
-from fitlib_strategies.cuda_graphs.guard import PLAIN, Label
-from fitlib_strategies.cuda_graphs.hazard import CaptureError, Hazard, line_of
-from fitlib_strategies.cuda_graphs.host import Host, Recording
-from fitlib_strategies.cuda_graphs.reach import Reach
-from fitlib_strategies.cuda_graphs.recorder import Recorder
-from fitlib_strategies.cuda_graphs.tape import FixedGradients, Tape
-from fitlib_strategies.cuda_graphs.trace import HOST_RANDOM, Trace
+from fitlib_strategies.cuda_graphs import hazard as hazards
+from fitlib_strategies.cuda_graphs.addresses import FixedGradients
+from fitlib_strategies.cuda_graphs.hazard import CaptureError, Hazard
+from fitlib_strategies.cuda_graphs.reach import PLAIN, Reach
+from fitlib_strategies.cuda_graphs.recorder import Graph, Recorder
+from fitlib_strategies.cuda_graphs.trace import Trace
 from fitlib_strategies.nested import map_tensors, outline, tensors_in
 
-__all__ = ["SPARSE", "GraphCounts", "GraphedStep", "Subject"]
+__all__ = ["GraphCounts", "GraphedStep", "Subject"]
 
-#: A step has a tape for each batch shape and each kind of place in a window.
-MOST_TAPES = 16
+#: A part of a step has a graph for each batch shape and each kind of place in a window.
+MOST_GRAPHS = 16
 AUDIT_EVERY = 2000
 #: Something may happen once, as a cache is filled. The third time it is a habit.
 _STRIKES = 3
 #: A capture that serves fewer replays has cost more than it saved.
 _WORTHWHILE = 20
 _MOST_KINDS = 256
-
-_OUTSIDE = Hazard("uses a file or the clock", "Move that to a hook such as on_train_batch_end.")
-SPARSE = Hazard("has sparse gradients", "Build the embedding with sparse=False.")
-_TOO_MUCH = Hazard(
-    "can reach more Python objects than can be watched",
-    "Keep data sets and other large structures out of the attributes that the step uses.",
-)
-_NO_REPEATS = Hazard(
-    f"got {_MOST_KINDS} kinds of batches, and none often enough",
-    "Pad batches to a few shapes, and keep text and Python numbers out of them.",
-)
 
 
 @dataclass
@@ -53,283 +40,221 @@ class GraphCounts:
     refusal: str | None = None
 
 
-class Subject:
+class Subject(Protocol):
     """What the framework knows about a step."""
 
     def parameters(self) -> Sequence[Tensor]:
         """List the tensors whose gradients it may touch."""
-        return []
 
     def reach(self) -> Reach:
-        raise NotImplementedError
-
-    def hazard(self, reach: Reach) -> Hazard | None:
-        """Judge its code, without running it."""
-        return None
-
-    def changed(self) -> bool:
-        """Say whether graphs are out of date, for a reason that is no fault of the step."""
-        return False
-
-    def undo(self) -> Callable[[], None]:
-        """Return the function that takes the framework's bookkeeping back to this moment."""
-        return lambda: None
+        """Find its code and the state that it can see, and judge the code."""
 
     def refuse(self, hazard: Hazard, late: bool) -> None:
         """Warn or raise. `late` means that replays may have missed it."""
-        raise NotImplementedError
 
 
 @dataclass(eq=False)
 class _Kind:
-    """The steps that one tape can serve."""
+    """The calls that one graph can serve."""
 
+    inputs: list[Tensor]
     runs: int = 0
     strikes: int = 0
     trace: Trace | None = None
-    tape: Tape | None = None
-    inputs: list[Tensor] = dataclasses.field(default_factory=list)
-    #: The positions of the inputs that the step changes in place.
-    written: list[int] = dataclasses.field(default_factory=list)
+    graph: Graph | None = None
+    captured: bool = False
+    #: What a replay leaves: its result, the inputs that it changes, the gradients' pattern.
+    result: Any = None
+    written: Sequence[int] = ()
+    pattern: bytes = b""
 
 
 class GraphedStep:
-    """Each kind of step runs eagerly once, then watched, and is then captured while watched again.
+    """Runs the parts of a step, which are functions from nested tensors to nested tensors.
 
-    The tape is kept only if both traces are clean and equal. Before each replay, the Python state
-    that the step can reach is compared with what it was. Now and then an audit runs a watched
-    step in the place of a replay.
+    Each kind of call runs eagerly once, then watched, and is then captured while watched again.
+    The graph is kept only if both traces are clean and equal. Before each replay, the Python state
+    that the step can reach is compared with what it was. Now and then an audit runs a watched call
+    in the place of a replay.
     """
 
-    def __init__(self, subject: Subject, host: Host, recorder: Recorder) -> None:
-        self._subject, self._host, self._recorder = subject, host, recorder
-        self.counts = GraphCounts()
-        self._kinds: dict[Hashable, _Kind] = {}
+    def __init__(self, subject: Subject, recorder: Recorder) -> None:
+        self._subject, self.recorder = subject, recorder
+        #: By part. The first is the step method's own.
+        self._counts: dict[str, GraphCounts] = collections.defaultdict(GraphCounts)
+        self.counts = self._counts[""]
+        #: The trace of the call that is being watched.
+        self.trace: Trace | None = None
+        self._kinds: dict[tuple[Any, ...], _Kind] = {}
         self._reach: Reach | None = None
         self._gradients = FixedGradients([])
-        self._outputs: Any = None
-        self._audit_at = AUDIT_EVERY
-        self._fresh_epoch = False
+        self._audit_at: dict[str, int] = {}
         self._changes = self._replayed_at_change = 0
 
     def begin_epoch(self) -> None:
-        self._audit_at, self._fresh_epoch = 0, True
+        self._audit_at = {}
+
+    def forget_graphs(self) -> None:
+        self._kinds = {key: _Kind([], kind.runs, kind.strikes) for key, kind in self._kinds.items()}
 
     def release(self) -> None:
-        self._forget_tapes()
         self._kinds, self._reach, self._gradients = {}, None, FixedGradients([])
 
-    def __call__(self, step: Callable[[Any], Any], batch: Any, variant: Hashable) -> Any:
-        """Return `step(batch)`. `variant` holds all else that the framework's part depends on."""
-        counts = self.counts
-        kind = None if counts.refusal is not None else self._kind_of(batch, variant)
-        if kind is not None and kind.tape is not None and counts.replayed < self._audit_at:
+    def refuse(self, hazard: Hazard, late: bool = False) -> None:
+        if self.counts.refusal is None:
+            self.counts.refusal = str(hazard)
+            self.release()
+            self._subject.refuse(hazard, late)
+
+    def __call__(
+        self, function: Callable[[Any], Any], inputs: Any, variant: Hashable, part: str = ""
+    ) -> Any:
+        """Return `function(inputs)`. `variant` holds all else that its course depends on."""
+        counts, kind = self._counts[part], self._kind_of(inputs, (part, variant))
+        if kind is not None and kind.captured and counts.replayed < self._audit_at.get(part, 0):
             counts.replayed += 1
-            return self._replay(kind, batch)
+            given = list(tensors_in(inputs))
+            gradients.copy(kind.inputs, given)
+            return self._replay(kind, given)
         counts.eager += 1
         if kind is None:
-            return step(batch)
+            return function(inputs)
         kind.runs += 1
-        if kind.tape is not None:
-            return self._audit(kind, step, batch)
-        if kind.runs == 1 or sum(k.tape is not None for k in self._kinds.values()) >= MOST_TAPES:
-            return step(batch)  # the first run compiles, tunes and fills caches
-        return self._rehearse(kind, step, batch)
+        graphs = sum(each.captured for key, each in self._kinds.items() if key[0][0] == part)
+        # The first run compiles, tunes and fills caches. Other parts wait for the step's own.
+        early = kind.runs == 1 or (part and not any(k.trace for k in self._kinds.values()))
+        if early or (graphs >= MOST_GRAPHS and not kind.captured):
+            return function(inputs)
+        return self._watch(kind, function, inputs, part)
 
-    def _kind_of(self, batch: Any, variant: Hashable) -> _Kind | None:
-        if self._subject.changed():
-            self._forget_tapes()
-        if self._reach is not None and (label := self._reach.guard.changed()) is not None:
-            self._on_change(label)
+    # Which kind of call it is
+
+    def _kind_of(self, inputs: Any, variant: Hashable) -> _Kind | None:
+        if self._reach is not None and (path := self._reach.changed()) is not None:
+            self._on_change(path, self._reach.line_of(path))
         if self._reach is None and self.counts.refusal is None:
             self._survey()
-        self._fresh_epoch = False
         if self.counts.refusal is not None:
             return None
         try:
-            key = (outline(batch, PLAIN), variant, self._gradients.settle())
-        except TypeError as error:
-            self._refuse(Hazard(f"gets a batch with {error}", _ONLY_TENSORS))
+            key = (variant, outline(inputs, PLAIN), self._gradients.fix())
+            if key not in self._kinds:
+                self._require_plain(inputs)
+        except (TypeError, CaptureError) as error:
+            odd = Hazard(f"gets a batch with {error}", hazards.ONLY_TENSORS)
+            self.refuse(odd if isinstance(error, TypeError) else hazards.SPARSE)
             return None
-        except CaptureError:
-            self._refuse(SPARSE)
-            return None
-        if (kind := self._kinds.get(key)) is None:
-            kind = self._new_kind(key, batch)
-        return kind
-
-    def _new_kind(self, key: Hashable, batch: Any) -> _Kind | None:
-        for tensor in tensors_in(batch):
-            plain = type(tensor) is Tensor and not tensor.requires_grad
-            if not plain or tensor.device != self._recorder.device:
-                what = f"a {type(tensor).__name__} on {tensor.device}"
-                what += " that requires grad" if tensor.requires_grad else ""
-                self._refuse(Hazard(f"gets a batch with {what}", _ONLY_TENSORS))
-                return None
-        if len(self._kinds) >= _MOST_KINDS:
+        if key not in self._kinds and len(self._kinds) >= _MOST_KINDS:
+            self._kinds = {k: kind for k, kind in self._kinds.items() if kind.captured}
             if not self.counts.captures:
-                self._refuse(_NO_REPEATS)
+                self.refuse(hazards.NO_REPEATS)
                 return None
-            self._kinds = {k: kind for k, kind in self._kinds.items() if kind.tape is not None}
-        return self._kinds.setdefault(key, _Kind())
+        return self._kinds.get(key) or self._kinds.setdefault(key, _Kind([]))
+
+    def _require_plain(self, inputs: Any) -> None:
+        for tensor in tensors_in(inputs):
+            plain = type(tensor) is Tensor and not tensor.requires_grad
+            if not plain or tensor.device != self.recorder.device:
+                needs_grad = " that requires grad" if tensor.requires_grad else ""
+                raise TypeError(f"a {type(tensor).__name__} on {tensor.device}{needs_grad}")
 
     def _survey(self) -> None:
-        self._reach = reach = self._subject.reach()
-        parameters = self._subject.parameters()
+        self._reach, parameters = self._subject.reach(), self._subject.parameters()
         if list(map(id, parameters)) != list(map(id, self._gradients.parameters)):
             self._gradients, self._kinds = FixedGradients(parameters), {}
-        if not reach.complete:
-            self._refuse(_TOO_MUCH)
-        elif reach.outside is not None:
-            self._refuse(_OUTSIDE._replace(line=reach.outside))
-        elif (hazard := self._subject.hazard(reach)) is not None:
-            self._refuse(hazard)
+        if self._reach.hazard is not None:
+            self.refuse(self._reach.hazard)
 
-    def _on_change(self, label: Label) -> None:
+    def _on_change(self, path: str, line: hazards.Line | None) -> None:
         """Something outside the step has changed what the step may read."""
-        assert self._reach is not None
-        line, counts = self._reach.line_of(label.path), self.counts
-        if counts.replayed - self._replayed_at_change >= _WORTHWHILE:
+        if self.counts.replayed - self._replayed_at_change >= _WORTHWHILE:
             self._changes = 0
-        elif not self._fresh_epoch and any(kind.runs > 1 for kind in self._kinds.values()):
-            self._changes += 1
-        self._replayed_at_change, self._reach = counts.replayed, None
-        self._forget_tapes()
+        elif self._audit_at and any(kind.runs > 1 for kind in self._kinds.values()):
+            self._changes += 1  # that is no new epoch, and no warm-up
+        self._replayed_at_change, self._reach = self.counts.replayed, None
+        self.forget_graphs()
         if self._changes >= _STRIKES:
-            self._refuse(
-                Hazard(
-                    f"depends on {label.path}, which changes every few steps",
-                    "Keep that value in a buffer, and change it in place, as with .fill_().",
-                    line,
-                )
-            )
-
-    def _forget_tapes(self) -> None:
-        for kind in self._kinds.values():
-            kind.trace = kind.tape = None
-
-    def _refuse(self, hazard: Hazard, late: bool = False) -> None:
-        self.counts.refusal = str(hazard)
-        self.release()
-        self._subject.refuse(hazard, late)
+            cause = f"depends on {path}, which changes every few steps"
+            self.refuse(Hazard(cause, hazards.IN_A_BUFFER, line))
 
     # Running
 
-    def _replay(self, kind: _Kind, batch: Any) -> Any:
-        assert kind.tape is not None
-        given = list(tensors_in(batch))
+    def _replay(self, kind: _Kind, given: list[Tensor]) -> Any:
+        if kind.graph is not None:
+            kind.graph.replay()
+        if kind.pattern != self._gradients.fix():
+            self._gradients.show(kind.pattern)
+        return _handed_over(kind, kind.result, given)
+
+    def _watch(self, kind: _Kind, function: Callable[[Any], Any], inputs: Any, part: str) -> Any:
+        """Run a call on its kind's own inputs, and find what a replay would not do."""
+        audit, capture = kind.captured, kind.trace is not None and not kind.captured
+        given, trace = list(tensors_in(inputs)), Trace(self.recorder, capture)
+        kind.inputs = kind.inputs or [torch.empty_like(tensor) for tensor in given]
         gradients.copy(kind.inputs, given)
-        for part in kind.tape:
-            part()
-        for position in kind.written:
-            given[position].copy_(kind.inputs[position])
-        outputs, self._outputs = self._outputs, None
-        return outputs
-
-    def _audit(self, kind: _Kind, step: Callable[[Any], Any], batch: Any) -> Any:
-        recording, hazard = self._watch(kind, step, batch, capture=False)
-        if hazard is not None:
-            self._refuse(hazard, late=True)
-        elif recording.complete:
-            self._audit_at = self.counts.replayed + AUDIT_EVERY
-        outputs, self._outputs = self._outputs, None
-        return outputs
-
-    def _rehearse(self, kind: _Kind, step: Callable[[Any], Any], batch: Any) -> Any:
-        capture, undo = kind.trace is not None, self._subject.undo()
-        pattern = self._gradients.pattern
-        trainable = [parameter.requires_grad for parameter in self._gradients.parameters]
-        if not kind.inputs:
-            kind.inputs = [torch.empty_like(tensor) for tensor in tensors_in(batch)]
+        versions, supply = [tensor._version for tensor in kind.inputs], iter(kind.inputs)
+        pattern, self.trace = self._gradients.fix(), trace
+        trainable = [(each, each.requires_grad) for each in self._gradients.parameters]
         try:
-            with self._recorder.rehearsing(capture):
-                recording, hazard = self._watch(kind, step, batch, capture)
-        except _FailedCapture as failure:
-            undo()
-            self._gradients.show(pattern)
-            for parameter, flag in zip(self._gradients.parameters, trainable, strict=True):
+            with self.recorder.rehearsing(capture), trace.recording():
+                with trace.watching():
+                    result = function(map_tensors(inputs, lambda _: next(supply)))
+                # No autograd graph may outlive its step.
+                result = map_tensors(result, Tensor.detach)
+                if capture:
+                    kind.pattern = self._gradients.fix(may_allocate=False)
+        except RuntimeError as error:
+            if not capture or isinstance(error, torch.OutOfMemoryError):
+                raise
+            self._gradients.show(pattern)  # nothing of it has run yet
+            for parameter, flag in trainable:
                 parameter.requires_grad_(flag)
-            self._refuse(failure.args[0])
-            return step(batch)
+            self.trace = None
+            self.refuse(trace.hazard or hazards.from_error(error))
+            return function(inputs)
+        finally:
+            self.trace = None
+        if trace.graph is not None:
+            trace.graph.replay()
+        kind.written = [n for n, each in enumerate(kind.inputs) if each._version != versions[n]]
+
+        hazard = self._judge(trace, kind.trace, result)
+        due = self._counts[part].replayed + AUDIT_EVERY
+        self._audit_at[part] = due if audit or capture else self._audit_at.get(part, 0)
         if hazard is not None:
             kind.trace, kind.strikes = None, kind.strikes + 1
-            if kind.strikes >= _STRIKES:
-                self._refuse(hazard)
-        elif recording.complete and capture:
-            kind.tape, kind.strikes = recording.tape, 0
-            self.counts.captures += 1
-            self._audit_at = self.counts.replayed + AUDIT_EVERY
-        elif recording.complete:
-            kind.trace = recording.trace
-        outputs, self._outputs = self._outputs, None
-        return outputs
+            if audit or kind.strikes >= _STRIKES:
+                self.refuse(hazard, late=audit)
+            if self._reach is None:
+                self.forget_graphs()
+        elif capture:
+            kind.captured, kind.graph, kind.result, kind.strikes = True, trace.graph, result, 0
+            self._counts[part].captures += 1
+        elif not audit:
+            kind.trace = trace
+        return _handed_over(kind, result, given)
 
-    def _watch(
-        self, kind: _Kind, step: Callable[[Any], Any], batch: Any, capture: bool
-    ) -> tuple[Recording, Hazard | None]:
-        """Run the step on its fixed inputs, and find what a replay would not do."""
+    def _judge(self, trace: Trace, earlier: Trace | None, result: Any) -> Hazard | None:
         assert self._reach is not None
-        reach, trace, given = self._reach, Trace(self._recorder), list(tensors_in(batch))
-        recording = Recording(self._host, self._recorder, trace, self._gradients, capture)
-        gradients.copy(kind.inputs, given)
-        versions = [tensor._version for tensor in kind.inputs]
+        reach = self._reach
         try:
-            with trace.watching():
-                recording.run(lambda: self._hand_over(step(_refilled(batch, kind.inputs)), trace))
-        except RuntimeError as error:
-            if recording.has_run or isinstance(error, torch.OutOfMemoryError):
-                raise
-            raise _FailedCapture(trace.hazard or _failure(error)) from None
-        kind.written = [n for n, tensor in enumerate(kind.inputs) if tensor._version != versions[n]]
-        for position in kind.written:
-            given[position].copy_(kind.inputs[position])
-
-        hazard = trace.hazard
-        if hazard is HOST_RANDOM:
-            drawing = (name for name in (*reach.attributes, *reach.variables) if "rand" in name)
-            hazard = hazard._replace(line=reach.line_of(next(drawing, "")))
-        if (label := reach.guard.changed()) is not None:
-            self._reach = None
-            self._forget_tapes()
-            hazard = hazard or Hazard(
-                f"changes {label.path}, which a replay would not do",
-                "Return what you need from the step, and store it in a hook such as "
-                "on_train_batch_end. A buffer may be changed in place.",
-                reach.line_of(label.path),
-            )
-        if hazard is None and kind.trace is not None and recording.complete:
-            hazard = trace.difference(kind.trace)
-        return recording, hazard
-
-    def _hand_over(self, outputs: Any, trace: Trace) -> None:
-        try:
-            trace.add(outline(outputs, PLAIN))
+            trace.add(outline(result, (*PLAIN, nn.Module)))
+            self._gradients.fix()  # a capture could not make room for them
+        except CaptureError:
+            trace.found(hazards.SPARSE)
         except TypeError as error:
             trace.found(Hazard(f"returns {error}", "Return tensors, or a dict or list of them."))
-        template = map_tensors(outputs, lambda _: _PLACEHOLDER)
-        self._host.deliver(functools.partial(self._keep, template), *tensors_in(outputs))
-
-    def _keep(self, template: Any, *tensors: Tensor) -> None:
-        self._outputs = _refilled(template, tensors)
-
-
-_PLACEHOLDER = torch.empty(0, device="cpu")
-_ONLY_TENSORS = "Build batches from plain tensors on the device, in lists, dicts or dataclasses."
+        hazard = trace.hazard
+        if hazard is hazards.HOST_RANDOM:
+            hazard = hazard._replace(line=reach.line_of(" ".join(reach.names_with("rand"))))
+        if (path := reach.changed()) is not None:
+            cause, self._reach = f"changes {path}, which a replay would not do", None
+            return hazard or Hazard(cause, hazards.STORE_IN_A_HOOK, reach.line_of(path))
+        return hazard or (None if earlier is None else trace.difference(earlier))
 
 
-class _FailedCapture(Exception):
-    """Nothing of the step has run yet."""
-
-
-def _failure(error: RuntimeError) -> Hazard:
-    first = error
-    while isinstance(first.__context__, RuntimeError):
-        first = first.__context__
-    reason = str(first).partition("\n")[0]
-    fix = "Move that out of the step, or leave out cuda_graph."
-    return Hazard(f"does something that CUDA cannot capture ({reason})", fix, line_of(first))
-
-
-def _refilled(nesting: Any, tensors: Sequence[Tensor]) -> Any:
-    supply = iter(tensors)
-    return map_tensors(nesting, lambda _: next(supply))
+def _handed_over(kind: _Kind, result: Any, given: list[Tensor]) -> Any:
+    """Pass on what a call has written, in copies that the next one does not overwrite."""
+    for position in kind.written:
+        given[position].copy_(kind.inputs[position])
+    return map_tensors(result, Tensor.clone)

@@ -183,7 +183,7 @@ class ShardedStrategy(ParallelStrategy, ABC):
         self.group.all_reduce(square, "the norm of the gradients")
         return square.sqrt()
 
-    def scale_gradients(self, parameters: Sequence[Tensor], factor: float) -> None:
+    def scale_gradients(self, parameters: Sequence[Tensor], factor: float | Tensor) -> None:
         for part in self._gradients(parameters):
             gradients.multiply(part, factor)
 

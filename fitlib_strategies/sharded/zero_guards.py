@@ -21,12 +21,16 @@ class ShardedGradient(Tensor):
     borrowed: bool
 
     @classmethod
-    def attach(cls, parameter: Tensor, shard: Shard, borrowed: bool) -> None:
+    def like(cls, tensor: Tensor, shard: Shard, borrowed: bool) -> Tensor:
         gradient = Tensor._make_wrapper_subclass(
-            cls, parameter.shape, dtype=parameter.dtype, device=parameter.device
+            cls, tensor.shape, dtype=tensor.dtype, device=tensor.device
         )
         gradient.shard, gradient.borrowed = shard, borrowed
-        parameter.grad = gradient
+        return gradient
+
+    @classmethod
+    def attach(cls, parameter: Tensor, shard: Shard, borrowed: bool) -> None:
+        parameter.grad = cls.like(parameter, shard, borrowed)
 
     @classmethod
     def __torch_function__(
@@ -36,6 +40,13 @@ class ShardedGradient(Tensor):
         if name in ("zero_", "_foreach_zero_"):
             for each in args[0] if name == "_foreach_zero_" else args[:1]:
                 (each.shard.values if isinstance(each, cls) else each).zero_()
+            return args[0]
+        # `HeldGradients` keeps a copy, adds to it, and fits it to its parameter again.
+        if name == "to" and isinstance(args[-1], (torch.dtype, nn.Parameter)):
+            shard, model = args[0].shard, args[isinstance(args[1], Tensor)]
+            return cls.like(model, shard.holding(shard.values.clone()), borrowed=False)
+        if name == "add_" and not kwargs and all(isinstance(each, cls) for each in args):
+            args[0].shard.values.add_(args[1].shard.values)
             return args[0]
         if not reads_no_values(function):
             raise cls._misuse()

@@ -88,8 +88,11 @@ def test_hooks_fire_in_the_same_order(fn, options):
 def test_weights_and_logs_are_the_same(interval, loaders, options):
     def run(L, folder):
         module, logger = module_class(L)(interval), L.pytorch.loggers.CSVLogger(folder)
-        fitter = trainer(L, logger=logger, **{"log_every_n_steps": 1} | options)
-        fitter.fit(module, loader(32), [loader(10), loader(7)][:loaders])
+        settings = {"log_every_n_steps": 1} | options
+        # Lightning logs a window's last batch. fitlib logs what Lightning does for one big batch.
+        size = 4 * (settings.pop("accumulate_grad_batches", 1) if L is THEIRS else 1)
+        fitter = trainer(L, logger=logger, **settings)
+        fitter.fit(module, loader(32, size), [loader(10), loader(7)][:loaders])
         table = pandas.read_csv(f"{logger.log_dir}/metrics.csv")
         return module, table, (fitter.global_step, fitter.current_epoch), fitter.callback_metrics
 

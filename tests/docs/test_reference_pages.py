@@ -38,12 +38,6 @@ SUBJECTS = {
         for name in CALLBACKS
     },
 }
-#: The arguments that a sentence or an example explains. Take them off as they get entries.
-ONLY_MENTIONED = {
-    tasks.TruncatedBPTT: {"loss_fn", "chunk_size"},
-    tasks.sharded_cross_entropy: {"hidden", "head", "targets", "ignore_index", "label_smoothing"},
-    dry_run: {"train", "val", "test", "predict", "max_batches"},
-}
 
 
 def assert_documented(names, text):
@@ -54,9 +48,7 @@ def assert_documented(names, text):
 @pytest.mark.parametrize("subject", SUBJECTS, ids=lambda subject: subject.__name__)
 def test_every_argument_has_an_entry(subject):
     text = "\n\n".join(section(read(page), title) for page, title in SUBJECTS[subject])
-    mentioned = ONLY_MENTIONED.get(subject, set())
-    assert arguments(subject) - documented(text) == mentioned
-    assert mentioned <= set(re.findall(r"\w+", text))
+    assert not arguments(subject) - documented(text)
 
 
 def test_every_trackers_arguments_are_in_its_rows():

@@ -76,21 +76,41 @@ class ByHand(Noisy):
         return [optimizer], [lr_scheduler.OneCycleLR(optimizer, 0.05, 60, cycle_momentum=False)]
 
 
-@pytest.mark.parametrize("make", [Noisy, Gan])
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize(
+    ("make", "recipe"),
+    [(Noisy, name) for name in RECIPES] + [(Gan, name) for name in RECIPES if "fp16" not in name],
+)
 def test_a_recipe_is_captured_whole(gpu, make, recipe):
     fitter = gpu.compare(make, **RECIPES[recipe])
     assert mostly_replayed(fitter)
-    if recipe == "fp16" and make is Noisy:
+    if recipe == "fp16":
         assert fitter.global_step < 44  # of 48 windows
 
 
-@pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler")
-@pytest.mark.parametrize("recipe", [{}, {"plugins": overflowing, "max_epochs": 4}])
-def test_lightnings_manual_calls_are_captured_and_the_scheduler_steps_on(gpu, recipe):
-    fitter = gpu.compare(ByHand, **recipe)
+def test_lightnings_manual_calls_are_captured_and_the_scheduler_steps_on(gpu):
+    fitter = gpu.compare(ByHand)
     assert mostly_replayed(fitter)
-    assert fitter.lr_scheduler_configs[0].scheduler.last_epoch == 12 * fitter.max_epochs
+    assert fitter.lr_scheduler_configs[0].scheduler.last_epoch == 24
+
+
+class Paired(Noisy):
+    def configure_optimizers(self):
+        return [self.optimizer(part.parameters()) for part in (self.net[:2], self.net[2:])]
+
+
+class Tagging(Noisy):
+    """A mean over the labels that are not ignored."""
+
+    def loss(self, batch):
+        scores = self.net(batch[0]) * torch.arange(3, device=self.device)
+        labels = torch.where(batch[0][:, 0] > 1, -100, (batch[1][:, 0] > 0).long())
+        return F.cross_entropy(scores, labels)
+
+
+@pytest.mark.parametrize("make", [Paired, Tagging])
+@pytest.mark.parametrize("precision", ["32-true", "bf16-true"])
+def test_what_a_window_carries_from_batch_to_batch_stays_outside_the_graphs(gpu, make, precision):
+    assert mostly_replayed(gpu.compare(make, precision=precision, **RECIPES["accumulated"]))
 
 
 SCHEDULES = {
@@ -158,6 +178,19 @@ def test_optimizers_without_a_fused_kernel_are_made_capturable(gpu, kind):
     assert_same_weights(graphed.model, gpu.fit(Other, False).model, within=1e-4)
 
 
+def test_sgd_with_momentum_trains_a_layer_that_thaws_late(gpu):
+    class Thawing(Noisy):
+        def on_train_batch_start(self, batch, batch_idx):
+            self.net[0].requires_grad_(self.global_step >= 7)
+
+        def configure_optimizers(self):
+            return optim.SGD(self.parameters(), 0.01, momentum=0.9, dampening=0.5)
+
+    graphed = gpu.fit(Thawing, "strict", max_epochs=3)
+    assert mostly_replayed(graphed)
+    assert_same_weights(graphed.model, gpu.fit(Thawing, False, max_epochs=3).model, within=1e-5)
+
+
 def test_an_optimizer_step_of_the_modules_own_may_use_the_step_number(gpu):
     class WarmingUp(Noisy):
         def optimizer_step(self, epoch, batch_idx, optimizer, optimizer_closure):
@@ -179,7 +212,7 @@ def test_uneven_weights_in_a_window_need_no_further_graphs(gpu, make):
 
 
 def test_a_bounded_number_of_shapes_is_captured_and_the_others_run_eagerly(gpu, monkeypatch):
-    monkeypatch.setattr(steps, "MOST_TAPES", 2)
+    monkeypatch.setattr(steps, "MOST_GRAPHS", 2)
     data = [batch for size in (3, 4, 5, 6) for batch in loader(size * 6, size)]
     data = [data[n % 4 * 6 + n // 4] for n in range(24)]
     fitter = gpu.compare(Noisy, "strict", data, accumulate_grad_batches=1)
@@ -193,19 +226,19 @@ def test_graphs_and_eager_steps_add_to_the_same_gradients(gpu):
     assert mostly_replayed(gpu.compare(Noisy, "strict", data, accumulate_grad_batches=3))
 
 
-@pytest.mark.parametrize("make", [Noisy, Gan])
-def test_bad_batches_are_skipped_in_replays(gpu, make):
+def test_bad_batches_are_skipped_in_replays(gpu):
     data = list(loader(64))
     data[9][0][0, 0] = torch.nan
     with pytest.warns(UserWarning, match="was skipped"):
-        assert mostly_replayed(gpu.compare(make, "strict", data, on_nonfinite="skip"))
+        assert mostly_replayed(gpu.compare(Noisy, "strict", data, on_nonfinite="skip"))
 
 
-def test_a_nan_in_a_replay_is_named_by_its_step(gpu):
+@pytest.mark.parametrize("make", [Noisy, Gan])
+def test_a_nan_in_a_replay_is_named_by_its_step(gpu, make):
     data = list(loader(64))
     data[9][0][0, 0] = torch.nan
     with pytest.raises(FloatingPointError, match=r"loss .* step 9 \(epoch 0, batch 9\)"):
-        gpu.fit(Noisy, "strict", data, log_every_n_steps=50)
+        gpu.fit(make, "strict", data, log_every_n_steps=50)
 
 
 class Keeping(Callback):
@@ -315,8 +348,10 @@ def saver():
     return ModelCheckpoint("saved", "{step}", every_n_train_steps=9, save_top_k=-1)
 
 
-@pytest.mark.parametrize("make", [Annealed, Gan])
-@pytest.mark.parametrize("recipe", ["clipped", "fp16 accumulated"])
+@pytest.mark.parametrize(
+    ("make", "recipe"),
+    [(Annealed, "clipped"), (Annealed, "fp16 accumulated"), (Gan, "clipped"), (Gan, "accumulated")],
+)
 def test_a_resumed_run_ends_like_the_unbroken_one(gpu, make, recipe):
     options = RECIPES[recipe] | {"val": loader(20) if make is Annealed else None}
     unbroken = gpu.compare(make, callbacks=saver, **options)

@@ -15,6 +15,7 @@ from fitlib import Callback, CaptureError
 from fitlib.testing.suite.toys import assert_same_weights, loader
 from fitlib_strategies.cuda_graphs import steps
 from tests.strategies.cuda_graphs.runs import Noisy, Validated, counts, mostly_replayed
+from tests.strategies.cuda_graphs.test_capture import RECIPES, ByHand, Gan, overflowing
 
 SEEN = []
 HAZARDS, ON_A_GPU = {}, {}
@@ -186,7 +187,7 @@ def line_in(function):
 def check_refusal(gpu, make, *parts, **options):
     with pytest.warns(UserWarning, match="runs eagerly") as heard:
         fitter = gpu.compare(make, True, **options)
-    (warning,) = heard
+    (warning,) = (each for each in heard if "lr_scheduler.step" not in str(each.message))
     for part in parts:
         assert part in str(warning.message)
     with pytest.raises(CaptureError, match="cannot run as a CUDA graph") as caught:
@@ -262,7 +263,10 @@ def test_validation_falls_back_on_its_own(gpu):
     ("step", "cause"),
     [
         (lambda o, closure: o.step(closure), "gives the optimizer a closure"),
-        (lambda o, closure: (closure(), o.optimizer.step()), "steps an optimizer unseen"),
+        (
+            lambda o, closure: (closure(), o.optimizer.step()),
+            "steps an optimizer that a graph cannot hold",
+        ),
     ],
 )
 def test_optimizer_steps_that_a_graph_cannot_follow(gpu, step, cause):
@@ -278,6 +282,38 @@ def test_optimizer_steps_that_a_graph_cannot_follow(gpu, step, cause):
             return torch.optim.SGD(self.parameters(), 0.01, fused=False)
 
     check_refusal(gpu, Manual, cause)
+
+
+class Early(ByHand):
+    def training_step(self, batch):
+        self.lr_schedulers().step()
+        self.minimize(self.loss(batch), self.optimizers())
+
+    def configure_optimizers(self):
+        optimizer = self.optimizer(self.parameters())
+        return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 9)]
+
+
+class Sharing(Gan):
+    def configure_optimizers(self):
+        return [self.optimizer(part.parameters()) for part in (self.net, self)]
+
+
+@pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler")
+@pytest.mark.parametrize(
+    ("make", "options", "cause"),
+    [
+        (Gan, RECIPES["fp16"], "the host must decide"),
+        (Gan, RECIPES["fp16 accumulated"], "the host must decide"),
+        (ByHand, {"plugins": overflowing}, "the host must decide"),
+        (Gan, {"on_nonfinite": "skip"}, "the host must decide"),
+        (Gan, {"accumulate_grad_batches": 3, "precision": "bf16-true"}, "more than plain"),
+        (Sharing, {"accumulate_grad_batches": 3}, "more than plain"),
+        (Early, {}, "sets a learning rate"),
+    ],
+)
+def test_manual_steps_in_which_the_host_has_a_say(gpu, make, options, cause):
+    check_refusal(gpu, make, cause, **options)
 
 
 def test_batches_and_gradients_that_have_no_fixed_address(gpu, monkeypatch):
@@ -432,7 +468,7 @@ def test_an_audit_finds_what_nothing_else_could(gpu, monkeypatch, when):
     monkeypatch.setattr(steps, "AUDIT_EVERY", 2000 if when == "epoch" else 14)
     with pytest.warns(UserWarning, match="An audit has found this"):
         fitter = fit(True)
-    assert counts(fitter).replayed == (8 if when == "epoch" else 14)
+    assert counts(fitter).replayed == (9 if when == "epoch" else 14)
     if when == "epoch":
         assert_same_weights(fitter.model, fit(False).model)
     else:  # which also shows that these tests can tell a stale graph

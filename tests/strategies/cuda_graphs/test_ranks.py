@@ -11,7 +11,7 @@ from fitlib.testing.pool import Pool
 from fitlib.testing.suite.toys import Regression, assert_same_weights, loader, quiet_fitter
 from tests.loops.test_compile import Noting
 from tests.strategies.cuda_graphs.runs import Device, Noisy, Validated, counts, mostly_replayed
-from tests.strategies.cuda_graphs.test_capture import ByHand, Gan, overflowing
+from tests.strategies.cuda_graphs.test_capture import ByHand, Gan, Tagging, overflowing
 
 
 class Picky(Noisy):
@@ -31,8 +31,7 @@ CASES = {
     "uneven ranks": (Validated, {"data": loader(100), "val": loader(68), "gradient_clip_val": 0.1}),
     "accumulated": (Noisy, {"data": loader(250), "accumulate_grad_batches": 2}),
     "fp16": (Noisy, {"data": loader(96), "plugins": overflowing, "max_epochs": 4}),
-    "minimize": (Gan, {"data": loader(100), "gradient_clip_val": 0.1}),
-    "by hand": (ByHand, {"data": loader(96)}),
+    "labels": (Tagging, {"data": loader(100)}),
 }
 
 
@@ -44,6 +43,14 @@ def case(name, device):
 def one_rank_falls_back(device):
     fitter = Device(device, ranks=2).compare(Picky, True, loader(96))
     assert mostly_replayed(fitter) == (fitter.global_rank == 0)
+
+
+def manual_steps_run_eagerly(device):
+    for make, data in ((Gan, loader(100)), (ByHand, loader(96))):
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "training_step runs eagerly")
+            fitter = Device(device, ranks=2).compare(make, True, data)
+        assert "the host must decide" in counts(fitter).refusal
 
 
 def collective(device):
@@ -80,7 +87,9 @@ def pool():
 
 
 @pytest.mark.xdist_group("graphs on two ranks")
-@pytest.mark.parametrize("name", [*CASES, "one_rank_falls_back", "compiled", "collective"])
+@pytest.mark.parametrize(
+    "name", [*CASES, "one_rank_falls_back", "manual_steps_run_eagerly", "compiled", "collective"]
+)
 def test_two_ranks_end_as_they_do_eagerly(pool, gpu, name):
     function, arguments = ("case", {"name": name}) if name in CASES else (name, {})
     failures = pool.run(__name__, function, {"device": gpu.name, **arguments})

@@ -1,0 +1,122 @@
+"""What the loops call on a module or a data module. What those call back is in their own files."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from fitlib.bases.hooks import DataHooks, ModuleHooks
+from fitlib.bases.view import FitterView
+from fitlib.data.feed import count_samples
+from fitlib.hparams import HasHyperparameters
+
+__all__ = ["DataModuleBase", "ModuleBase"]
+
+
+class ModuleBase(ModuleHooks, DataHooks, HasHyperparameters):
+    """The part of `FitModule` that is there to be overridden."""
+
+    #: Set it to False to call `minimize`, or backward and step, in `training_step` yourself.
+    automatic_optimization = True
+    #: A batch for `forward`, from which `ModelSummary` takes each layer's sizes.
+    example_input_array: Any = None
+    #: Whether a checkpoint must hold exactly this module's weights.
+    strict_loading = True
+
+    _run: Any = None
+    #: If the whole is in eval mode, the layers that were so already.
+    _in_eval_before: frozenset[str] | None = None
+
+    # What to compute
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        """Take `(batch)` or `(batch, batch_idx)`, and return the batch's mean loss.
+
+        It may also return a dict that has the loss under `"loss"`, or None to skip the batch.
+        """
+        raise NotImplementedError(f"{type(self).__name__} has no training_step.")
+
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        """Take `(batch, batch_idx, dataloader_idx)` or the first of those, and log metrics."""
+        raise NotImplementedError(f"{type(self).__name__} has no validation_step.")
+
+    def test_step(self, *args: Any, **kwargs: Any) -> Any:
+        """As `validation_step`, for `Fitter.test`."""
+        raise NotImplementedError(f"{type(self).__name__} has no test_step.")
+
+    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+        """Return one batch's predictions. By default that is `self(batch)`."""
+        return self(args[0])
+
+    def configure_optimizers(self) -> Any:
+        """Return the optimizers, with or without schedulers. docs/optimization.md has the forms."""
+        raise NotImplementedError(f"{type(self).__name__} has no configure_optimizers.")
+
+    def loss_weight(self, batch: Any) -> float | Tensor:
+        """Return how many things this batch's mean loss is a mean of, such as its real tokens.
+
+        The batch is still on the host. The default is its number of samples. Unless this is
+        overridden, a loss that is torch's mean over labels weighs the labels that are not ignored.
+        """
+        weighed = None if self._run is None else self._run.data.being_weighed
+        return weighed.samples() if weighed and weighed.data is batch else count_samples(batch)
+
+    # The parts of an automatic update
+
+    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        """Run the backward pass of a loss that is weighted and scaled already."""
+        torch.autograd.backward(loss, *args, **kwargs)
+
+    def configure_gradient_clipping(
+        self,
+        optimizer: Optimizer,
+        gradient_clip_val: float | None = None,
+        gradient_clip_algorithm: str | None = None,
+    ) -> None:
+        """Clip before a step, given the Fitter's settings."""
+        self.clip_gradients(optimizer, gradient_clip_val, gradient_clip_algorithm)  # type: ignore[operator]
+
+    def optimizer_step(
+        self,
+        epoch: int,
+        batch_idx: int,
+        optimizer: Optimizer,
+        optimizer_closure: Callable[[], Any] | None = None,
+    ) -> None:
+        """Step. The window's gradients are ready, and the closure returns its loss."""
+        optimizer.step(closure=optimizer_closure)
+
+    def optimizer_zero_grad(self, epoch: int, batch_idx: int, optimizer: Optimizer) -> None:
+        """Clear the gradients before a window."""
+        if getattr(optimizer.zero_grad, "__func__", None) is not Optimizer.zero_grad:
+            optimizer.zero_grad()
+            return
+        for group in optimizer.param_groups:  # the same, without the cost of its profiler mark
+            for parameter in group["params"]:
+                parameter.grad = None
+
+    def lr_scheduler_step(self, scheduler: Any, metric: Any) -> None:
+        """Step a scheduler. `metric` is the monitored value, or None."""
+        if metric is None:
+            scheduler.step()
+        else:
+            scheduler.step(metric)
+
+
+class DataModuleBase(DataHooks, HasHyperparameters):
+    """The part of `FitDataModule` that is there to be overridden."""
+
+    #: The Fitter that last used this data module.
+    fitter: FitterView | None = None
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return what checkpoints should keep."""
+        return {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Take back the result of `state_dict`, after `setup` and before the loaders are built."""
+
+    def on_exception(self, exception: BaseException) -> None:
+        """An error or a signal ends the call."""

@@ -288,7 +288,7 @@ class Fitter(RunView):
     def _assemble(
         self, settings: Settings, strategy: Strategy, callbacks: list[Callback], loggers: Loggers
     ) -> None:
-        """Keep the parts in a run without a call. Each call's run takes them from the one before."""
+        """Keep the parts in a run without a call. Each call's run takes them from the last one."""
         self._run = Run(self, settings, strategy, [], loggers, FitModule())
         self._run.callbacks = callbacks  # their hooks are bound when there is a module
 

@@ -4,6 +4,7 @@
     python scripts/run.py gan [example flags]
     python scripts/run.py test [pytest arguments]
     python scripts/run.py test-xla [pytest arguments]
+    python scripts/run.py test-heavy [pytest arguments]
     PJRT_DEVICE=TPU python scripts/run.py conformance [pytest arguments]
 
 It needs Python 3.11 or newer and nothing else. To start over, delete .venv/ and .tox/.
@@ -189,6 +190,8 @@ def main() -> None:
         run_tests(arguments)
     elif command == "test-xla":
         run_xla_tests(arguments)
+    elif command == "test-heavy":
+        become([*tox_command(), "-e", "heavy", "--", *arguments])
     elif command == "conformance":
         run_conformance(arguments)
     elif command in ("-h", "--help"):

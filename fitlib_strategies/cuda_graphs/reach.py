@@ -93,9 +93,10 @@ class Reach:
     def watch(self, path: str, read: _Read, by_value: bool = True) -> Any:
         """Note what `read` gives, which must stay equal, or else the same object."""
         value = read()
-        lists = self._equal if by_value or isinstance(value, PLAIN) else self._same
-        for column, item in zip(lists, (path, read, value), strict=True):
-            column.append(item)
+        paths, reads, values = self._equal if by_value or isinstance(value, PLAIN) else self._same
+        paths.append(path)
+        reads.append(read)
+        values.append(value)
         return value
 
     def changed(self) -> str | None:

@@ -27,6 +27,8 @@ class Table(FitModule):
         loss = self.net(rows).float().square().mean() + rows.float().square().mean()
         if self.lookup == "tied" and tokens[0] == 3:  # dense on one rank only
             loss = loss + self.table.weight.mean()
+        if self.lookup == "labels":  # a tensor then corrects the gradients
+            loss = F.cross_entropy(rows, tokens % 4, ignore_index=3)
         return loss if self.automatic_optimization else self.minimize(loss, self.optimizers())
 
     def configure_optimizers(self):
@@ -41,6 +43,7 @@ class Table(FitModule):
         ("32-true", False, "layer", 1e-6),
         ("32-true", False, "bare", 1e-6),
         ("32-true", False, "tied", 1e-6),
+        ("32-true", False, "labels", 1e-6),
         ("16-mixed", False, "layer", 1e-3),
         ("16-mixed", True, "layer", 1e-3),
         ("bf16-true", False, "layer", 1e-2),

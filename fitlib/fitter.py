@@ -278,6 +278,8 @@ class Fitter(RunView):
             last.progress,
             data=Data(given, last.data.loaders, last.data.seconds),
         )
+        if fn != "fit" or module is self.model:
+            run.key = last.key
         if fn != "fit":
             run.training = last.training
             run.metrics.keep_shown(last.metrics)

@@ -82,10 +82,8 @@ def plan_epoch_end(run: Run, validation_due: bool = False) -> None:
 
 def plan_early_end(run: Run) -> None:
     """Close an epoch that a limit or a request has cut short. Its schedulers do not step."""
-    progress, asked = (
-        run.progress,
-        run.requests.agreed_reason_to_stop is not None or run.settings.fast_dev_run,
-    )
+    progress = run.progress
+    asked = run.requests.reason_to_stop is not None or run.settings.fast_dev_run
     if asked and _validates_this_epoch(run) and progress.validated_at != progress.total_batches:
         plan(run, "validate")
     plan(run, *_CLOSING, "next_epoch", "agree")

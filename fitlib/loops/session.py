@@ -36,6 +36,7 @@ def session(run: Run) -> Iterator[contextlib.ExitStack]:
     outcome = "failed"
     cleanup = contextlib.ExitStack()  # each of its parts runs, even if another one fails
     cleanup.enter_context(acting_as(run.strategy.group.rank))
+    cleanup.callback(_free_folders, run)
     cleanup.enter_context(logs.listening(run))
     try:
         with _torch_flags(run), contextlib.ExitStack() as stack:
@@ -118,6 +119,11 @@ def log_hyperparameters(run: Run) -> None:
     if values := {name: value for each in owners for name, value in each.hparams.items()}:
         for logger in run.writing_loggers:
             logger.log_hyperparams(values)
+
+
+def _free_folders(run: Run) -> None:
+    while run.held:
+        run.held.popitem()[1]()
 
 
 def _draw_seed() -> int:

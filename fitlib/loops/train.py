@@ -97,7 +97,7 @@ def reason_to_stop(run: Run) -> str | None:
         return f"max_epochs={settings.max_epochs} is reached"
     too_early = progress.epoch < (settings.min_epochs or 0)
     too_early |= progress.global_step < (settings.min_steps or 0)
-    return None if too_early else run.requests.agreed_reason_to_stop
+    return None if too_early else run.requests.reason_to_stop
 
 
 def fetch_window(run: Run, weigh: Callable[[Batch], float], fill: bool) -> Window:

@@ -1,6 +1,7 @@
 """What the loops work on. Each call of a Fitter gets a Run of its own."""
 
 import time
+import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -82,6 +83,12 @@ class Requests:
 
     agreed_reason_to_stop: str | None = None
     agreed_signal: int | None = None
+    #: By asker, the reasons to stop that may yet lapse. All ranks have the same.
+    standing: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def reason_to_stop(self) -> str | None:
+        return self.agreed_reason_to_stop or next(iter(self.standing.values()), None)
 
 
 @dataclass(eq=False)
@@ -99,6 +106,8 @@ class Run:
     metrics: Metrics = field(default_factory=Metrics)
     data: Data = field(default_factory=Data)
     training: Training = field(default_factory=Training)
+    #: The same in all calls of `fit` that make up one training run.
+    key: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     hooks: Hooks = field(init=False)
     requests: Requests = field(default_factory=Requests, init=False)
@@ -114,6 +123,8 @@ class Run:
     #: The evaluation steps as they are called, and each step's graphs, by the method's name.
     steps: dict[str, Callable[..., Any]] = field(default_factory=dict, init=False)
     graphs: dict[str, GraphedStep] = field(default_factory=dict, init=False)
+    #: The folders that no other run may write to, and what frees each.
+    held: dict[str, Callable[[], None]] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
         self.hooks = Hooks(self.fitter, self.module, self.datamodule, self.callbacks)

@@ -9,7 +9,17 @@ from fitlib.loggers.registry import available_loggers, register_logger
 from fitlib.loggers.tensorboard_logger import TensorBoardLogger
 from fitlib.loggers.tracker import Tracker
 from fitlib.loggers.wandb_logger import WandbLogger
-from fitlib.recording.records import Artifact, Audio, Histogram, Image, Media, Scalars, Text
+from fitlib.recording.records import (
+    Artifact,
+    Audio,
+    Histogram,
+    Image,
+    Media,
+    Scalars,
+    Table,
+    Text,
+    Video,
+)
 
 __all__ = [
     "AimLogger",
@@ -25,9 +35,11 @@ __all__ = [
     "MLFlowLogger",
     "Media",
     "Scalars",
+    "Table",
     "TensorBoardLogger",
     "Text",
     "Tracker",
+    "Video",
     "WandbLogger",
     "available_loggers",
     "register_logger",

@@ -8,7 +8,7 @@ from typing import Any
 
 from fitlib.loggers.tracker import Tracker
 from fitlib.recording.parameters import bounded
-from fitlib.recording.records import Artifact, Audio, Histogram, Image, Media, Scalars
+from fitlib.recording.records import Artifact, Audio, Histogram, Image, Media, Scalars, Video
 from fitlib.recording.secrets import scrub
 from fitlib_strategies.io import storage
 from fitlib_strategies.io.storage import Location
@@ -83,7 +83,7 @@ class AimLogger(Tracker):
         import aim
         import PIL.Image
 
-        if isinstance(media, Image):
+        if isinstance(media, (Image, Video)):
             value = aim.Image(PIL.Image.open(io.BytesIO(media.encode())))
         elif isinstance(media, Audio):
             value = aim.Audio(media.encode(), format="wav")

@@ -4,6 +4,7 @@
 offline mode, so the private `Task._create` stands in for it (tried with 2.1.12).
 """
 
+import html
 import io
 import logging
 import math
@@ -17,7 +18,7 @@ from typing import Any
 from fitlib.loggers.tracker import Tracker
 from fitlib.recording.names import fitted
 from fitlib.recording.parameters import flat
-from fitlib.recording.records import Artifact, Histogram, Media, Scalars
+from fitlib.recording.records import Artifact, Histogram, Media, Scalars, Table
 from fitlib_strategies.io.storage import Location
 
 __all__ = ["ClearMLLogger"]
@@ -94,6 +95,9 @@ class ClearMLLogger(Tracker):
         if isinstance(media, Histogram):
             labels = [(a + b) / 2 for a, b in zip(media.edges, media.edges[1:], strict=False)]
             reports.report_histogram(name, name, media.counts, media.step, xlabels=labels)
+        elif isinstance(media, Table):
+            cells = [list(map(_literal, row)) for row in [media.columns, *media.rows]]
+            reports.report_table(name, name, media.step, table_plot=cells)
         else:  # ClearML numbers files anew in each process, so the step goes into their names
             reports.report_media(
                 name,
@@ -153,3 +157,10 @@ class ClearMLLogger(Tracker):
         if found is None and task_id == self._given_id:
             raise ValueError(f'ClearML has no task with task_id="{task_id}".')
         return found
+
+
+def _literal(cell: Any) -> Any:
+    """Plotly, which draws a table, would take tags in a cell for markup. JSON has no NaN."""
+    if isinstance(cell, float) and not math.isfinite(cell):
+        return str(cell)
+    return html.escape(cell, quote=False) if isinstance(cell, str) else cell

@@ -22,6 +22,7 @@ class CSVLogger(Tracker):
 
     in_folder = takes_text = True
     interval = 30.0
+    most_rows = 20_000
 
     def __init__(
         self,
@@ -40,7 +41,7 @@ class CSVLogger(Tracker):
         self._rows = 0
 
     def open(self, run_id: str | None) -> None:
-        self.native = CSVTable(storage.join(self.log_dir, "metrics.csv"))
+        self.native = CSVTable(storage.join(self.log_dir, "metrics.csv"), self.notices.append)
 
     def write_scalars(self, rows: list[Scalars]) -> None:
         self.native.extend(row.values | {"step": row.step} for row in rows)
@@ -49,21 +50,29 @@ class CSVLogger(Tracker):
         if state["run_id"] == self._folder.id:
             self.native.cut_to(state["rows"])
 
+    def close(self, status: str) -> None:
+        self.native.close()
+
     def record(self, record: Record) -> None:
         super().record(record)
         self._rows += isinstance(record, Scalars)
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"rows": self._rows}
+        gained = 0 if self.native is None else self.native.gained
+        return super().state_dict() | {"rows": self._rows + gained}
 
     def _start(self, rewind: Rewind | None) -> Writer:
         writer = super()._start(rewind)
         if self.native is not None and writer.trouble is None:
-            self._rows = len(self.native)
+            self._rows = len(self.native) - self.native.gained
+        elif rewind is not None:
+            self._rows = rewind.state["rows"]
         return writer
 
     def _is_due(self, waiting: int) -> bool:
-        return waiting >= self._flush_every
+        """At a URL each write uploads all rows, so a longer file waits for more of them."""
+        least = 0 if storage.is_local(self.save_dir) else self._rows // 10
+        return waiting >= max(self._flush_every, least)
 
     def _next_step(self) -> int:
         self.start()

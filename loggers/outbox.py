@@ -7,6 +7,7 @@ import itertools
 import json
 import os
 import shutil
+import tempfile
 import threading
 from collections.abc import Generator, Iterable
 from typing import Any
@@ -14,14 +15,13 @@ from typing import Any
 import numpy as np
 
 from fitlib.recording import records
-from fitlib.recording.records import Record, Scalars
+from fitlib.recording.records import Record, Scalars, Table
 from fitlib_strategies.io import storage
 
 __all__ = ["Outbox", "append", "append_records"]
 
 MOST_BYTES = 256 << 20
 _BYTES_OF_A_VALUE = 2500  # far more than it takes, so that about 100,000 of them wait at most
-_MOST_ROWS = 1000
 
 
 class Outbox:
@@ -30,8 +30,10 @@ class Outbox:
     A record stays in it until it is dropped, so even one that is being sent can be spilled.
     """
 
-    def __init__(self, path: str) -> None:
-        self.path = path
+    def __init__(self, path: str, most_rows: int) -> None:
+        self.path, self._most_rows = path, most_rows
+        #: The temporary file that took the last records, if the disk of `path` had no room.
+        self.rescued: str | None = None
         #: The number of records that neither memory nor the file had room for.
         self.lost = 0
         self._lock = threading.RLock()
@@ -61,7 +63,7 @@ class Outbox:
             batch = list(itertools.islice(waiting, 1))
             if batch and isinstance(batch[0], Scalars):
                 rows = itertools.takewhile(lambda record: isinstance(record, Scalars), waiting)
-                batch += itertools.islice(rows, _MOST_ROWS - 1)
+                batch += itertools.islice(rows, self._most_rows - 1)
             return batch
 
     def drop(self, count: int) -> None:
@@ -90,12 +92,22 @@ class Outbox:
         """Leave just what was not sent in the file, and say whether there is any."""
         with self._lock, contextlib.suppress(OSError):
             self.spill()
-            self._closed, self.lost = True, self.lost + len(self._memory)
+            self._closed = True
+            if self._memory:
+                self._rescue()
             if self._start:
                 with open(self.path, "rb") as old, storage.writing(self.path) as new:
                     old.seek(self._start)
                     shutil.copyfileobj(old, new)
         return self._end > 0
+
+    def _rescue(self) -> None:
+        try:
+            path = os.path.join(tempfile.mkdtemp(prefix="fitlib-"), os.path.basename(self.path))
+            append_records(path, self._memory)
+            self.rescued = path
+        except OSError:
+            self.lost += len(self._memory)
 
     def _waiting(self) -> Generator[Record]:
         if self._closed:
@@ -132,6 +144,8 @@ def append(path: str, pieces: Iterable[bytes]) -> int:
 def _size(record: Record) -> int:
     if isinstance(record, Scalars):
         return _BYTES_OF_A_VALUE * (len(record.values) + 1)
+    if isinstance(record, Table):
+        return sum(100 + len(str(cell)) for row in record.rows for cell in row)
     parts = vars(record).values()
     sizes = (len(part) if isinstance(part, str) else getattr(part, "nbytes", 0) for part in parts)
     return 10 * _BYTES_OF_A_VALUE + sum(sizes)
@@ -149,7 +163,7 @@ def _encode(record: Record) -> bytes:
 def _decode(line: bytes) -> Record:
     try:
         fields = json.loads(line)
-        for name in fields.keys() & {"pixels", "samples"}:
+        for name in fields.keys() & {"pixels", "samples", "frames"}:
             dtype, shape, data = fields[name]
             fields[name] = np.frombuffer(base64.b64decode(data), dtype).reshape(shape)
         record: Record = _KINDS[fields.pop("kind")](**fields)

@@ -1,12 +1,13 @@
 """TensorBoard, through tensorboardX."""
 
+import re
 import time
 from collections.abc import Mapping
 from typing import Any
 
 from fitlib.loggers.tracker import Tracker
 from fitlib.recording.parameters import flat
-from fitlib.recording.records import Audio, Histogram, Image, Media, Scalars
+from fitlib.recording.records import Audio, Histogram, Image, Media, Scalars, Table, Video
 from fitlib_strategies.io import storage
 from fitlib_strategies.io.storage import Location
 
@@ -74,9 +75,10 @@ class TensorBoardLogger(Tracker):
         from tensorboardX.summary import histogram_raw, text
 
         summary = Summary()
-        if isinstance(media, Image):
+        if isinstance(media, (Image, Video)):
             image = summary.value.add(tag=media.name).image
-            image.height, image.width, image.colorspace = media.pixels.shape
+            pixels = media.pixels if isinstance(media, Image) else media.frames[0]
+            image.height, image.width, image.colorspace = pixels.shape
             image.encoded_image_string = media.encode()
         elif isinstance(media, Audio):
             audio = summary.value.add(tag=media.name).audio
@@ -88,6 +90,14 @@ class TensorBoardLogger(Tracker):
             summary = histogram_raw(
                 media.name, media.edges[0], media.edges[-1], *sums, media.edges[1:], media.counts
             )
+        elif isinstance(media, Table):  # the text page draws a tensor of two axes as a table
+            summary = text(media.name, "")
+            tensor = summary.value[0].tensor
+            tensor.tensor_shape.dim[0].size = len(media.rows) + 1
+            tensor.tensor_shape.dim.add(size=len(media.columns))
+            cells = [f"**{_literal(name)}**" for name in media.columns]
+            cells += (_literal(cell) for row in media.rows for cell in row)
+            tensor.string_val[:] = map(str.encode, cells)
         else:
             summary = text(media.name, media.encode().decode())
         self.native.files.write([Event(wall_time=media.time, step=media.step, summary=summary)])
@@ -110,3 +120,9 @@ class TensorBoardLogger(Tracker):
         plugin.plugin_name, plugin.content = "hparams", data.SerializeToString()
         self.native.files.replace("status", summary)
         self.native.close()
+
+
+def _literal(cell: Any) -> str:
+    """Keep a cell from being read as Markdown or HTML."""
+    text = "" if cell is None else str(cell)
+    return re.sub(r"[!-/:-@\[-`{-~\n]|^\s", lambda mark: f"&#{ord(mark[0])};", text)

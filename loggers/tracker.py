@@ -52,6 +52,8 @@ class Tracker(Logger):
     #: The seconds for which scalars gather, and after which a call of the tracker is hanging.
     interval = 2.0
     patience = 60.0
+    #: The most rows that one call of `write_scalars` gets.
+    most_rows = 1000
 
     def __init__(
         self,
@@ -70,6 +72,8 @@ class Tracker(Logger):
             check_count("version", version, 0)
         self.log_model = log_model
         self.native: Any = None
+        #: What the tracker's thread has to tell the user.
+        self.notices: list[str] = []
         self._save_dir, self._name = storage.absolute(save_dir), name or ""
         self._prefix = f"{prefix}-" if prefix else ""
         self._choice = FolderChoice(storage.join(self._save_dir, self._subfolder()), version)
@@ -99,7 +103,7 @@ class Tracker(Logger):
         storage.copy(path, storage.join(self.log_dir, name))
 
     def write_media(self, media: Media) -> None:
-        """Write an `Image`, an `Audio`, a `Text` or a `Histogram`: by default, as a file."""
+        """Write an `Image`, `Video`, `Audio`, `Text`, `Table` or `Histogram` as a file."""
         with tempfile.TemporaryDirectory(prefix="fitlib-") as folder:
             with open(path := os.path.join(folder, os.path.basename(media.path)), "wb") as file:
                 file.write(media.encode())

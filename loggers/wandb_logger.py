@@ -10,7 +10,7 @@ from typing import Any
 from fitlib.loggers.tracker import Tracker
 from fitlib.recording.names import file_name, fitted
 from fitlib.recording.parameters import bounded
-from fitlib.recording.records import Artifact, Audio, Histogram, Image, Media, Scalars
+from fitlib.recording.records import Artifact, Audio, Histogram, Image, Media, Scalars, Table, Video
 from fitlib_strategies.io.storage import Location
 
 __all__ = ["WandbLogger"]
@@ -101,10 +101,15 @@ class WandbLogger(Tracker):
             value: Any
             if isinstance(media, Image):
                 value = wandb.Image(PIL.Image.open(io.BytesIO(media.encode())))
-            elif isinstance(media, Audio):
-                with open(path := os.path.join(folder, "audio.wav"), "wb") as file:
+            elif isinstance(media, (Audio, Video)):
+                with open(path := os.path.join(folder, f"clip.{media.extension}"), "wb") as file:
                     file.write(media.encode())
-                value = wandb.Audio(path, sample_rate=media.sample_rate)
+                if isinstance(media, Audio):
+                    value = wandb.Audio(path, sample_rate=media.sample_rate)
+                else:
+                    value = wandb.Video(path, format="gif")
+            elif isinstance(media, Table):
+                value = wandb.Table([*media.columns], media.rows, allow_mixed_types=True)
             elif isinstance(media, Histogram):
                 value = wandb.Histogram(np_histogram=(media.counts, media.edges))
             else:

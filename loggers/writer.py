@@ -32,6 +32,8 @@ class Destination(Protocol):
     takes_text: bool
     interval: float
     patience: float
+    most_rows: int
+    notices: list[str]
 
     @property
     def run_id(self) -> str | None: ...
@@ -58,7 +60,7 @@ class Writer:
     def __init__(self, tracker: Destination, open_run: Callable[[], None]) -> None:
         self._tracker, self._open_run, self._title = tracker, open_run, type(tracker).__name__
         local = RunFolder(tracker.local_dir)
-        self.outbox = Outbox(local.file(f"{self._title}.unsent.jsonl"))
+        self.outbox = Outbox(local.file(f"{self._title}.unsent.jsonl"), tracker.most_rows)
         self._refused = local.file(f"{self._title}.refused.jsonl")
         self._sent = SentPoints(local.file(f".{self._title}.sent"))
         #: Whether the tracker has opened its run. If that has failed, it is tried when needed.
@@ -116,6 +118,11 @@ class Writer:
             if self.outbox.close():
                 left = f"{self._title} did not take all records. They are in {self._place()}"
                 self._news.append((warn, f"{left}: a resumed run sends them, as does resend()."))
+        if rescued := self.outbox.rescued:
+            advice = f"Add its lines to {self._place()}, which could not be written, and resend()."
+            self._news.append(
+                (warn, f"The last records of {self._title} are in {rescued}. {advice}")
+            )
         if lost := self.outbox.lost:
             self._news.append((warn, f"{lost} records are lost: {self._place()} is not writable."))
         self._tell()
@@ -161,7 +168,11 @@ class Writer:
 
     def _tell(self) -> None:
         """Warn from the training thread, where a warning has the user's line and their filters."""
-        while self._news and threading.current_thread() is self._owner:
+        if threading.current_thread() is not self._owner:
+            return
+        while self._tracker.notices:
+            say(self._tracker.notices.pop(0))
+        while self._news:
             tell, message = self._news.pop(0)
             tell(message)
 

@@ -3,6 +3,7 @@
 import io
 import math
 import numbers
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fitlib.recording.records import Histogram
+from fitlib.recording.names import encodable
+from fitlib.recording.records import Histogram, Table
 
-__all__ = ["as_histogram", "as_number", "as_pixels", "as_samples", "render"]
+__all__ = ["as_clips", "as_frames", "as_histogram", "as_number", "as_pixels", "as_table", "render"]
 
 _CHANNELS = (1, 3, 4)
 _MOST_AUDIO_CHANNELS = 8
@@ -34,12 +36,34 @@ def as_pixels(
     name: str, images: Any, value_range: tuple[float, float] | None, columns: int | None
 ) -> NDArray[np.uint8]:
     """Return one picture of height, width and channels. Several are laid out in a grid."""
-    if value_range is not None and not value_range[0] < value_range[1]:
-        raise ValueError(f"value_range={value_range} must be (black, white), the lower one first.")
     given = images if isinstance(images, (list, tuple)) else [images]
-    tiles = [tile for each in given for tile in _tiles(name, each, value_range)]
+    tiles = [tile for each in given for tile in _tiles("log_image", name, each, value_range)]
     if not tiles:
         raise ValueError(f'log_image got no image for "{name}".')
+    return _grid(tiles, columns)
+
+
+def as_frames(
+    name: str, videos: Any, value_range: tuple[float, float] | None, columns: int | None
+) -> NDArray[np.uint8]:
+    """Return time, height, width and channels. Several videos play side by side in a grid."""
+    given = list(videos) if isinstance(videos, (list, tuple)) else [videos]
+    if given and all(np.ndim(each) < 4 for each in given):  # the frames of one
+        parts = [_tiles("log_video", name, each, value_range) for each in given]
+        clips = [[frame for part in parts for frame in part]]
+    else:
+        each_one = (one for each in given for one in (each if np.ndim(each) == 5 else [each]))
+        clips = [list(_tiles("log_video", name, one, value_range)) for one in each_one]
+    if not clips:
+        raise ValueError(f'log_video got no frame for "{name}".')
+    times = range(max(map(len, clips)))  # a short video stays at its last frame
+    frames = [_grid([clip[min(time, len(clip) - 1)] for clip in clips], columns) for time in times]
+    if len(shapes := {frame.shape for frame in frames}) > 1:
+        raise ValueError(f'log_video got frames of several shapes for "{name}": {sorted(shapes)}.')
+    return np.stack(frames)
+
+
+def _grid(tiles: list[NDArray[np.uint8]], columns: int | None) -> NDArray[np.uint8]:
     height, width, channels = (max(tile.shape[axis] for tile in tiles) for axis in range(3))
     across = min(columns or math.ceil(math.sqrt(len(tiles))), len(tiles))
     grid = np.zeros((math.ceil(len(tiles) / across) * height, across * width, channels), np.uint8)
@@ -50,16 +74,20 @@ def as_pixels(
     return grid
 
 
-def _tiles(name: str, image: Any, value_range: tuple[float, float] | None) -> NDArray[np.uint8]:
+def _tiles(
+    method: str, name: str, image: Any, value_range: tuple[float, float] | None
+) -> NDArray[np.uint8]:
+    if value_range is not None and not value_range[0] < value_range[1]:
+        raise ValueError(f"value_range={value_range} must be (black, white), the lower one first.")
     if hasattr(image, "getbands"):  # Pillow's
         image = image if image.mode in ("L", "RGB", "RGBA") else image.convert("RGBA")
-    tensor = _as_tensor("log_image", name, image).cpu()
+    tensor = _as_tensor(method, name, image).cpu()
     shape = tuple(tensor.shape)
     first, last = (len(shape) > 2 and shape[axis] in _CHANNELS for axis in (-3, -1))
     if len(shape) not in ((2, 3, 4) if first or last else (2, 3)) or 0 in shape:
         raise ValueError(
-            f'log_image got the shape {shape} for "{name}", but needs (H, W), (C, H, W), '
-            "(H, W, C) or a batch of those, with 1, 3 or 4 channels."
+            f'{method} got the shape {shape} for "{name}", but needs (H, W), (C, H, W), '
+            "(H, W, C) or several of those, with 1, 3 or 4 channels."
         )
     if first and (isinstance(image, Tensor) or not last):
         tensor = tensor.movedim(-3, -1)
@@ -86,14 +114,21 @@ def render(name: str, figure: Any) -> NDArray[np.uint8]:
     return as_pixels(name, imread(file), None, None)
 
 
-def as_samples(name: str, audio: Any) -> NDArray[np.int16]:
-    """Return frames and channels. The shorter of two axes is taken for the channels."""
+def as_clips(name: str, audio: Any) -> list[NDArray[np.int16]]:
+    """Return one clip, or each clip of a batch, which has three axes."""
     tensor = _as_tensor("log_audio", name, audio).cpu()
+    is_batch = tensor.dim() > 2 and len(tensor) > 0
+    return [_samples(name, clip) for clip in (tensor if is_batch else [tensor])]
+
+
+def _samples(name: str, tensor: Tensor) -> NDArray[np.int16]:
+    """Return frames and channels. The shorter of two axes is taken for the channels."""
     shape, tensor = tuple(tensor.shape), torch.atleast_2d(tensor.squeeze())
     if tensor.dim() > 2 or not 0 < min(tensor.shape) <= _MOST_AUDIO_CHANNELS:
         raise ValueError(
             f'log_audio got the shape {shape} for "{name}", but needs one clip: (frames,), '
-            f"(channels, frames) or (frames, channels), with up to {_MOST_AUDIO_CHANNELS} channels."
+            f"(channels, frames) or (frames, channels), with up to {_MOST_AUDIO_CHANNELS} "
+            "channels. A batch is (clips, channels, frames)."
         )
     values = (tensor.T if tensor.shape[0] < tensor.shape[1] else tensor).double()
     if tensor.dtype == torch.uint8:
@@ -130,6 +165,40 @@ def as_histogram(name: str, values: Any, bins: int) -> tuple[Histogram | None, i
     edges = [*(low + number * width for number in range(bins)), high]
     left_out = tensor.numel() - int(counts.sum())
     return Histogram(name, counts.tolist(), edges, total, squares), left_out
+
+
+def as_table(name: str, table: Any, columns: Iterable[Any] | None) -> Table:
+    """Take rows, which are lists or dicts, or else columns by their names, as in a data frame."""
+    if hasattr(table, "items"):
+        named = [(each, _as_list(name, values)) for each, values in table.items()]
+        named = named if columns is None else [(each, dict(named)[each]) for each in columns]
+        if len(lengths := {len(values) for _, values in named}) > 1:
+            raise ValueError(f'log_table got columns of {sorted(lengths)} values for "{name}".')
+        columns, table = [each for each, _ in named], zip(*dict(named).values(), strict=True)
+    rows = _as_list(name, table)
+    if all(isinstance(row, Mapping) for row in rows):
+        keys = dict.fromkeys(key for row in rows for key in row)
+        columns = list(keys) if columns is None else _as_list(name, columns)
+        rows = [[row.get(column) for column in columns] for row in rows]
+    names = [encodable(str(each)) for each in _as_list(name, () if columns is None else columns)]
+    if not names or len(set(names)) < len(names):
+        raise ValueError(f'log_table needs a name for each column of "{name}", and none twice.')
+    cells = [[_as_cell(value) for value in _as_list(name, row)] for row in rows]
+    if odd := [len(row) for row in cells if len(row) != len(names)]:
+        raise ValueError(f'log_table got {len(names)} columns for "{name}", but a row of {odd[0]}.')
+    return Table(name, names, cells)
+
+
+def _as_list(name: str, values: Any) -> list[Any]:
+    values = values.tolist() if hasattr(values, "tolist") else values
+    if isinstance(values, (str, bytes)) or not isinstance(values, Iterable):
+        raise TypeError(f'log_table got {values!r} for "{name}", in the place of a list.')
+    return list(values)
+
+
+def _as_cell(value: Any) -> Any:
+    value = value.tolist() if isinstance(value, (Tensor, np.ndarray, np.generic)) else value
+    return value if value is None or type(value) in (bool, int, float) else encodable(str(value))
 
 
 def _as_tensor(method: str, name: str, value: Any) -> Tensor:

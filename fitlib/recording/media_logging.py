@@ -1,5 +1,6 @@
 """The calls that log more than numbers, the same on one logger and on all of a Fitter's."""
 
+import math
 import os
 import sys
 from abc import ABC, abstractmethod
@@ -9,7 +10,8 @@ from typing import Any
 from fitlib.process.arguments import check_count
 from fitlib.recording import conversion
 from fitlib.recording.names import encodable, file_name
-from fitlib.recording.records import Artifact, Audio, Image, Media, Record, Scalars, Text
+from fitlib.recording.records import Artifact, Audio, Image, Media, Record, Scalars, Text, Video
+from fitlib_strategies.advice import require
 from fitlib_strategies.io import storage
 from fitlib_strategies.io.storage import Location
 from fitlib_strategies.ranks import process_rank
@@ -71,10 +73,54 @@ class MediaLogging(ABC):
             pyplot.close(getattr(figure, "figure", figure))
 
     def log_audio(self, key: str, audio: Any, step: int | None = None, *, sample_rate: int) -> None:
-        """Log one clip. Floats range from -1 to 1."""
+        """Log a clip, or those of a batch as `key/0`, `key/1`... Floats range from -1 to 1."""
         check_count("sample_rate", sample_rate, 1)
         if self._wants(key, step):
-            self._add(Audio(key, conversion.as_samples(key, audio), int(sample_rate)), step)
+            clips = conversion.as_clips(key, audio)
+            for number, clip in enumerate(clips):
+                name = key if len(clips) == 1 else f"{key}/{number}"
+                self._add(Audio(name, clip, int(sample_rate)), step)
+
+    def log_video(
+        self,
+        key: str,
+        videos: Any,
+        step: int | None = None,
+        *,
+        fps: float = 10,
+        value_range: tuple[float, float] | None = None,
+        columns: int | None = None,
+    ) -> None:
+        """Log frames, each as `log_image` takes it. A batch or a list of videos becomes a grid."""
+        check_count("columns", 1 if columns is None else columns, 1)
+        if not 0.01 <= fps < math.inf:
+            raise ValueError(f"fps={fps} must be a number of frames a second, 0.01 or more.")
+        if self._wants(key, step):
+            require("PIL", "video")
+            frames = conversion.as_frames(key, videos, value_range, columns)
+            self._add(Video(key, frames, float(fps)), step)
+
+    def log_table(
+        self,
+        key: str,
+        columns: Any = None,
+        data: Any = None,
+        dataframe: Any = None,
+        step: int | None = None,
+    ) -> None:
+        """Log the rows of `data` under the names in `columns`.
+
+        A data frame, a dict of columns or a list of dicts has its own names, and may come alone.
+        """
+        if data is not None and dataframe is not None:
+            raise ValueError(f'log_table got both data and dataframe for "{key}". Give one.')
+        table = dataframe if data is None else data
+        if table is None or hasattr(columns, "items"):
+            if table is not None:
+                raise TypeError(f'log_table got two tables for "{key}". Give a step as step=...')
+            table, columns = columns, None
+        if self._wants(key, step):
+            self._add(conversion.as_table(key, table, columns), step)
 
     def log_text(self, key: str, text: str, step: int | None = None) -> None:
         if not isinstance(text, str):

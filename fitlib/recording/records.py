@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import math
 import os
 import shutil
 import struct
@@ -16,6 +17,7 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
+from fitlib.recording.cells import as_cell, as_lines
 from fitlib.recording.names import file_name
 from fitlib_strategies.io import storage
 
@@ -29,7 +31,9 @@ __all__ = [
     "Record",
     "Rewind",
     "Scalars",
+    "Table",
     "Text",
+    "Video",
 ]
 
 
@@ -93,6 +97,28 @@ class Image(Media):
 
 
 @dataclass(eq=False)
+class Video(Media):
+    #: Time, height, width and 1, 3 or 4 channels.
+    frames: NDArray[np.uint8]
+    fps: float
+    extension = "gif"
+
+    def encode(self) -> bytes:
+        """A GIF counts hundredths of a second, and browsers slow a frame of fewer than two."""
+        from PIL.Image import fromarray
+
+        stride = math.ceil(self.fps / 50)
+        frames = self.frames[::stride]
+        frames = frames[..., 0] if frames.shape[3] == 1 else frames[..., :3]
+        ends = np.floor(np.arange(len(frames) + 1) * (100 * stride / self.fps) + 0.5)
+        first, *rest = map(fromarray, frames)
+        file, durations = io.BytesIO(), (10 * np.diff(ends)).tolist()
+        options = {"duration": durations if rest else durations[0], "loop": 0}
+        first.save(file, "GIF", save_all=True, append_images=rest, **options)
+        return file.getvalue()
+
+
+@dataclass(eq=False)
 class Audio(Media):
     #: Frames and channels.
     samples: NDArray[np.int16]
@@ -114,6 +140,17 @@ class Text(Media):
 
     def encode(self) -> bytes:
         return self.text.encode()
+
+
+@dataclass(eq=False)
+class Table(Media):
+    columns: list[str]
+    #: Each has a number, a text or None for every column.
+    rows: list[list[Any]]
+    extension = "csv"
+
+    def encode(self) -> bytes:
+        return as_lines(map(as_cell, row) for row in [self.columns, *self.rows])
 
 
 @dataclass(eq=False)

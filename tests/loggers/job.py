@@ -48,6 +48,8 @@ class Everything(Regression):
         step, loggers = self.global_step - 1 + 100 * self.global_rank, self.loggers
         loggers.log_image("show/image", pixels(step))
         loggers.log_audio("sound", sound(step), sample_rate=8000)
+        loggers.log_video("film", torch.arange(3).view(3, 1, 1, 1).expand(3, 3, 2, 2) + step, fps=4)
+        loggers.log_table("guesses", ["text", "score"], [["<b>*a*</b>", step], ["b|c", 0.5]])
         loggers.log_text("note", f"<b>größe</b> {step}")
         loggers.log_histogram("spread", torch.tensor([0, 0, 1, step]).bfloat16(), bins=3)
 
@@ -81,7 +83,7 @@ def fit(root, ckpt_path=None, callbacks=(), **options):
 def die(fitter):
     if fitter.global_step == 6:
         for logger in fitter.loggers:
-            logger.clock = None  # with which `save` waits for the tracker
+            logger.current_step = None  # with which `save` waits for the tracker
             logger.save()
         fitter.loggers[NAMES.index("wandb")].experiment.summary["mark"] = "Z" * 64
         [log] = Path(fitter.default_root_dir).glob("wandb/offline-run-*/*.wandb")

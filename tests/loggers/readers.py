@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 import pandas
 import PIL.Image
+import PIL.ImageSequence
 import yaml
 
 
@@ -30,12 +31,18 @@ class Seen:
     audio: dict = field(default_factory=_series)
     text: dict = field(default_factory=_series)
     histograms: dict = field(default_factory=_series)
+    videos: dict = field(default_factory=_series)
+    tables: dict = field(default_factory=_series)
     hparams: dict = field(default_factory=dict)
     artifacts: dict = field(default_factory=dict)
     status: object = None
 
     def add_file(self, name, step, extension, data):
-        if extension == "png":
+        if data.startswith(b"GIF"):
+            frames = PIL.ImageSequence.all_frames(PIL.Image.open(io.BytesIO(data)))
+            shown = [(each.info["duration"], np.asarray(each.convert("RGB"))) for each in frames]
+            self.videos[name].append((step, shown))
+        elif extension == "png":
             self.images[name].append((step, np.asarray(PIL.Image.open(io.BytesIO(data)))))
         elif extension == "wav":
             with wave.open(io.BytesIO(data)) as clip:
@@ -43,8 +50,14 @@ class Seen:
                 self.audio[name].append((step, (clip.getframerate(), samples)))
         elif extension == "txt":
             self.text[name].append((step, data.decode()))
+        elif not data.startswith(b"from,to,count"):
+            rows = pandas.read_csv(io.BytesIO(data), header=None, dtype=str, keep_default_na=False)
+            self.add_table(name, step, rows.values)
         else:
             self.histograms[name].append((step, list(pandas.read_csv(io.BytesIO(data))["count"])))
+
+    def add_table(self, name, step, rows, show=str):
+        self.tables[name].append((step, [[show(str(cell)) for cell in row] for row in rows]))
 
     def add_media_folder(self, folder):
         for name, data in files_in(folder).items():
@@ -63,6 +76,10 @@ def flattened(values, prefix=""):
         nested = isinstance(value, dict)
         found |= flattened(value, f"{prefix}{name}/") if nested else {prefix + name: value}
     return found
+
+
+def _as_shown(markup):
+    return html.unescape(re.sub("<.*?>", "", markup))
 
 
 def run_folder(root):
@@ -87,6 +104,8 @@ def csv(root):
 def tensorboard(root):
     from tensorboard.backend.event_processing import event_accumulator
     from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
+    from tensorboard.plugins.text import text_plugin
+    from tensorboard.util import tensor_util
 
     seen, folder = Seen(), run_folder(root)
     everything = event_accumulator.STORE_EVERYTHING_SIZE_GUIDANCE
@@ -103,7 +122,12 @@ def tensorboard(root):
     for tag in tags["tensors"]:
         for each in events.Tensors(tag):
             name = tag.removesuffix("/text_summary")
-            seen.add_file(name, each.step, "txt", each.tensor_proto.string_val[0])
+            if (cells := tensor_util.make_ndarray(each.tensor_proto)).ndim == 2:
+                page = text_plugin.text_array_to_html(cells, True)
+                rows = [re.findall("<td>(.*?)</td>", row, re.S) for row in page.split("<tr>")[1:]]
+                seen.add_table(name, each.step, rows, _as_shown)
+            else:
+                seen.add_file(name, each.step, "txt", cells[0])
     for tag in tags["histograms"]:
         seen.histograms[tag] = [(e.step, e.histogram_value.bucket) for e in events.Histograms(tag)]
     page = {
@@ -155,11 +179,12 @@ def aim(root):
         for name, context in ((trace["name"], Context(trace["context"])) for trace in traces):
             for step, (value, *_) in getters[kind](name, context).data.items():
                 if kind == "images":
-                    seen.images[name].append((step, np.asarray(value.to_pil_image())))
+                    seen.add_file(name, step, "png", bytes(value.storage["data"]))
                 elif kind == "audios":
                     seen.add_file(name, step, "wav", value.get().read())
                 elif kind == "texts":
-                    seen.text[name].append((step, value.data))
+                    extension = "csv" if context["kind"] == "table" else "txt"
+                    seen.add_file(name, step, extension, value.data.encode())
                 else:
                     seen.histograms[name].append((step, value.weights.tolist()))
     seen.hparams, seen.status = flattened(run["hparams"]), run["status"]
@@ -181,7 +206,7 @@ def wandb(root):
                 _add_wandb_row(seen, body["item"], log.parent / "files")
             elif record["type"] == "config":
                 seen.hparams |= flattened(body["update"])
-            elif record["type"] == "artifact":
+            elif record["type"] == "artifact" and body["type"] != "run_table":
                 folder = "checkpoints/" if body["type"] == "model" else ""
                 for entry in body["manifest"]["contents"]:
                     seen.artifacts[folder + entry["path"]] = Path(entry["local_path"]).read_bytes()
@@ -198,7 +223,10 @@ def _add_wandb_row(seen, row, files):
             seen.scalars[key].append((step, float(row[key])))
     elif row[f"{name}._type"] == "histogram":
         seen.histograms[name].append((step, row[f"{name}.values"]))
-    elif (path := files / row[f"{name}.path"]).suffix == ".html":
+    elif (path := files / row[f"{name}.path"]).suffix == ".json":
+        table = json.loads(path.read_text("utf-8"))
+        seen.add_table(name, step, [table["columns"], *table["data"]])
+    elif path.suffix == ".html":
         shown = re.search(r"<pre>([^<]*)</pre>", path.read_text("utf-8"))[1]
         seen.text[name].append((step, html.unescape(shown)))
     else:
@@ -218,7 +246,14 @@ def clearml(root):
         elif event["type"] == "training_stats_scalar":
             seen.scalars[event["variant"]].append((step, event["value"]))
         elif event["type"] == "plot":
-            seen.histograms[name].append((step, json.loads(event["plot_str"])["data"][0]["y"]))
+            if (plot := json.loads(event["plot_str"])["data"][0])["type"] == "table":
+                rows = [
+                    np.ravel(plot["header"]["values"]),
+                    *zip(*plot["cells"]["values"], strict=True),
+                ]
+                seen.add_table(name, step, rows, _as_shown)
+            else:
+                seen.histograms[name].append((step, plot["y"]))
         else:
             seen.add_file(name, step, event["url"][-3:], Path(event["url"]).read_bytes())
     task = json.loads((folder / "task.json").read_text())

@@ -81,6 +81,11 @@ def test_every_kind_is_read_back_from_one_run(run, name):
     assert (step, plot.shape[:2], plot[0, 0, :3].tolist()) == (7, (20, 30), [255, 0, 0])
     assert seen.audio["sound"] == [(step, (8000, [0, 32767, -32767, step])) for step in ends]
     assert seen.text["note"] == [(step, f"<b>größe</b> {step}") for step in ends]
+    assert seen.tables["guesses"] == [
+        (step, [["text", "score"], ["<b>*a*</b>", str(step)], ["b|c", "0.5"]]) for step in ends
+    ]
+    films = [(step, [(ms, f[0, 0, 0]) for ms, f in film]) for step, film in seen.videos["film"]]
+    assert films == [(step, [(250, step + time) for time in range(3)]) for step in ends]
     assert seen.histograms["spread"] == [(3, [2, 1, 1]), (7, [3, 0, 1])]
 
     assert seen.artifacts.pop("notes/deep/a=[1].txt") == b"kept"

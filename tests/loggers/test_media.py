@@ -6,6 +6,7 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 import numpy as np
+import pandas
 import PIL.Image
 import pytest
 import torch
@@ -30,6 +31,7 @@ def logged(kind, value, **options):
     getattr(logger, f"log_{kind}")("x", value, **options)
     seen.add_media_folder("media")
     found = [*seen.images["x"], *seen.audio["x"], *seen.histograms["x"]]
+    found += [*seen.videos["x"], *seen.tables["x"]]
     return found[0][1] if found else None, logger.rows
 
 
@@ -83,6 +85,52 @@ def test_layouts_and_ranges_of_audio(audio, expected):
     assert logged("audio", audio, sample_rate=100)[0] == (100, expected)
 
 
+@pytest.mark.parametrize("shape", [(3, 1, 4), (3, 4, 1), (3, 2, 4)])
+def test_a_batch_of_audio_becomes_a_clip_for_each(shape):
+    batch, seen = torch.arange(3, dtype=torch.int16).view(3, 1, 1).expand(shape), Seen()
+    MemoryLogger().log_audio("x", batch, sample_rate=100)
+    seen.add_media_folder("media")
+    assert seen.audio == {f"x/{n}": [(0, (100, [n] * batch[0].numel()))] for n in range(3)}
+
+
+FILM = torch.arange(2).view(2, 1, 1, 1).expand(2, 3, 1, 2)  # two frames of one by two pixels
+
+
+@pytest.mark.parametrize(
+    ("video", "options", "expected"),
+    [
+        (FILM.float(), {}, [(100, [[0, 0]]), (100, [[255, 255]])]),
+        (FILM[:, 0], {"fps": 30}, [(30, [[0, 0]]), (40, [[1, 1]])]),
+        (FILM[:1], {"fps": 0.5}, [(2000, [[0, 0]])]),
+        ([np.full((2, 1, 3), n) for n in (5, 6)], {}, [(100, [[5], [5]]), (100, [[6], [6]])]),
+        (torch.stack([FILM, FILM + 4]), {}, [(100, [[0, 0, 4, 4]]), (100, [[1, 1, 5, 5]])]),
+        ([FILM, FILM[:1] + 4], {"columns": 1}, [(100, [[0, 0], [4, 4]]), (100, [[1, 1], [4, 4]])]),
+        (torch.arange(4).view(4, 1, 1, 1), {"fps": 100}, [(20, [[0]]), (20, [[2]])]),
+    ],
+)
+def test_layouts_and_speeds_of_video(video, options, expected):
+    frames = logged("video", video, **options)[0]
+    assert [(ms, frame[..., 0].tolist()) for ms, frame in frames] == expected
+
+
+COLUMNS = {"word": ["=a", "b,\n"], 7: torch.tensor([1, -2])}
+
+
+@pytest.mark.parametrize(
+    ("first", "options"),
+    [
+        (COLUMNS, {}),
+        (pandas.DataFrame(COLUMNS), {}),
+        (None, {"dataframe": pandas.DataFrame(COLUMNS)}),
+        (["word", 7], {"dataframe": pandas.DataFrame({"more": [0, 0], **COLUMNS})}),
+        (["word", 7], {"data": zip(*COLUMNS.values(), strict=True)}),
+        ([{"word": "=a", 7: np.int8(1)}, {7: -2, "word": Path("b,\n")}], {}),
+    ],
+)
+def test_forms_of_a_table(first, options):
+    assert logged("table", first, **options)[0] == [["word", "7"], ["'=a", "1"], ["b,\n", "-2"]]
+
+
 @pytest.mark.parametrize(
     ("values", "counts", "nonfinite"),
     [
@@ -108,13 +156,26 @@ def test_a_figure_is_closed_even_with_no_logger():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda it: it.log_image("x", torch.ones(2, 5, 5, 5)), r"shape \(2, 5, 5, 5\)"),
+        (
+            lambda it: it.log_image("x", torch.ones(2, 5, 5, 5)),
+            r"log_image got the shape \(2, 5, 5, 5\)",
+        ),
         (lambda it: it.log_image("x", []), "no image"),
         (lambda it: it.log_image("x", "a.png"), "got a str"),
         (lambda it: it.log_image(torch.ones(2, 2), "x"), "name comes first"),
         (lambda it: it.log_image("x", RGB, value_range=(1, 1)), "lower one first"),
         (lambda it: it.log_audio("x", torch.ones(9, 9), sample_rate=1), "one clip"),
         (lambda it: it.log_audio("x", torch.ones(9), sample_rate=0), "1 or more"),
+        (lambda it: it.log_video("x", []), "no frame"),
+        (lambda it: it.log_video("x", torch.ones(2, 5, 5, 5)), r"log_video got the shape"),
+        (lambda it: it.log_video("x", [RGB, RGB[:, :1]]), "several shapes"),
+        (lambda it: it.log_video("x", FILM, fps=0), "frames a second"),
+        (lambda it: it.log_table("x", data=[[1]]), "a name for each column"),
+        (lambda it: it.log_table("x", ["a", "a"], [[1, 2]]), "none twice"),
+        (lambda it: it.log_table("x", ["a"], [[1, 2]]), "1 columns .* a row of 2"),
+        (lambda it: it.log_table("x", ["a"], ["word"]), "'word' .* in the place of a list"),
+        (lambda it: it.log_table("x", {"a": [1], "b": []}), r"columns of \[0, 1\] values"),
+        (lambda it: it.log_table("x", COLUMNS, 3), "step=..."),
         (lambda it: it.log_figure("x", RGB), "matplotlib"),
         (lambda it: it.log_text("x", 1), "needs a str"),
         (lambda it: it.log_text("x", "y", 0.5), "must be an integer"),

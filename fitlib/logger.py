@@ -44,6 +44,11 @@ class Logger(MediaLogging):
         """This run's own folder, if it has one. Checkpoints go below the first logger's."""
         return None
 
+    @property
+    def folder_is_fixed(self) -> bool:
+        """Whether `log_dir` is certain before `start`, and no guess that a resume may change."""
+        return True
+
     def run_folders(self) -> list[str]:
         """List the `log_dir` of each run that this one could continue, newest first."""
         return [self.log_dir] if self.log_dir else []
@@ -79,6 +84,9 @@ class Logger(MediaLogging):
 
     def log_settings(self, settings: Mapping[str, Any]) -> None:
         """Hear how the Fitter is set up for this call, after `start`."""
+
+    def new_run(self) -> None:
+        """Hear of a `fit` that continues no run. Called on every rank, before `start`."""
 
     def start(self) -> None:
         """Open the run, or raise. Called before each `fit`, `validate` and `test`."""

@@ -59,7 +59,7 @@ class CSVLogger(Tracker):
 
     def state_dict(self) -> dict[str, Any]:
         gained = 0 if self.native is None else self.native.gained
-        return super().state_dict() | {"rows": self._rows + gained}
+        return {"rows": self._rows + gained} | super().state_dict()
 
     def _start(self, rewind: Rewind | None) -> Writer:
         writer = super()._start(rewind)

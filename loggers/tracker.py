@@ -8,6 +8,7 @@ import importlib.util
 import math
 import os
 import tempfile
+import threading
 import time
 from abc import abstractmethod
 from collections.abc import Mapping
@@ -32,6 +33,7 @@ __all__ = ["Tracker"]
 
 _STATUS = {"success": "finished", "failed": "failed", "interrupted": "interrupted"}
 _LOCAL_WAIT = 2.0
+_HPARAMS_FILE = threading.Lock()
 
 
 class Tracker(Logger):
@@ -80,8 +82,17 @@ class Tracker(Logger):
         self._run_id = self._given_id = run_id
         #: Whether these settings have reached the tracker before, here or before a resume.
         self._has_worked = False
-        self._owns_folder = True
+        #: Whether the user has said which run this is, and whether a `fit` has trained it.
+        self._is_named, self._is_trained = version is not None or run_id is not None, False
+        #: The logger whose folder this one shares.
+        self._host: Tracker | None = None
+        #: What `load_state_dict` has left for the run's start.
+        self._rewind: Rewind | None = None
+        #: All hyperparameters, and those that were logged outside the Fitter's calls.
         self._hparams: dict[str, Any] = {}
+        self._given_hparams: dict[str, Any] = {}
+        #: Those of all loggers that share this one's folder.
+        self._folder_hparams: dict[str, Any] = {}
         self._status = "finished"
         self._writer: Writer | None = None
 
@@ -175,26 +186,48 @@ class Tracker(Logger):
         is_open = self.is_recording and self._started().is_open
         return self.native if is_open else DummyLogger().experiment
 
+    @property
+    def folder_is_fixed(self) -> bool:
+        self._find_given_run()
+        return self._choice.fixed
+
     def run_folders(self) -> list[str]:
         self._find_given_run()
         versions = self._choice.versions() if self._given_id is None else [self._choice.version]
         return list(map(self._choice.path_of, versions))
 
     def share_folder(self, other: "Tracker") -> None:
-        """Use the other's folder, if this one was only going to take the next beside it."""
+        """Use the other's folder, if it is this one too, or this would be the next beside it."""
         mine, theirs = self._choice, other._choice
-        if mine.root == theirs.root and mine.is_guess and not theirs.fixed:
-            self._choice, self._owns_folder = theirs, False
+        is_same = mine.version == theirs.version if mine.fixed else mine.is_guess
+        if mine.root == theirs.root and mine.fixed == theirs.fixed and is_same:
+            self._choice, self._host = theirs, other
 
     def continue_in(self, folder: Location) -> None:
         """Make this the run's folder, whatever it is called now and wherever it has been moved."""
         self._choice.relocate(folder)
+        self._is_named = True
+
+    def new_run(self) -> None:
+        """Leave a run that has been trained, unless the user has named it."""
+        if self._is_named or not self._is_trained:
+            return
+        self._stop()
+        host, self._host = self._host, None
+        self._choice = FolderChoice(self._choice.root, None)
+        if host is not None:
+            self.share_folder(host)
+        self._run_id, self._has_worked, self._is_trained, self._last_step = None, False, False, 0
+        self._hparams, self._folder_hparams = dict(self._given_hparams), {}
 
     def state_dict(self) -> dict[str, Any]:
+        if self._rewind is not None:
+            return dict(self._rewind.state)
         state = {"version": self._choice.version, "run_id": self._folder.id, "time": time.time()}
         return state | {"tracker_id": self._run_id, "place": self.place}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Choose the run, and write nothing: it goes back to that state only once it starts."""
         choice, theirs = self._choice, state_dict.get("tracker_id")
         if not self.is_recording:
             choice.move_to(state_dict["version"])
@@ -211,7 +244,7 @@ class Tracker(Logger):
         if in_folder and not choice.fixed:
             choice.move_to(state_dict["version"])
         self._run_id, self._has_worked = (theirs, True) if in_tracker else (self._given_id, False)
-        self._start(Rewind(dict(state_dict)))
+        self._rewind = Rewind(dict(state_dict))
 
     # Logging
 
@@ -226,7 +259,9 @@ class Tracker(Logger):
 
     def log_hyperparams(self, params: Mapping[str, Any] | argparse.Namespace) -> None:
         if self.is_recording:
-            self._hparams = self._hparams | plain(dict(_as_mapping(params)))
+            self._hparams = self._hparams | (added := plain(dict(_as_mapping(params))))
+            if self.current_step is None:
+                self._given_hparams |= added
             if self._writer is not None:
                 self.record(Hyperparameters(self._hparams))
             elif self._run_id is not None or self.in_folder:  # a resume may yet name the run
@@ -234,8 +269,16 @@ class Tracker(Logger):
 
     def log_settings(self, settings: Mapping[str, Any]) -> None:
         self._choice.fixed = True
-        if self._owns_folder:
+        self._is_trained |= settings["call"] == "fit"
+        if self._host is None:
             describe(RunFolder(self.log_dir), settings)
+
+    def write_hparams_file(self, params: dict[str, Any]) -> None:
+        """Add to `hparams.yaml`. A full disk holds up no tracker that has a store of its own."""
+        host = self._host or self
+        with _HPARAMS_FILE, contextlib.suppress(*(() if self.in_folder else (OSError,))):
+            host._folder_hparams |= params
+            self._folder.write_yaml("hparams.yaml", host._folder_hparams)
 
     def record(self, record: Record) -> None:
         writer = self._started()
@@ -273,6 +316,10 @@ class Tracker(Logger):
             self._status = _STATUS.get(status, status)
             self._stop()
 
+    def stop_following(self) -> None:
+        super().stop_following()
+        self._rewind = None  # the resume was refused, or had nothing to train
+
     def resend(self) -> None:
         """Send what an earlier process left unsent. The run keeps the status that it had."""
         self.start()
@@ -305,7 +352,9 @@ class Tracker(Logger):
         return RunFolder(folder).tracker_id(type(self).__name__, self.place)
 
     def _started(self) -> Writer:
-        return self._writer or self._start(None)
+        if self._writer is None:
+            self._writer, self._rewind = self._start(self._rewind), None
+        return self._writer
 
     def _start(self, rewind: Rewind | None) -> Writer:
         self._find_given_run()

@@ -148,6 +148,30 @@ def test_tensorboard_keeps_values_that_count_other_steps(tmp_path):
     assert len(list(Path(folder).glob("events.superseded-*"))) == 1
 
 
+def test_a_state_that_is_loaded_changes_nothing_until_the_logger_starts():
+    fitter = fit(True, epochs=1)
+    state, before = fitter.logger.state_dict() | {"rows": 1}, readers.files_in(".")
+    (logger := CSVLogger(".")).load_state_dict(state)
+    assert (logger.log_dir, logger.state_dict()) == (fitter.log_dir, state)
+    logger.finalize("failed")
+    assert readers.files_in(".") == before
+    logger.start()
+    assert len(pandas.read_csv(f"{logger.log_dir}/metrics.csv")) == 1
+
+
+@pytest.mark.parametrize(("version", "folders"), [(None, [0, 1]), (5, [5, 5])])
+def test_loggers_leave_a_trained_run_for_a_new_one_unless_it_is_named(version, folders):
+    loggers, found = [CSVLogger(".", version=version), TensorBoardLogger(".", version=version)], []
+    quiet_fitter(logger=loggers).logger.log_hyperparams({"study": "a"})
+    for _ in folders:
+        for logger in loggers:
+            logger.new_run()
+        fit(loggers, epochs=1)
+        found.append([logger.version for logger in loggers])
+    assert found == [[number] * 2 for number in folders]
+    assert "study: a" in Path(loggers[0].log_dir, "hparams.yaml").read_text()
+
+
 def test_hyperparameters_logged_before_fit_do_not_hide_the_last_checkpoint():
     fit(True, epochs=1)
     (logger := CSVLogger(".")).log_hyperparams({"early": 1})

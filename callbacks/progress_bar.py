@@ -183,7 +183,8 @@ class TQDMProgressBar(ProgressBar):
                 print(count.line(values, None), flush=True)
             return
         if self._line is None:
-            self._line = _Line(file=sys.stdout, position=0)
+            # tqdm would draw nothing on a terminal that says it has no rows.
+            self._line = _Line(file=sys.stdout, position=0, nrows=2)
             self._show_warning, warnings.showwarning = warnings.showwarning, self._warn_above
         self._line.text = self._render(count, values, _columns())
         self._line.refresh()

@@ -12,15 +12,19 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from fitlib.checkpoint.opening import open_checkpoint, open_file, require_loaded
+from fitlib.checkpoint.credentials import remember_from, revealed
+from fitlib.checkpoint.opening import HYPERPARAMETERS, open_checkpoint, open_file, require_loaded
 from fitlib.checkpoint.plain import Unloaded, snapshot
 from fitlib.hparams import AttributeDict
 from fitlib.process.console import say, some_of
+from fitlib.recording.parameters import as_given
+from fitlib.recording.secrets import is_hidden
 from fitlib_strategies import CheckpointError, DamagedCheckpointError, TorchCheckpointIO
 from fitlib_strategies.advice import did_you_mean, require
 from fitlib_strategies.io import storage
 from fitlib_strategies.io.storage import Location
 from fitlib_strategies.parameters import load_state
+from fitlib_strategies.secrets import scrubbed_errors
 
 __all__ = ["WeightsReport", "build_datamodule", "build_module", "device_for", "load_weights"]
 
@@ -57,6 +61,7 @@ class WeightsReport:
         return "\n".join(lines)
 
 
+@scrubbed_errors()
 def load_weights(
     module: nn.Module,
     source: Location | Mapping[str, Any],
@@ -114,6 +119,7 @@ def _read(path: str, weights_only: bool) -> Mapping[str, Any]:
         return tensors
 
 
+@scrubbed_errors()
 def build_module(
     kind: type[M], path: Location, strict: bool | None, weights_only: bool, given: dict[str, Any]
 ) -> M:
@@ -123,6 +129,8 @@ def build_module(
     module: Any = _construct(kind, checkpoint, path, given)
     require_loaded(checkpoint["state_dict"], "state_dict", path)
     module.configure_model()
+    remember_from(module)
+    checkpoint |= {k: revealed(v) for k, v in checkpoint.items() if k not in HYPERPARAMETERS}
     module.on_load_checkpoint(checkpoint)
     saved = [value for value in checkpoint["state_dict"].values() if isinstance(value, Tensor)]
     if {tensor.dtype for tensor in saved if tensor.is_floating_point()} == {torch.float64}:
@@ -139,14 +147,16 @@ def build_module(
     return built
 
 
+@scrubbed_errors()
 def build_datamodule(kind: type[T], path: Location, weights_only: bool, given: dict[str, Any]) -> T:
     """Do the work of `FitDataModule.load_from_checkpoint`."""
     path, key = storage.absolute(path), kind.__qualname__
     checkpoint = open_checkpoint(TorchCheckpointIO(mapped=True), path, weights_only is not False)
     datamodule = _construct(kind, checkpoint, path, given, prefix="datamodule_")
     if key in checkpoint:
-        require_loaded(checkpoint[key], f'checkpoint["{key}"]', path)
-        cast("Any", datamodule).load_state_dict(snapshot(checkpoint[key]))
+        remember_from(datamodule)
+        require_loaded(state := revealed(checkpoint[key]), f'checkpoint["{key}"]', path)
+        cast("Any", datamodule).load_state_dict(snapshot(state))
     return datamodule
 
 
@@ -192,14 +202,28 @@ def _arguments(
         annotation = next(p.annotation for p in parameters if p.name == holder)
         if holder in given:
             return given
+        _require_credentials(saved, given, path)
         require_loaded(saved | inner, holder, path, " Or pass its value to load_from_checkpoint.")
         return {holder: _config(annotation, saved | inner)} | outer
     if len(names) < len(parameters) and parameters[-1].kind is parameters[-1].VAR_KEYWORD:
+        _require_credentials(saved, given, path)
         return saved | given
     for name in given:
         if name not in names:
             raise TypeError(f'{kind.__name__} has no argument "{name}".{did_you_mean(name, names)}')
-    return {name: value for name, value in saved.items() if name in names} | given
+    taken = {name: value for name, value in saved.items() if name in names}
+    _require_credentials(taken, given, path)
+    return taken | given
+
+
+def _require_credentials(saved: dict[str, Any], given: dict[str, Any], path: str) -> None:
+    texts = {name: value for name, value in saved.items() if isinstance(value, (str, list, dict))}
+    keys = is_hidden(as_given(texts))
+    if names := list(dict.fromkeys(key[0] for key in keys if key[0] not in given)):
+        raise CheckpointError(
+            f"Cannot load {path}: credentials are not saved, and there was one in "
+            f"{some_of(names)}. Pass {'=..., '.join(names)}=... to load_from_checkpoint."
+        )
 
 
 def _config(annotation: Any, values: dict[str, Any]) -> Any:

@@ -12,7 +12,7 @@ from fitlib.callback import Callback
 from fitlib.cli import yaml_values
 from fitlib.fitter import Fitter
 from fitlib.module import FitModule
-from fitlib.recording.secrets import HIDDEN, is_secret, scrub
+from fitlib.recording import secrets
 from fitlib.run_folder.files import free_name
 from fitlib.run_folder.folder import Origin, RunFolder
 from fitlib_strategies.io import storage
@@ -55,7 +55,7 @@ class SaveConfigCallback(Callback):
         """Override it to send `self.config` elsewhere too. It is called once, on rank 0."""
 
     def _write(self, folder: RunFolder, stage: str) -> None:
-        values = _for_saving(resolved_values(self.parser, self.config))
+        values = secrets.hide(_for_saving(resolved_values(self.parser, self.config)), secrets.MARK)
         is_json = self.config_filename.endswith(".json")
         text = json.dumps(values, indent=2) + "\n" if is_json else yaml_values.dump(values)
 
@@ -86,21 +86,14 @@ def resolved_values(parser: ArgumentParser, config: Namespace) -> dict[str, Any]
 
 def is_hidden(name: object, value: object) -> bool:
     """Whether this value of a saved config has lost a credential."""
-    if not (isinstance(value, str) and HIDDEN in value):
-        return False
-    restored = value.replace(HIDDEN, "x")
-    return bool(_for_saving(restored, name) != restored)
+    return isinstance(value, str) and bool(secrets.is_hidden({name: value}))
 
 
-def _for_saving(value: Any, name: object = "") -> Any:
-    """Hide credentials, and leave out the defaults that are objects, which then apply again."""
+def _for_saving(value: Any) -> Any:
+    """Leave out the defaults that are objects, which then apply again."""
     if isinstance(value, dict):
-        return {key: _for_saving(item, key) for key, item in value.items() if not _is_object(item)}
-    if isinstance(value, list):
-        return [_for_saving(item, name) for item in value]
-    if isinstance(value, str) and value:
-        return HIDDEN if is_secret(str(name)) else scrub(value)
-    return value
+        return {key: _for_saving(item) for key, item in value.items() if not _is_object(item)}
+    return list(map(_for_saving, value)) if isinstance(value, list) else value
 
 
 def _is_object(value: Any) -> bool:

@@ -1,25 +1,41 @@
 """What fitlib tells the user: notices through the `fitlib` logger, and warnings."""
 
+import contextlib
+import errno
+import io
 import logging
 import os
 import sys
 import warnings
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextvars import ContextVar
+from typing import Any
 
 from tqdm import tqdm
 
 from fitlib_strategies.ranks import process_rank
+from fitlib_strategies.secrets import scrub
 
-__all__ = ["listener", "note", "say", "say_results", "shorten", "some_of", "table", "warn"]
+__all__ = [
+    "forgiving",
+    "listener",
+    "note",
+    "say",
+    "say_results",
+    "shorten",
+    "some_of",
+    "table",
+    "warn",
+]
 
 
 class _AboveProgressBar(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if record.name != "fitlib":  # the user's, through a logger such as "fitlib.mine"
             note(self.format(record))
-        tqdm.write(self.format(record), file=sys.stdout)
-        sys.stdout.flush()
+        with forgiving():
+            tqdm.write(scrub(self.format(record)), file=sys.stdout)
+            sys.stdout.flush()
 
 
 _logger = logging.getLogger("fitlib")
@@ -33,6 +49,41 @@ if _logger.level == logging.NOTSET:
 listener: ContextVar[Callable[[str], None] | None] = ContextVar("listener", default=None)
 
 
+@contextlib.contextmanager
+def forgiving() -> Iterator[None]:
+    """Drop what stdout and stderr cannot take, whoever prints it, as into a pipe that is closed.
+
+    The streams stay the objects that they are, since handlers and progress bars hold on to them.
+    """
+    with contextlib.ExitStack() as undo:
+        for stream in (sys.stdout, sys.stderr):
+            for name in ("write", "flush") if isinstance(stream, io.TextIOWrapper) else ():
+                if not isinstance(getattr(stream, name), _Forgiving):
+                    undo.callback(_Forgiving(stream, name).undo)
+        yield
+
+
+class _Forgiving:
+    """Takes the place of a stream's method."""
+
+    def __init__(self, stream: Any, name: str) -> None:
+        self._stream, self._name, self._method = stream, name, getattr(stream, name)
+        setattr(stream, name, self)
+
+    def __call__(self, *text: str) -> Any:
+        try:
+            return self._method(*text)
+        except OSError as error:
+            if error.errno in (errno.EPIPE, errno.EIO):  # for good, and Python flushes at its exit
+                with open(os.devnull, "wb") as nowhere:
+                    os.dup2(nowhere.fileno(), self._stream.fileno())
+            return sum(map(len, text))
+
+    def undo(self) -> None:
+        if getattr(self._stream, self._name) is self:  # a tracker may have put its own on top
+            setattr(self._stream, self._name, self._method)
+
+
 def note(text: str) -> None:
     """Add to this rank's text log only."""
     if (hear := listener.get()) is not None:
@@ -42,7 +93,7 @@ def note(text: str) -> None:
 def say(notice: str) -> None:
     note(notice)
     if process_rank() == 0:
-        _logger.info("%s", notice)
+        _logger.info("%s", scrub(notice))
 
 
 def warn(message: str) -> None:
@@ -54,7 +105,7 @@ def warn(message: str) -> None:
     while frame.f_back and frame.f_globals.get("__name__", "").startswith(("fitlib", "contextlib")):
         frame, depth = frame.f_back, depth + 1
     with tqdm.external_write_mode(file=sys.stderr):
-        warnings.warn(message, stacklevel=depth)
+        warnings.warn(scrub(message), stacklevel=depth)
 
 
 def shorten(path: str) -> str:

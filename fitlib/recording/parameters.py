@@ -6,6 +6,7 @@ import json
 import math
 import numbers
 import os
+import types
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,9 +14,9 @@ import numpy as np
 from torch import Tensor
 
 from fitlib.recording.names import encodable
-from fitlib.recording.secrets import HIDDEN, is_secret, known_secrets, scrub
+from fitlib.recording.secrets import hide, scrub
 
-__all__ = ["bounded", "flat", "plain"]
+__all__ = ["as_given", "bounded", "flat", "plain"]
 
 _DEEPEST = 20
 _LONGEST = 1000
@@ -23,10 +24,11 @@ _LONGEST = 1000
 
 def plain(value: Any) -> Any:
     """Return dicts, lists, numbers and text with no credentials. The rest becomes its `repr`."""
-    return _plain(value, (), known_secrets())
+    return hide(as_given(value))
 
 
-def _plain(value: Any, inside: tuple[int, ...], known: list[str]) -> Any:
+def as_given(value: Any, inside: tuple[int, ...] = ()) -> Any:
+    """As `plain`, but with the credentials."""
     if id(value) in inside or len(inside) > _DEEPEST:
         return "..."
     inside += (id(value),)
@@ -37,23 +39,17 @@ def _plain(value: Any, inside: tuple[int, ...], known: list[str]) -> Any:
     if isinstance(value, numbers.Real):
         return int(value) if isinstance(value, numbers.Integral) else float(value)
     if isinstance(value, (str, os.PathLike)):
-        return scrub(encodable(os.fsdecode(value)), known)
-    if isinstance(value, argparse.Namespace):
+        return encodable(os.fsdecode(value))
+    if isinstance(value, (argparse.Namespace, types.SimpleNamespace)):
         value = vars(value)
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, Mapping):
-        return {
-            encodable(str(name)): HIDDEN if _hidden(name, each) else _plain(each, inside, known)
-            for name, each in value.items()
-        }
+        return {encodable(str(name)): as_given(each, inside) for name, each in value.items()}
     if isinstance(value, Sequence) and not isinstance(value, (bytes, bytearray, range)):
-        return [_plain(each, inside, known) for each in value]
-    return scrub(encodable(repr(value)[:_LONGEST]), known)
-
-
-def _hidden(name: Any, value: Any) -> bool:
-    return isinstance(value, (str, bytes)) and bool(value) and is_secret(str(name))
+        return [as_given(each, inside) for each in value]
+    text = encodable(repr(value))
+    return text if len(text) <= _LONGEST else scrub(text)[:_LONGEST]  # half a secret is not known
 
 
 def bounded(value: Any) -> Any:

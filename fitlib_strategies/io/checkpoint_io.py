@@ -10,6 +10,7 @@ from torch import Tensor
 from fitlib_strategies.io import archive, shard_folder, storage
 from fitlib_strategies.io.archive import CheckpointError, DamagedCheckpointError
 from fitlib_strategies.nested import map_tensors
+from fitlib_strategies.secrets import scrubbed_errors
 
 __all__ = ["CheckpointIO", "TorchCheckpointIO"]
 
@@ -85,6 +86,7 @@ class TorchCheckpointIO(CheckpointIO):
     ) -> None:
         super().save_copies(_on_host(checkpoint), paths, storage_options)
 
+    @scrubbed_errors()
     def load_checkpoint(self, path: str, weights_only: bool = True) -> dict[str, Any]:
         try:
             with storage.reading(path) as file:

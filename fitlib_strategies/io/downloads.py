@@ -1,5 +1,6 @@
 """A cache for files that are read over HTTP."""
 
+import base64
 import contextlib
 import hashlib
 import http.client
@@ -13,7 +14,9 @@ import uuid
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
+
+from fitlib_strategies.secrets import scrub
 
 __all__ = ["cached"]
 
@@ -37,6 +40,7 @@ def cached(url: str) -> Iterator[IO[bytes]]:
 def _current_copy(url: str, folder: Path) -> Path:
     copies = list(folder.glob("*.cached"))
     quoted = urllib.parse.quote(url, safe=string.punctuation)  # only spaces and accents change
+    url = scrub(url)
     try:
         if copies and (version := _version(quoted)) and folder / version in copies:
             return folder / version
@@ -54,10 +58,20 @@ def _current_copy(url: str, folder: Path) -> Path:
     return copy
 
 
+def _request(url: str, method: str) -> Any:
+    """Send a login as a header. urllib would take it for a part of the host's name."""
+    parts = urllib.parse.urlsplit(url)
+    login, _, host = parts.netloc.rpartition("@")
+    request = urllib.request.Request(parts._replace(netloc=host).geturl(), method=method)
+    if login:
+        pair = urllib.parse.unquote_to_bytes(login if ":" in login else f"{login}:")
+        request.add_unredirected_header("Authorization", f"Basic {base64.b64encode(pair).decode()}")
+    return urllib.request.urlopen(request, timeout=_TIMEOUT)
+
+
 def _version(url: str) -> str | None:
-    request = urllib.request.Request(url, method="HEAD")
     try:
-        with urllib.request.urlopen(request, timeout=_TIMEOUT) as response:
+        with _request(url, "HEAD") as response:
             return _file_name(dict(response.headers))
     except urllib.error.HTTPError:  # signed URLs and some servers answer GET only
         return None
@@ -67,7 +81,7 @@ def _download(url: str, folder: Path) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     staged = folder / f"{uuid.uuid4().hex}.partial"
     try:
-        with urllib.request.urlopen(url, timeout=_TIMEOUT) as response, staged.open("wb") as file:
+        with _request(url, "GET") as response, staged.open("wb") as file:
             shutil.copyfileobj(response, file)
             promised = response.headers.get("Content-Length")
             if promised is not None and int(promised) != file.tell():

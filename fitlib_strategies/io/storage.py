@@ -14,6 +14,7 @@ from typing import IO, Any
 
 from fitlib_strategies.advice import require
 from fitlib_strategies.io import downloads
+from fitlib_strategies.secrets import note_logins, scrub, scrub_error
 
 __all__ = ["Location", "absolute", "check_writable", "exists", "join", "reading", "writing"]
 
@@ -62,24 +63,36 @@ def filesystem(path: Location, options: dict[str, Any] | None = None) -> tuple[A
 
     if is_local(path):
         return fsspec.filesystem("file"), absolute(path)
+    note_logins(os.fspath(path))
     options = dict(options or {})
     if os.fspath(path).startswith(("s3://", "s3a://")):
         require("s3fs", "s3")
-        options["use_listings_cache"] = False  # another process may have written since
+        options["use_listings_cache"] = False
     found, name = fsspec.core.url_to_fs(os.fspath(path), **options)
+    found.invalidate_cache()  # another process may have written since
     return found, name
 
 
 def exists(path: Location) -> bool:
+    """Raise if the look-up fails, which fsspec's `exists` would take for a missing file."""
     found, name = filesystem(path)
-    return bool(found.exists(name))
+    if is_local(path) or is_http(path):
+        return bool(found.exists(name))
+    try:
+        found.info(name)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    return True
 
 
 def remove(path: Location) -> None:
     """Delete one file, if it is there."""
     found, name = filesystem(path)
-    with contextlib.suppress(FileNotFoundError):
+    try:
         found.rm_file(name)
+    except Exception:  # FTP's error for a missing file is that for a refusal too
+        if exists(path):
+            raise
 
 
 def copy(source: Location, target: Location) -> None:
@@ -142,7 +155,8 @@ def explained(failure: str, advice: str = "") -> Iterator[None]:
         raise
     except Exception as error:  # the clients of object stores have error classes of their own
         cause = str(getattr(error, "strerror", None) or error) or type(error).__name__
-        message = f"{failure}: {cause.rstrip('.')}.{advice}"
+        message = f"{scrub(failure)}: {scrub(cause).rstrip('.')}.{advice}"
+        scrub_error(error)
         number = error.errno if isinstance(error, OSError) else None
         raise (OSError(number, message) if number else OSError(message)) from error
 
@@ -205,9 +219,10 @@ def _publish(found: Any, staged: str, name: str) -> None:
     try:
         found.put_file(staged, sibling)
         found.mv(sibling, name)  # the source, which alone may be a pattern, has no brackets
-    finally:
-        with contextlib.suppress(OSError):
+    except BaseException:
+        with contextlib.suppress(Exception):
             found.rm_file(sibling)
+        raise
 
 
 @contextlib.contextmanager
@@ -221,7 +236,7 @@ def reading(path: Location) -> Iterator[IO[bytes]]:
             yield download
     else:
         found, name = filesystem(path)
-        if found.isdir(name):
+        if found.info(name)["type"] == "directory":  # it raises if the file is missing
             raise IsADirectoryError(path)
         with tempfile.TemporaryDirectory(prefix="fitlib-") as folder:
             staged = os.path.join(folder, "download")

@@ -1,5 +1,6 @@
 """The ranks that a machine's first process starts, and their bond to it."""
 
+import contextlib
 import dataclasses
 import multiprocessing
 import os
@@ -181,8 +182,9 @@ def _variables(place: Placement) -> dict[str, str]:
 
 
 def _flush() -> None:
-    sys.stdout.flush()
-    sys.stderr.flush()
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError):  # its reader may be gone
+            stream.flush()
 
 
 def _follow_parent() -> None:

@@ -2,6 +2,8 @@
 
 import io
 import itertools
+import os
+import pty
 import re
 import sys
 import types
@@ -154,3 +156,20 @@ def test_a_notebook_keeps_one_line(tmp_path, monkeypatch):
     assert "\x1b" not in text
     (line,) = shown(text)
     assert re.fullmatch(r"Epoch 2: 100%\|█+\| 4/4 \[.*\]", line)
+
+
+def test_a_terminal_without_a_size_shows_progress(monkeypatch):
+    reader, writer = pty.openpty()
+    with (
+        open(reader, "rb", 0) as screen,
+        open(writer, "w") as terminal,
+        monkeypatch.context() as patch,
+    ):
+        patch.setattr(sys, "stdout", terminal)
+        assert os.get_terminal_size(writer) == (0, 0)
+        fit(Regression(), max_epochs=1)
+        print("The end", flush=True)
+        text = b""
+        while b"The end" not in text:
+            text += screen.read(4096)
+    assert "4/4" in shown(text.decode())[0]

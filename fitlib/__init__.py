@@ -23,6 +23,8 @@ try:
     from fitlib.logger import Logger
     from fitlib.module import FitModule
     from fitlib.process.seeds import seed_everything
+    from fitlib.run_folder.results.listing import Runs, runs
+    from fitlib.run_folder.results.run import LoggedRun
     from fitlib.utilities import rank_zero_only
     from fitlib_strategies import CheckpointError, Strategy, available_strategies, register_strategy
     from fitlib_strategies.cuda_graphs.hazard import CaptureError
@@ -48,8 +50,10 @@ __all__ = [
     "Fitter",
     "LightningDataModule",
     "LightningModule",
+    "LoggedRun",
     "Logger",
     "PadToLengths",
+    "Runs",
     "Strategy",
     "Trainer",
     "WeightsReport",
@@ -61,6 +65,7 @@ __all__ = [
     "plugins",
     "rank_zero_only",
     "register_strategy",
+    "runs",
     "seed_everything",
     "strategies",
     "utilities",

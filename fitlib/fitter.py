@@ -18,11 +18,13 @@ from fitlib.loops import calls
 from fitlib.module import FitModule
 from fitlib.process.console import say, say_results, warn
 from fitlib.profiling import profiler_for
+from fitlib.run_folder.results.run import LoggedRun
 from fitlib.state import foreign
 from fitlib.state.hooks import overrides
 from fitlib.state.run import Data, Run, State
 from fitlib.state.settings import Settings
 from fitlib.wiring import parts
+from fitlib.wiring.result import result_of
 from fitlib.wiring.spelling import check_spelling
 from fitlib.wiring.view import RunView
 from fitlib_strategies import CheckpointIO, Hardware, Precision, Strategy
@@ -117,10 +119,10 @@ class Fitter(RunView):
         datamodule: FitDataModule | None = None,
         ckpt_path: Location | None = None,
         weights_only: bool | None = True,
-    ) -> None:
+    ) -> LoggedRun:
         """Train, or with `ckpt_path` (a path, `"last"` or `"best"`) go on from a checkpoint.
 
-        `weights_only=False` lets the file run code as it is loaded.
+        Return the run's results. `weights_only=False` lets the file run code as it is loaded.
         """
         self._attach("fit", model, datamodule, train=train_dataloaders, val=val_dataloaders)
         limits = self._run.settings
@@ -133,6 +135,7 @@ class Fitter(RunView):
             say(f"fast_dev_run: {int(self.fast_dev_run)} batch(es), with no logs or checkpoints.")
         safe = weights_only is not False
         self.strategy.launch(functools.partial(calls.run_fit, self._run, ckpt_path, safe))
+        return result_of(self._run)
 
     def validate(
         self,

@@ -10,14 +10,17 @@ from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
+from fitlib.callback import Checkpoint
 from fitlib.checkpoint import restore
 from fitlib.process import console, seeds
 from fitlib.recording.transcript import Transcript
+from fitlib.run_folder.folder import RunFolder
+from fitlib.run_folder.results.outcome import Outcome
 from fitlib.state.run import Run
 from fitlib.state.settings import Settings
 from fitlib_strategies.io import storage
 
-__all__ = ["finish", "listening", "start"]
+__all__ = ["finish", "listening", "outcome_of", "start"]
 
 _transcripts: dict[Run, Transcript] = {}
 
@@ -45,7 +48,7 @@ def start(run: Run, resumed: dict[str, Any] | None) -> None:
         restore.loggers(run, resumed)
     for logger in run.writing_loggers:
         logger.start()
-        logger.log_settings(_settings(run))
+        logger.log_settings(_settings(run, resumed))
     seeds.restore(random_state)  # whatever a tracker has drawn
     if group.size > 1:
         states = [logger.state_dict() for logger in run.writing_loggers]
@@ -69,6 +72,14 @@ def finish(run: Run, outcome: str, error: BaseException | None) -> None:
     with contextlib.ExitStack() as each:
         for logger in run.writing_loggers if run.state.fn != "predict" else ():
             each.callback(logger.finalize, outcome)
+        if run.state.fn == "fit" and _transcripts[run].path is not None:  # its loggers have started
+            for folder in {logger.log_dir for logger in run.writing_loggers if logger.log_dir}:
+                outcome_of(run, error).write(RunFolder(folder))
+
+
+def outcome_of(run: Run, error: BaseException | None = None) -> Outcome:
+    savers = (each for each in run.callbacks if isinstance(each, Checkpoint))
+    return Outcome.of((each.state_dict() for each in savers), error)
 
 
 def _step(run: Run) -> int:
@@ -76,14 +87,18 @@ def _step(run: Run) -> int:
     return done if run.busy_with == "window" else max(done - 1, 0)
 
 
-def _settings(run: Run) -> dict[str, Any]:
+def _settings(run: Run, resumed: dict[str, Any] | None) -> dict[str, Any]:
     values = {
         field.name: getattr(run.settings, field.name) for field in dataclasses.fields(Settings)
     }
+    watchers = (each for each in run.callbacks if getattr(each, "mode", None) in ("min", "max"))
+    modes = {getattr(each, "monitor", None): getattr(each, "mode", None) for each in watchers}
     return {
         "call": run.state.fn,
         "module": type(run.module).__qualname__,
         "ckpt_path": run.ckpt_path,
+        "step": run.progress.windows if resumed is None else resumed["progress"]["windows"],
+        "monitors": {name: mode for name, mode in modes.items() if isinstance(name, str)},
         "seed": run.seed,
         "fitter": {
             "strategy": type(run.strategy).__name__,

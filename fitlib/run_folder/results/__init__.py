@@ -1,0 +1,1 @@
+"""Read, compare and draw what runs have left in their folders."""

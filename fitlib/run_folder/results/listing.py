@@ -1,0 +1,163 @@
+"""Find the runs below a folder."""
+
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar, overload
+
+from fitlib.process.console import shorten, warn
+from fitlib.recording.secrets import scrub
+from fitlib.run_folder.results import comparison, curves, report
+from fitlib.run_folder.results.comparison import Column
+from fitlib.run_folder.results.run import LoggedRun
+from fitlib.run_folder.results.scores import badness, mode_of
+from fitlib_strategies.advice import unknown_choice
+from fitlib_strategies.io import storage
+from fitlib_strategies.io.storage import Location
+
+__all__ = ["Runs", "runs"]
+
+T = TypeVar("T")
+_RECORDS = {"run.yaml", "hparams.yaml", "metrics.csv", "status.txt"}
+_PARTS = {"checkpoints", "media", "artifacts"}
+
+
+class Runs(Sequence[LoggedRun]):
+    """A sequence of runs that prints as a table. `Runs(r for r in runs if ...)` selects some."""
+
+    def __init__(self, runs: Iterable[LoggedRun], order: Column | None = None) -> None:
+        self._runs = list(runs)
+        #: The score by which they are ranked, if they are.
+        self.order = order
+
+    def best(self, metric: str, mode: str | None = None) -> LoggedRun:
+        """Return the run that has reached the best value, at any step.
+
+        `mode` is "min" or "max". By default it is that of the callback that monitored the metric,
+        or else "max" for a name such as `val_acc` and "min" for any other.
+        """
+        ranked = self.ranked(metric, mode)
+        assert ranked.order is not None
+        if badness(ranked[0].score(*ranked.order), ranked.order.mode)[0]:
+            raise ValueError(f'No run is best: all values of "{metric}" are NaN.')
+        return ranked[0]
+
+    def ranked(self, metric: str, mode: str | None = None) -> "Runs":
+        """Order them as `best` would choose, with those that lack the metric at the end."""
+        if mode not in (None, "min", "max"):
+            raise unknown_choice("mode", mode, ["min", "max"])
+        self._check_logged([metric])
+        modes = {mode_of(metric, run.monitors) for run in self if metric in run.monitors}
+        if mode is None and len(modes) > 1:
+            raise ValueError(f'These runs monitored "{metric}" in different modes. Give a mode.')
+        order = Column(metric, mode or next(iter(modes), mode_of(metric, {})) or "min")
+        return Runs(sorted(self, key=lambda run: badness(run.score(*order), order.mode)), order)
+
+    def plot(self, *metrics: str) -> Any:
+        """Overlay the runs' curves of these metrics, or of all. Return the matplotlib figure."""
+        self._check_logged(metrics)
+        drawn = [(run.name, curves.of(run.read_history(), metrics)) for run in self]
+        return curves.figure(drawn, metrics)
+
+    def report(self, output: Location = "report.html", metrics: Sequence[str] = ()) -> str:
+        """Write one self-contained page on these metrics, or on all. Return its path."""
+        metrics = [metrics] if isinstance(metrics, str) else metrics
+        if not (path := storage.absolute(output)).lower().endswith((".html", ".htm")):
+            raise ValueError(f"A report's name must end in .html, and {scrub(path)} does not.")
+        if metrics or not self:
+            self._check_logged(metrics)
+        text = report.page(self, self.order, metrics)
+        with storage.explained(f"Cannot write {scrub(path)}"), storage.writing(path) as file:
+            file.write(text.encode())
+        return path
+
+    def _check_logged(self, metrics: Sequence[str]) -> None:
+        if not self:
+            raise ValueError("There are no runs.")
+        curves.check_logged(metrics, sorted({name for run in self for name in run.metrics}))
+
+    def __len__(self) -> int:
+        return len(self._runs)
+
+    @overload
+    def __getitem__(self, index: int) -> LoggedRun: ...
+    @overload
+    def __getitem__(self, index: slice) -> "Runs": ...
+    def __getitem__(self, index: int | slice) -> "LoggedRun | Runs":
+        if isinstance(index, slice):
+            return Runs(self._runs[index], self.order)
+        return self._runs[index]
+
+    def __repr__(self) -> str:
+        return comparison.as_text(self, self.order) if self else "No runs."
+
+    def _repr_html_(self) -> str:
+        return comparison.as_html(self, self.order) if self else "<p>No runs.</p>"
+
+
+def runs(*folders: Location) -> Runs:
+    """List the training runs in and below some folders or URLs, by default `lightning_logs`."""
+    roots = [storage.absolute(folder) for folder in folders or ["lightning_logs"]]
+    paths = list(dict.fromkeys(path for root in roots for path in _find(root)))
+    parts = [scrub(path).replace(os.sep, "/").split("/") for path in paths]
+    shared = len(os.path.commonprefix([each[:-1] for each in parts]))  # noqa: RUF071
+    found = [LoggedRun(p, "/".join(each[shared:])) for p, each in zip(paths, parts, strict=True)]
+
+    def read(run: LoggedRun) -> bool:
+        """A folder in which modules were only evaluated is no training run."""
+        return bool(run.fits or not run.calls) and bool(run.status)
+
+    is_training = _each(read, found, all(map(storage.is_local, roots)))
+    return Runs(run for run, wanted in zip(found, is_training, strict=True) if wanted)
+
+
+def _find(root: str) -> list[str]:
+    """Go down level by level, and return the runs' folders with version_2 before version_10."""
+    with storage.explained(f"Cannot look for runs in {scrub(shorten(root))}"):
+        if not storage.exists(root):
+            raise FileNotFoundError(2, "There is no such folder")
+    found, level, seen = [], [root], set[str]()
+    while level := list(_unseen(level, seen)):
+        listed, level = zip(level, _each(_entries, level, storage.is_local(root)), strict=True), []
+        for path, entries in listed:
+            if is_run := _is_run(path, entries):
+                found.append(path)
+            names = (name for name, is_folder in entries.items() if is_folder and name[0] != ".")
+            level += [storage.join(path, n) for n in names if not (is_run and n in _PARTS)]
+    return sorted(found, key=lambda path: re.sub(r"\d+", lambda n: n[0].zfill(20), path))
+
+
+def _unseen(paths: list[str], seen: set[str]) -> Iterator[str]:
+    """Pass over a link to a folder that has been looked at, such as `latest`."""
+    for path in sorted(paths, key=os.path.islink):
+        if (real := os.path.realpath(path) if storage.is_local(path) else path) not in seen:
+            seen.add(real)
+            yield path
+
+
+def _entries(folder: str) -> dict[str, bool]:
+    """Map the names in a folder to whether they are folders."""
+    try:
+        with storage.explained(f"Cannot look for runs in {shorten(folder)}"):
+            system, name = storage.filesystem(folder)
+            listed = {each["name"].rstrip("/"): each for each in system.ls(name, detail=True)}
+    except OSError as error:
+        warn(scrub(str(error)))
+        return {}
+    listed.pop(name, None)
+    return {os.path.basename(path): each["type"] == "directory" for path, each in listed.items()}
+
+
+def _is_run(path: str, entries: dict[str, bool]) -> bool:
+    """A copy may lack hidden files, and Lightning's folders have none. One record is too little."""
+    is_numbered = re.fullmatch(r"version_\d+", os.path.basename(path)) is not None
+    return ".run_id" in entries or len(_RECORDS.intersection(entries)) + is_numbered >= 2
+
+
+def _each(work: Callable[[Any], T], things: Sequence[Any], is_local: bool) -> list[T]:
+    """At a URL, most of the time goes to waiting for answers."""
+    if is_local:
+        return list(map(work, things))
+    with ThreadPoolExecutor(16) as pool:
+        return list(pool.map(work, things))

@@ -1,0 +1,79 @@
+"""What a `fit` has left behind: `result.yaml`."""
+
+import contextlib
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from fitlib.recording.parameters import plain
+from fitlib.run_folder import files
+from fitlib.run_folder.folder import RunFolder
+from fitlib_strategies import CheckpointError
+from fitlib_strategies.io import archive, storage
+
+__all__ = ["FILE", "Outcome", "best_according_to"]
+
+FILE = "result.yaml"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """In the file, paths inside the run's folder are relative to it, so that it can be moved."""
+
+    #: The time in each file's seal tells it from a later run's file of the same name.
+    checkpoints: dict[str, float | None] = field(default_factory=dict)
+    best_checkpoint: str | None = None
+    error: str | None = None
+
+    @classmethod
+    def of(cls, states: Iterable[dict[str, Any]], error: BaseException | None = None) -> "Outcome":
+        """Take the files from the states of the callbacks that save."""
+        states = list(states)
+        paths = [p for s in states for p in (*s.get("kept", ()), s.get("last_model_path")) if p]
+        times: dict[str, float | None] = dict.fromkeys(paths)
+        with contextlib.suppress(Exception):  # training is done, whatever the store says now
+            times = {path: files.written_at(path) for path in times}
+        cause = None if error is None else f"{type(error).__name__}: {error}"[:500].rstrip(": ")
+        return cls(times, _ranking(states).get("best_model_path"), cause)
+
+    def write(self, folder: RunFolder) -> None:
+        inside = storage.join(folder.path, "x").removesuffix("x")
+        values = asdict(self) | {
+            "checkpoints": {plain(p.removeprefix(inside)): t for p, t in self.checkpoints.items()},
+            "best_checkpoint": plain(
+                self.best_checkpoint and self.best_checkpoint.removeprefix(inside)
+            ),
+            "error": plain(self.error),
+        }
+        with contextlib.suppress(Exception):  # a logger's writer tells of a folder that has failed
+            folder.write_yaml(FILE, values)
+
+    @classmethod
+    def from_file(cls, values: dict[str, Any], folder: RunFolder) -> "Outcome":
+        def full(path: str) -> str:
+            return path if "://" in path or path.startswith("/") else folder.file(path)
+
+        times = {full(path): time for path, time in values.get("checkpoints", {}).items()}
+        best = values.get("best_checkpoint")
+        return cls(times, best and full(best), values.get("error"))
+
+    def still_there(self) -> dict[str, float]:
+        """Map the files that have been neither removed nor replaced to their times."""
+        same = (p for p, time in self.checkpoints.items() if files.written_at(p) == time)
+        return {path: self.checkpoints[path] or 0.0 for path in same if storage.exists(path)}
+
+
+def best_according_to(checkpoint: str, folder: str) -> str | None:
+    """Ask a checkpoint which file of its folder was the best when it was written."""
+    with contextlib.suppress(CheckpointError, OSError), storage.reading(checkpoint) as file:
+        states = archive.read(file, checkpoint, weights_only=True, mapped=True).get("callbacks", {})
+        if state := _ranking(states.values()):
+            name = state["best_model_path"].removeprefix(state["dirpath"])
+            return storage.join(folder, name.lstrip("/\\"))
+    return None
+
+
+def _ranking(states: Iterable[Any]) -> dict[str, Any]:
+    """Pick the state of the first callback that has ranked its files by a metric."""
+    dicts = (each for each in states if isinstance(each, dict))
+    return next((s for s in dicts if s.get("monitor") and s.get("best_model_path")), {})

@@ -1,0 +1,261 @@
+"""One run, as its folder tells it."""
+
+import contextlib
+import functools
+import itertools
+import os
+import re
+import zipfile
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from fitlib.process.console import shorten
+from fitlib.recording.secrets import scrub
+from fitlib.run_folder import files
+from fitlib.run_folder.folder import RunFolder
+from fitlib.run_folder.results import curves, outcome
+from fitlib.run_folder.results.history import History
+from fitlib.run_folder.results.outcome import Outcome
+from fitlib.run_folder.results.scores import Score, mode_of, scores_of
+from fitlib_strategies.advice import unknown_choice
+from fitlib_strategies.io import storage
+
+__all__ = ["LoggedRun", "Restart", "UnloggedRun"]
+
+
+class Restart(NamedTuple):
+    """A `fit` after the run's first."""
+
+    step: int | None
+    time: str
+    checkpoint: str | None
+
+
+class LoggedRun:
+    """A training run's results. `fit` returns one, and `fitlib.runs` lists them.
+
+    It reads a file when that is first needed, and changes none.
+    """
+
+    def __init__(self, path: storage.Location, name: str = "", ended: Outcome | None = None):
+        self.path = storage.absolute(path)
+        #: What tables and charts call it.
+        self.name = name or os.path.basename(self.path)
+        # `fit` hands over how it ended, as other ranks return before rank 0 has written that.
+        self._folder, self._ended = RunFolder(self.path), ended
+        self._problems: dict[str, str] = {}
+
+    def __repr__(self) -> str:
+        return f"<Run {scrub(shorten(self.path))}: {self.status}>"
+
+    # How it was set up
+
+    @functools.cached_property
+    def hparams(self) -> dict[str, Any]:
+        return self._yaml("hparams.yaml")
+
+    @functools.cached_property
+    def calls(self) -> list[dict[str, Any]]:
+        """The contents of `run.yaml`, `run.1.yaml` and so on, without the packages."""
+        names = (f"run.{n}.yaml" if n else "run.yaml" for n in itertools.count())
+        return [self._yaml(name) for name in itertools.takewhile(self._has, names)]
+
+    @property
+    def fits(self) -> list[dict[str, Any]]:
+        """The calls that trained. One whose record is damaged may have."""
+        return [call for call in self.calls if call.get("call", "fit") == "fit"]
+
+    @property
+    def monitors(self) -> dict[str, str]:
+        """The metrics that its callbacks went by, each with its mode."""
+        known = self.fits[-1].get("monitors") if self.fits else None
+        return known if isinstance(known, dict) else {}
+
+    @property
+    def restarts(self) -> list[Restart]:
+        found = []
+        for count, fit in enumerate(self.fits[1:], 1):
+            step = fit["step"] if "step" in fit else self._step_in_log(count)
+            found.append(Restart(step, str(fit.get("started", "")), fit.get("ckpt_path")))
+        return found
+
+    # How it went
+
+    @property
+    def status(self) -> str:
+        """One of running, finished, pruned, interrupted, failed, killed, damaged or unknown."""
+        return "damaged" if self.problems else self._recorded_status
+
+    @property
+    def error(self) -> str | None:
+        """The exception that ended its last `fit`."""
+        return self._outcome.error
+
+    @property
+    def problems(self) -> list[str]:
+        """What is wrong with its files. All else in them is still read."""
+        for part in ("hparams", "calls", "_scores", "_outcome", "_checked_last"):
+            getattr(self, part)
+        return [f"{name}: {cause}" for name, cause in sorted(self._problems.items())]
+
+    @functools.cached_property
+    def history(self) -> History:
+        return self.read_history()
+
+    def read_history(self) -> History:
+        """Read it as it is now, and do not keep it."""
+        history, has_ended = History(), self._recorded_status == "finished"
+        with self._noting("metrics.csv"):
+            if self._has("metrics.csv"):
+                with storage.reading(self._folder.file("metrics.csv")) as file:
+                    history = History.read(file)
+            if count := history.unreadable + (history.is_torn and has_ended):
+                raise ValueError(f"{count} of its rows cannot be read")
+        return history
+
+    @property
+    def metrics(self) -> list[str]:
+        return list(self._scores)
+
+    @property
+    def last_step(self) -> int | None:
+        return max((each["last"].step for each in self._scores.values()), default=None)
+
+    def score(self, metric: str, mode: str | None = None) -> Score | None:
+        """Return the metric's "min", "max" or "last" value and its step. By default, its best."""
+        if mode not in (None, "min", "max", "last"):
+            raise unknown_choice("mode", mode, ["min", "max", "last"])
+        return self._scores.get(metric, {}).get(mode or mode_of(metric, self.monitors) or "min")
+
+    def plot(self, *metrics: str) -> Any:
+        """Draw these metrics, or all, against the step, and return the matplotlib figure."""
+        curves.check_logged(metrics, self.history.metrics)
+        return curves.figure([(self.name, curves.of(self.history, metrics))], metrics)
+
+    # Its checkpoints
+
+    @property
+    def checkpoints(self) -> list[str]:
+        """Those that are there now, newest first."""
+        times = self._outcome.still_there() | self._own_checkpoints()
+        return sorted(times, key=times.__getitem__, reverse=True)
+
+    @property
+    def last_checkpoint(self) -> str | None:
+        return next(iter(self.checkpoints), None)
+
+    @property
+    def best_checkpoint(self) -> str | None:
+        """The best by the checkpoint callback's `monitor`. Without one, there is none."""
+        best, kept = self._outcome.best_checkpoint, self.checkpoints
+        if kept and not self._outcome.checkpoints:  # no `fit` has said how it ended
+            best = outcome.best_according_to(kept[0], self._folder.checkpoint_folder)
+        return best if best in kept else None
+
+    # Reading
+
+    @functools.cached_property
+    def _names(self) -> set[str]:
+        with self._noting("the folder"):
+            return set(storage.children(self.path))
+        return set()
+
+    def _has(self, name: str) -> bool:
+        return name in self._names
+
+    def _own_checkpoints(self) -> dict[str, float]:
+        return files.checkpoints_in(self._folder.checkpoint_folder, depth=8)
+
+    @functools.cached_property
+    def _recorded_status(self) -> str:
+        if self._ended is not None:
+            return "finished"
+        with self._noting("status.txt"):
+            status = self._folder.status() or "unknown"
+            if status not in ("running", "finished", "failed", "interrupted", "unknown"):
+                raise ValueError("it names no status")
+            # is_live
+            if status == "failed" and str(self._yaml(outcome.FILE).get("error")).startswith(
+                "TrialPruned"  # Optuna's
+            ):
+                return "pruned"
+            return status
+        return "unknown"
+
+    @functools.cached_property
+    def _outcome(self) -> Outcome:
+        with self._noting(outcome.FILE):
+            if self._recorded_status not in ("running", "killed"):  # or it is an earlier fit's
+                return self._ended or Outcome.from_file(self._yaml(outcome.FILE), self._folder)
+        return Outcome()
+
+    @functools.cached_property
+    def _scores(self) -> dict[str, dict[str, Score]]:
+        history = vars(self).get("history") or self.read_history()
+        return {name: scores_of(*history.curve(name)) for name in history.metrics}
+
+    @functools.cached_property
+    def _checked_last(self) -> None:
+        """Look only at its two ends, as reading a checkpoint whole would take too long."""
+        path = self._folder.file(name := "checkpoints/last.ckpt")
+        with self._noting(name):
+            if self._has("checkpoints") and not files.written_at(path) and storage.exists(path):
+                system, place = storage.filesystem(path)
+                with system.open(place) as file:
+                    if file.read(2) in (b"", b"PK") and not zipfile.is_zipfile(file):
+                        raise ValueError("it is cut off")
+
+    def _step_in_log(self, count: int) -> int | None:
+        """Find where a `fit` began in the text log, for a record that does not say."""
+        with contextlib.suppress(OSError, IndexError):
+            log = self._folder.read("rank_0.log") or ""
+            before = log.split(" Starting fit as rank 0 ")[count]
+            return int(re.findall(r"(?:Resuming from .*,|Ended fit at) step (\d+)", before)[-1])
+        return None
+
+    def _yaml(self, name: str) -> dict[str, Any]:
+        import yaml
+
+        with self._noting(name):
+            if self._has(name):
+                with storage.reading(self._folder.file(name)) as file:
+                    text = file.read()
+                if name.startswith("run."):  # most of the file, and of the time to parse it
+                    text = text.partition(b"\npackages:")[0]
+                if not isinstance(values := yaml.load(text, _loader()) or {}, dict):
+                    raise ValueError("it holds no names with values")
+                return values
+        return {}
+
+    @contextlib.contextmanager
+    def _noting(self, name: str) -> Iterator[None]:
+        """Keep a file that cannot be read from hiding the run's other files, or other runs."""
+        try:
+            yield
+        except Exception as error:
+            self._problems[name] = scrub(" ".join(str(error).split())[:200]) or repr(error)
+
+
+class UnloggedRun(LoggedRun):
+    """The run of a `fit` that had no folder. Whatever lies in `path` is not its own."""
+
+    def __init__(self, path: str, hparams: Mapping[str, Any], ended: Outcome) -> None:
+        super().__init__(path, ended=ended)
+        self.hparams = dict(hparams)
+
+    def _has(self, name: str) -> bool:
+        return False
+
+    def _own_checkpoints(self) -> dict[str, float]:
+        return {}
+
+
+@functools.cache
+def _loader() -> Any:
+    """A safe loader that shows the Python objects in Lightning's files by their names."""
+    import yaml
+
+    loader: Any = type("Loader", (getattr(yaml, "CSafeLoader", yaml.SafeLoader),), {})
+    loader.add_constructor("tag:yaml.org,2002:python/tuple", loader.construct_sequence)
+    loader.add_multi_constructor("tag:yaml.org,2002:python/", lambda _, name, node: name)
+    return loader

@@ -13,7 +13,13 @@ from fitlib_strategies import gradients
 from fitlib_strategies.group import Group
 from fitlib_strategies.hardware import Hardware
 from fitlib_strategies.io.checkpoint_io import CheckpointIO, TorchCheckpointIO
-from fitlib_strategies.parameters import load_state, saved_state, sparse_weights
+from fitlib_strategies.nested import map_tensors
+from fitlib_strategies.parameters import (
+    keeping_shared_buffers,
+    load_state,
+    saved_state,
+    sparse_weights,
+)
 from fitlib_strategies.precision import Precision
 from fitlib_strategies.transfer import copy_ahead
 
@@ -53,6 +59,8 @@ class Strategy:
     #: Whether the `load_` methods take a `StoredTensor` for a tensor of a sharded checkpoint.
     reads_shards = False
 
+    _optimizers: Sequence[Optimizer] = ()
+
     def __init__(self) -> None:
         self.root_device = torch.device("cpu")
         self.group = Group()
@@ -91,8 +99,9 @@ class Strategy:
         """Convert and place the module, before its optimizers are built."""
         if self.root_device.index is not None and self.root_device.type != "mps":
             torch.accelerator.set_device_index(self.root_device)
-        self.precision_plugin.convert_module(module)
-        module.to(self.root_device)
+        with keeping_shared_buffers(module):
+            self.precision_plugin.convert_module(module)
+            module.to(self.root_device)
         for name, weight in sparse_weights(module).items():
             if weight.requires_grad and weight.is_cpu and weight.dtype is torch.float16:
                 raise ValueError(
@@ -104,14 +113,22 @@ class Strategy:
 
     def setup_optimizers(self, optimizers: Sequence[Optimizer], manual: bool) -> None:
         """Prepare for training with these optimizers. Evaluation has none."""
+        self._optimizers = optimizers
 
     def check(self, facts: RunFacts) -> None:
         """Refuse a `fit` with these settings. Called before its first step."""
 
     def teardown(self, module: nn.Module) -> None:
-        """Hand the module back on the CPU. Also called after an error, so it must not wait."""
+        """Hand the module and its optimizers' state back on the CPU.
+
+        Also called after an error, so it must not wait for other ranks.
+        """
+        optimizers, self._optimizers = self._optimizers, ()
         if self.root_device.type != "cpu":
-            module.cpu()
+            with keeping_shared_buffers(module):
+                module.cpu()
+            for optimizer in optimizers:
+                optimizer.state.update(map_tensors(dict(optimizer.state), Tensor.cpu))
 
     # A window
 

@@ -70,6 +70,7 @@ class DDPStrategy(ParallelStrategy, Capturable):
         self._broadcast([*module.parameters(), *self._buffers.current()], "the initial weights")
 
     def setup_optimizers(self, optimizers: Sequence[Optimizer], manual: bool) -> None:
+        super().setup_optimizers(optimizers, manual)
         others = [p for p in parameters_of(*optimizers) if p not in self._replicated]
         require_same_layout(others, self.group)
         self._broadcast(others, "the initial weights")

@@ -1,7 +1,8 @@
 """Find, save and load parameters, and tell their shapes, whatever strategy holds them."""
 
+import contextlib
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Size, Tensor, nn
@@ -12,6 +13,7 @@ from fitlib_strategies.group import Group
 from fitlib_strategies.wide_buffers import plain
 
 __all__ = [
+    "keeping_shared_buffers",
     "load_state",
     "parameters_of",
     "saved_state",
@@ -34,6 +36,21 @@ def sparse_weights(module: nn.Module) -> dict[str, Tensor]:
         for name, layer in module.named_modules()
         if isinstance(layer, (nn.Embedding, nn.EmbeddingBag)) and layer.sparse
     }
+
+
+@contextlib.contextmanager
+def keeping_shared_buffers(module: nn.Module) -> Iterator[None]:
+    """Surround a move or conversion, in which torch gives each layer a copy of its own."""
+    owners: dict[Tensor, list[tuple[nn.Module, str]]] = {}
+    for layer in module.modules():
+        for name, buffer in layer.named_buffers(recurse=False, remove_duplicate=False):
+            owners.setdefault(buffer, []).append((layer, name))
+    shared = [places for places in owners.values() if len(places) > 1]
+    owners.clear()  # or the old buffers would keep their memory
+    yield
+    for first, *others in shared:
+        for layer, name in others:
+            setattr(layer, name, getattr(*first))
 
 
 def saved_state(module: nn.Module, keep_vars: bool = False) -> dict[str, Any]:

@@ -2,11 +2,15 @@
 
 import contextlib
 import hashlib
+import os
 import types
 from collections.abc import Iterator
+from typing import Any
+from unittest import mock
 
 import torch
-from torch import Tensor
+from torch import Tensor, random
+from torch.utils import checkpoint
 
 __all__ = ["get_rng_state", "known_to_torch", "seed_from_host", "set_rng_state"]
 
@@ -27,30 +31,52 @@ def seed_from_host(rank: int) -> None:
 
     This draws nothing, and so data is split and shuffled as under any other strategy.
     """
-    state = torch.get_rng_state().numpy().tobytes() + rank.to_bytes(8)
-    _seed(hashlib.blake2b(state, digest_size=8).digest())
+    _seed_from(torch.get_rng_state().numpy().tobytes() + rank.to_bytes(8))
 
 
 @contextlib.contextmanager
 def known_to_torch() -> Iterator[None]:
-    """Offer `torch.xla`, where activation checkpointing looks for the generator.
+    """Have `torch.manual_seed`, `fork_rng` and activation checkpointing reach the generator.
 
-    Without it, one kind of checkpointing fails and the other recomputes with other dropout masks.
+    torch has no public hook for a device's generator but `torch.xla` (tried with torch 2.9).
     """
-    if hasattr(torch, "xla"):
-        yield
-        return
-    vars(torch)["xla"] = types.SimpleNamespace(
+    process, seed_others, fork_others = os.getpid(), random._seed_custom_device, random.fork_rng
+
+    def seed(value: int) -> None:
+        seed_others(value)
+        if os.getpid() == process:  # a loader's worker has no device
+            _seed_from(str(value).encode())
+
+    @contextlib.contextmanager
+    def fork_rng(devices: Any = None, enabled: bool = True, *args: Any, **kwargs: Any) -> Any:
+        with fork_others(devices, enabled, *args, **kwargs), contextlib.ExitStack() as undo:
+            if enabled and os.getpid() == process:
+                undo.callback(set_rng_state, get_rng_state())
+            yield
+
+    device_module = types.SimpleNamespace(
         _initialized=True,
         device=lambda index: contextlib.nullcontext(),
         device_count=lambda: 1,
         get_rng_state=get_rng_state,
         set_rng_state=set_rng_state,
     )
-    try:
+    with (
+        mock.patch.object(torch, "xla", getattr(torch, "xla", device_module), create=True),
+        mock.patch.multiple(random, _seed_custom_device=seed, fork_rng=fork_rng),
+        # It goes by its positional arguments, and these need not hold a tensor on the device.
+        mock.patch.object(checkpoint.DefaultDeviceType, "_default_device_type", "xla"),
+        mock.patch.object(checkpoint, "get_device_states", _device_states),
+    ):
         yield
-    finally:
-        del vars(torch)["xla"]
+
+
+def _device_states(*arguments: object) -> tuple[list[int], list[Tensor]]:
+    return [0], [get_rng_state()]
+
+
+def _seed_from(source: bytes) -> None:
+    _seed(hashlib.blake2b(source, digest_size=8).digest())
 
 
 def _seed(state: bytes) -> None:

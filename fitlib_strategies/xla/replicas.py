@@ -88,9 +88,9 @@ class Replicas(ProcessGroup):
             runtime.join_replicas(place.local_rank, place.local_size)
             if (count := runtime.replica_count()) != place.size:
                 raise _not_connected(place.size, f"torch_xla counts {count} replica(s)")
-        self._device = torch_xla.device()
-        self._is_me = (torch.arange(self.size) == self.rank).to(self._device)
-        self._index = torch.tensor([self.rank]).to(self._device)
+        self.device = torch_xla.device()
+        self._is_me = (torch.arange(self.size) == self.rank).to(self.device)
+        self._index = torch.tensor([self.rank]).to(self.device)
 
     @contextlib.contextmanager
     def joined(self, timeout: timedelta) -> Iterator[None]:
@@ -140,7 +140,7 @@ class Replicas(ProcessGroup):
     def _prove_connection(self) -> None:
         """A collective between devices that are not connected may return its input."""
         self.gather(None, "the start of the call")  # this wait has a time limit, and XLA's has none
-        ones = torch.ones(2).to(self._device)
+        ones = torch.ones(2).to(self.device)
         self.add([ones], "a test of the connection")
         total = runtime.to_host([ones])[0][0].item()
         if total != self.size and not precompiling():
@@ -150,7 +150,7 @@ class Replicas(ProcessGroup):
         flat = torch.cat([tensor.reshape(-1) for tensor in runtime.to_host(tensors)])
         self.all_reduce(flat, purpose)
         for tensor, piece in zip(tensors, flat.split([t.numel() for t in tensors]), strict=True):
-            tensor.copy_(piece.view(tensor.shape).to(self._device))
+            tensor.copy_(piece.view(tensor.shape).to(self.device))
 
 
 def _summable(tensor: Tensor) -> Tensor:

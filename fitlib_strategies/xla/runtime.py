@@ -34,8 +34,10 @@ __all__ = [
 def load() -> None:
     """Import torch_xla, or say what keeps it from loading. This does not claim a device yet."""
     os.environ.setdefault("ENABLE_RUNTIME_UPTIME_TELEMETRY", "0")  # it turns this on for TPUs
+    gru = nn.GRU
     try:
         require("torch_xla", "xla")
+        vars(nn)["GRU"] = gru  # it puts its own class there, which runs on no other device
     except ImportError as error:
         if error.name != "_XLAC":
             raise

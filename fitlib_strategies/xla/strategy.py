@@ -17,8 +17,8 @@ from fitlib_strategies.distributed.replicas import SharedBuffers, require_same_l
 from fitlib_strategies.hardware import Hardware
 from fitlib_strategies.launch.cluster import precompiling
 from fitlib_strategies.nested import map_tensors
-from fitlib_strategies.parameters import saved_state, sparse_weights
-from fitlib_strategies.xla import generator, runtime
+from fitlib_strategies.parameters import keeping_shared_buffers, saved_state, sparse_weights
+from fitlib_strategies.xla import generator, operators, runtime
 from fitlib_strategies.xla.recompiles import RecompileWatch
 from fitlib_strategies.xla.replicas import Replicas, find_placement
 from fitlib_strategies.xla.zero import SlicedState
@@ -105,7 +105,7 @@ class XLAStrategy(Strategy):
         connection = replicas.joined(self.timeout) if replicas else contextlib.nullcontext()
         # Autograd has no thread for XLA if a backward pass came before torch_xla's import.
         one_thread = torch.autograd.set_multithreading_enabled(False)
-        with one_thread, generator.known_to_torch(), connection:
+        with one_thread, generator.known_to_torch(), operators.as_in_torch(), connection:
             return job()
 
     def setup_module(self, module: nn.Module) -> None:
@@ -114,12 +114,14 @@ class XLAStrategy(Strategy):
         runtime.follow_matmul_precision()
         generator.seed_from_host(self.group.rank)
         self._watch = RecompileWatch(silent=self.group.rank > 0)
-        self.precision_plugin.convert_module(module)
-        runtime.move_module(module, self.root_device)
+        with keeping_shared_buffers(module):
+            self.precision_plugin.convert_module(module)
+            runtime.move_module(module, self.root_device)
         if self._replicas is not None:
             self._replicate(module, self._replicas)
 
     def setup_optimizers(self, optimizers: Sequence[Optimizer], manual: bool) -> None:
+        super().setup_optimizers(optimizers, manual)
         for optimizer in optimizers:
             if isinstance(optimizer, LBFGS):
                 raise ValueError(
@@ -139,7 +141,11 @@ class XLAStrategy(Strategy):
         torch.rand((), device="cpu")  # so that the next call is seeded differently
         if self._replicas is None or self._replicas.connected:  # else its graph would never end
             self._run_graph()
-            runtime.move_module(module, torch.device("cpu"))
+            with keeping_shared_buffers(module):
+                runtime.move_module(module, torch.device("cpu"))
+            for optimizer in self._optimizers:
+                optimizer.state.update(_on_host(dict(optimizer.state)))
+        self._optimizers = []
 
     # A window
 
@@ -260,6 +266,6 @@ def _plain_kernels(group: dict[str, Any]) -> dict[str, bool]:
     return {name: False for name in _KERNEL_CHOICES if group.get(name)}
 
 
-def _on_host(state: dict[str, Any]) -> dict[str, Any]:
-    copy: dict[str, Any] = map_tensors(runtime.nested_to_host(state), Tensor.detach)
+def _on_host(state: dict[T, Any]) -> dict[T, Any]:
+    copy: dict[T, Any] = map_tensors(runtime.nested_to_host(state), Tensor.detach)
     return copy

@@ -65,7 +65,8 @@ class SlicedState:
         parameters = parameters_of(optimizer)
         for index, state in sorted(saved["state"].items()):
             names = self._sliced_names(parameters[index], state)
-            rows = self._replicas.stack([state[name] for name in names], "the optimizer's state")
+            slices = [state[name].to(self._replicas.device) for name in names]  # also after `fit`
+            rows = self._replicas.stack(slices, "the optimizer's state")
             wholes = (_shaped_like(parameters[index], each) for each in runtime.to_host(rows))
             saved["state"][index] = state | dict(zip(names, wholes, strict=True))
         return saved

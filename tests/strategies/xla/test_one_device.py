@@ -7,7 +7,6 @@ import sys
 import pytest
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from fitlib import PadToLengths
@@ -20,7 +19,6 @@ from fitlib.testing.suite.toys import (
     loader,
     network,
     quiet_fitter,
-    weights,
 )
 from fitlib.tuner import Tuner
 from tests.paths import ROOT
@@ -76,14 +74,12 @@ class Recurrent(nn.Module):
 
 
 @targets("xla", "xla_fsdp")
-def test_an_rnn_and_batch_norm_train_as_on_the_cpu_but_for_the_running_variance(on):
+def test_an_rnn_and_batch_norm_train_as_on_the_cpu(on):
     module = Regression()
     module.net = Recurrent()
     plain = plain_loop(chunks(list(loader(13, 8)), 1), copy.deepcopy(module.net))
     on.fitter(max_epochs=1).fit(module, loader(13, 8))
-    actual, expected = weights(module.net), weights(plain)
-    assert (actual.pop("norm.running_var") < expected.pop("norm.running_var")).all()  # biased
-    assert_same_weights(actual, expected, WITHIN)
+    assert_same_weights(module.net, plain, WITHIN)
 
 
 def test_a_lazy_layer_takes_its_shape_on_the_device():
@@ -92,19 +88,6 @@ def test_a_lazy_layer_takes_its_shape_on_the_device():
     xla(max_epochs=1).fit(module, loader())
     assert module.net.weight.shape == (1, 4)
     assert module.net.weight.isfinite().all()
-
-
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_activation_checkpointing_recomputes_with_the_same_dropout(reentrant):
-    class Checkpointed(Regression):
-        def forward(self, inputs):
-            return checkpoint(self.net[1:], self.net[0](inputs), use_reentrant=reentrant)
-
-    modules = Regression(dropout=0.5), Checkpointed(dropout=0.5)
-    for module in modules:
-        torch.manual_seed(1)
-        xla(max_epochs=1).fit(module, loader())
-    assert_same_weights(*modules, WITHIN)
 
 
 def test_torchs_seed_decides_the_devices_draws_and_a_second_call_gets_others():

@@ -15,6 +15,7 @@ import fitlib
 from fitlib.callbacks import EarlyStopping, ModelCheckpoint
 from fitlib.loggers import CSVLogger
 from fitlib.testing.suite.toys import MemoryLogger, Regression, loader, quiet_fitter
+from tests.docs.pages import documented, read, run_code
 from tests.paths import ROOT
 
 
@@ -66,7 +67,16 @@ def test_fit_returns_the_run_that_the_listing_finds(place):
         frame, expected = pandas.DataFrame(run.history), logged.groupby("step").first()
         pandas.testing.assert_frame_equal(frame.set_index("step"), expected, check_like=True)
         assert run.history[-1] == run.history[5:][0] == list(run.history)[5]
-    assert len(fitlib.runs(returned.path, place)) == 1
+    assert list(fitlib.runs(returned.path, place)) == [returned]
+
+
+def test_every_rank_gets_the_same_run(on):
+    saver = ModelCheckpoint(monitor="val_loss")
+    trainer = on.fitter(max_epochs=3, logger="csv", callbacks=[saver])
+    run = trainer.fit(Scripted(), loader(8), loader(4))
+    assert (run.path, run.status) == (os.path.abspath("lightning_logs/version_0"), "finished")
+    assert run.best_checkpoint == saver.best_model_path
+    assert run.score("val_loss").value == 1
 
 
 def test_a_run_without_a_logger_has_its_own_checkpoints_and_no_strangers_files():
@@ -136,7 +146,7 @@ def test_evaluations_pose_as_no_run_and_replace_no_score():
         ("hparams.yaml", lambda data: b"lr: [0.1"),
         ("hparams.yaml", lambda data: b"just text"),
         ("run.yaml", lambda data: b"\xff\0"),
-        ("result.yaml", lambda data: b"checkpoints: 3"),
+        (".outcome.yaml", lambda data: b"checkpoints: 3"),
         ("status.txt", lambda data: b"\0\0"),
         ("checkpoints/last.ckpt", lambda data: data[:-500]),
     ],
@@ -160,6 +170,14 @@ def test_the_rows_around_a_damaged_one_are_read():
     path.write_bytes(b"".join([*lines[:3], b"\0\xff,x\r\n", b"a\rb\n", *lines[3:]]))
     [run] = fitlib.runs()
     assert (run.status, list(run.history)) == ("damaged", whole)
+
+
+def test_rows_that_were_set_aside_are_not_missed_in_silence():
+    path = Path((run := train(enable_checkpointing=True)).path, "metrics.csv")
+    path.write_bytes(path.read_bytes().replace(b",", b";"))
+    run = train(enable_checkpointing=True, max_epochs=4, ckpt_path=run.last_checkpoint)
+    assert (run.status, len(run.history)) == ("damaged", 2)
+    assert "metrics.set-aside-1.csv" in str(fitlib.runs())
 
 
 def test_a_live_run_is_running_even_in_mid_row_and_knows_its_best_checkpoint():
@@ -249,3 +267,12 @@ def test_the_folders_of_format_1_and_of_lightning_are_read():
         (0.5, 49),
     )
     assert not Path("made").exists()
+
+
+def test_the_page_prints_its_table_and_has_an_entry_for_each_member():
+    names, page = run_code("results.md"), read("results.md")
+    assert table(str(names["runs"]))[0] == table(page.split("```text\n")[1].split("```")[0])[0]
+    assert names["best"].hparams == {"lr": 0.3}
+    assert names["module"].slope.item() == pytest.approx(3, abs=0.05)
+    members = {name for each in ("runs", "best") for name in dir(names[each]) if name[0] != "_"}
+    assert members - documented(page) == {"count", "index", "order"}

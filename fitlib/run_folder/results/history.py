@@ -12,11 +12,12 @@ from typing import IO, Any, overload
 import numpy as np
 from numpy.typing import NDArray
 
+from fitlib.recording.cells import as_cell
+
 __all__ = ["History", "as_logged"]
 
 Row = dict[str, Any]
 _STEP = re.compile(r"-?[0-9]{1,18}").fullmatch
-_FORMULA = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 
 class History(Sequence[Row]):
@@ -150,4 +151,4 @@ class _Column:
 
 def as_logged(cell: str) -> str:
     """Drop the quote that keeps a spreadsheet from running a cell."""
-    return cell[1:] if cell[:1] == "'" and cell[1:].lstrip(" ").startswith(_FORMULA) else cell
+    return cell[1:] if as_cell(cell[1:]) == cell else cell

@@ -1,4 +1,4 @@
-"""What a `fit` has left behind: `result.yaml`."""
+"""What a `fit` has left behind: `.outcome.yaml`."""
 
 import contextlib
 from collections.abc import Iterable
@@ -13,7 +13,7 @@ from fitlib_strategies.io import archive, storage
 
 __all__ = ["FILE", "Outcome", "best_according_to"]
 
-FILE = "result.yaml"
+FILE = ".outcome.yaml"
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,8 @@ class Outcome:
             "error": plain(self.error),
         }
         with contextlib.suppress(Exception):  # a logger's writer tells of a folder that has failed
-            folder.write_yaml(FILE, values)
+            if RunFolder.at(folder.path).id is not None:  # not a folder of the user's own logger
+                folder.write_yaml(FILE, values)
 
     @classmethod
     def from_file(cls, values: dict[str, Any], folder: RunFolder) -> "Outcome":

@@ -48,6 +48,12 @@ class LoggedRun:
     def __repr__(self) -> str:
         return f"<Run {scrub(shorten(self.path))}: {self.status}>"
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, LoggedRun) and self.path == other.path
+
+    def __hash__(self) -> int:
+        return hash(self.path)
+
     # How it was set up
 
     @functools.cached_property
@@ -111,6 +117,8 @@ class LoggedRun:
                     history = History.read(file)
             if count := history.unreadable + (history.is_torn and has_ended):
                 raise ValueError(f"{count} of its rows cannot be read")
+            if self._has(aside := "metrics.set-aside-1.csv"):
+                raise ValueError(f"rows that fitlib could not read are in {aside}")
         return history
 
     @property

@@ -17,13 +17,13 @@ from fitlib.bases.scripting import Scriptable
 from fitlib.bases.view import FitterView
 from fitlib.checkpoint import weights
 from fitlib.logger import Logger, Loggers
+from fitlib.loops import gathering
 from fitlib.loops.manual import ManualOptimization
 from fitlib.loops.update import Clipping
 from fitlib.process.arguments import check_clipping
 from fitlib.process.console import warn
 from fitlib.state.run import Run
 from fitlib_strategies.io.storage import Location
-from fitlib_strategies.nested import map_leaves
 from fitlib_strategies.parameters import parameters_of
 from fitlib_strategies.ranks import process_rank
 
@@ -155,21 +155,10 @@ class FitModule(ModuleBase, Scriptable):
     def all_gather(self, data: Any, *, sync_grads: bool = False) -> Any:
         """Stack every rank's value of each tensor or number in `data`. Every rank must call it.
 
-        Tensors whose shapes differ come as a list by rank. One process gets its own back.
+        Tensors whose shapes differ come as a list by rank. One process gets its own back. In a
+        step, a rank that has run out of data adds no row.
         """
-        run = self._attached()
-        group, device = run.strategy.data_group, run.strategy.root_device
-        if run.metrics.batch is not None and group.size > 1 and not run.lockstep:
-            run.progress.gathering_steps.append(run.step_name)
-
-        def gather(value: Any) -> Any:
-            if not isinstance(value, (Tensor, int, float)):
-                raise TypeError(
-                    f"all_gather takes tensors, numbers, lists and dicts, not {value!r}."
-                )
-            return group.gather_tensor(torch.as_tensor(value).to(device), sync_grads)
-
-        return map_leaves(data, gather)
+        return gathering.all_gather(self._attached(), data, sync_grads)
 
     def broadcast(self, obj: Any, src: int = 0) -> Any:
         """Return rank `src`'s object. Every rank must call it."""

@@ -13,7 +13,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-__all__ = ["is_flat", "map_leaves", "map_tensors", "move_to_device", "outline", "tensors_in"]
+__all__ = [
+    "alone",
+    "is_flat",
+    "map_leaves",
+    "map_tensors",
+    "move_to_device",
+    "outline",
+    "tensors_in",
+]
 
 _ONLY_TENSORS = frozenset([Tensor])
 _CPU, _is_cpu = torch.device("cpu"), operator.attrgetter("is_cpu")
@@ -54,6 +62,13 @@ def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
     if isinstance(value, (Mapping, list, tuple, UserList, deque)) or _is_record(value):
         return _map_children(value, lambda child: map_leaves(child, change))
     return change(value)
+
+
+def alone(tensor: Tensor) -> Tensor:
+    """Copy a view out of the larger memory that it lies in, which it would carry along."""
+    if type(tensor) is not Tensor or tensor.layout is not torch.strided or tensor.is_nested:
+        return tensor
+    return tensor.detach().clone() if tensor.untyped_storage().nbytes() > tensor.nbytes else tensor
 
 
 def outline(value: Any, plain: tuple[type, ...]) -> Hashable:

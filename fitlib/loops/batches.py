@@ -2,14 +2,18 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch.nn.parameter import is_lazy
 
 from fitlib.data.feed import Batch
+from fitlib.loops.gathered import Gathered
+from fitlib.loops.gathering import names_used
 from fitlib.metrics import objects
+from fitlib.process import seeds
+from fitlib.process.snapshot import Snapshot
 from fitlib.state.hooks import fit_arguments, overrides
 from fitlib.state.run import Run
 
@@ -20,11 +24,16 @@ __all__ = [
     "changes_batches",
     "copy_buffers",
     "discarding_side_effects",
+    "preserved_generators",
 ]
 
 
 def bind_step(run: Run, name: str, offered: list[str], optional: int = 0) -> int:
-    """Count the arguments that a step method gets."""
+    """Count the arguments that a step method gets, and note whether all ranks must run it."""
+    gathering = run.progress.gathering_steps  # a rank may lack even the first batch
+    undecided = run.strategy.data_group.size > 1 and name not in gathering
+    if undecided and "all_gather" in names_used(run.module, getattr(run.module, name)):
+        gathering.append(name)
     taken = fit_arguments(getattr(run.module, name), len(offered), optional)
     if not 1 <= taken <= len(offered):
         raise TypeError(
@@ -105,15 +114,34 @@ def copy_buffers(run: Run) -> Callable[[], None]:
 
 
 @contextlib.contextmanager
-def discarding_side_effects(run: Run, keep_buffers: bool = False) -> Iterator[None]:
-    """Run a step whose samples must not count: a filler's, or one that an optimizer repeats."""
-    metrics = objects.capture(run.module)
-    put_back = None if keep_buffers else copy_buffers(run)
-    muted, run.metrics.muted = run.metrics.muted, True
-    try:
+def preserved_generators(run: Run, holders: Iterable[object]) -> Iterator[None]:
+    """Undo what the block draws, from the global generators and from those of some objects."""
+    private = seeds.PrivateGenerators(*holders)
+    states = private.capture()
+    with seeds.preserved(run.strategy):
         yield
-    finally:
-        run.metrics.muted = muted
-    objects.restore(run.module, [metrics])
-    if put_back is not None:
-        put_back()
+    private.restore(states)
+
+
+@contextlib.contextmanager
+def discarding_side_effects(run: Run, keep_buffers: bool = False) -> Iterator[None]:
+    """Run a step whose samples must not count.
+
+    Nothing remains of a filler's. One that an optimizer repeats has `keep_buffers`, and leaves
+    all that it would in a plain loop, except in metrics.
+    """
+    with contextlib.ExitStack() as undo:
+        undo.callback(setattr, run.metrics, "muted", run.metrics.muted)
+        run.metrics.muted = True
+        for metric in objects.find(run.module).values():
+            undo.callback(Snapshot(metric).restore)
+        if not keep_buffers:
+            undo.callback(copy_buffers(run))
+            snapshot = Snapshot(run.module)
+            gathered = Gathered(snapshot.reached)
+            undo.callback(gathered.keeping, snapshot.restore)
+            evaluating = run.state.stage != "train" and run.settings.compile is False
+            if evaluating and run.step_name in run.progress.gathering_steps:
+                undo.enter_context(gathered.following())
+            undo.enter_context(preserved_generators(run, snapshot.reached))
+        yield

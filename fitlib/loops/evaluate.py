@@ -10,13 +10,24 @@ import torch
 
 from fitlib.data.feed import Batch, Feed, require_one_order
 from fitlib.data.sources import empty_loader
-from fitlib.data.window import in_loader_order, next_window, warn_if_ranks_read_the_same
+from fitlib.data.window import in_loader_order, next_window
 from fitlib.loops import loaders
-from fitlib.loops.batches import bind_step, bind_transfer, discarding_side_effects
+from fitlib.loops.batches import (
+    bind_step,
+    bind_transfer,
+    discarding_side_effects,
+    preserved_generators,
+)
 from fitlib.loops.compiled import compiled_step
+from fitlib.loops.gathering import names_used
 from fitlib.loops.graphed import captured_evaluation
-from fitlib.metrics.meter import Meter
+from fitlib.metrics.stages import SetAside
+from fitlib.process import seeds
+from fitlib.process.console import note
+from fitlib.process.snapshot import reach
 from fitlib.state.run import Run
+from fitlib_strategies import RankError
+from fitlib_strategies.nested import alone, map_tensors
 from fitlib_strategies.reading import read_tensors
 
 __all__ = ["evaluate"]
@@ -28,6 +39,9 @@ STAGES = {
     "test": ("test", "test"),
     "predict": ("predict", "predict"),
 }
+#: Names of calls that the other ranks would wait in, if one left a hook early.
+_COLLECTIVES = {"all_gather", "all_gather_object", "all_reduce", "barrier", "broadcast", "compute"}
+_COLLECTIVES |= {"distributed", "dist", "strategy"}
 
 
 def evaluate(
@@ -37,30 +51,50 @@ def evaluate(
 
     `finish` takes the place of calling the stage's last hook.
     """
-    kind, word = STAGES[stage]
-    feeds, hooks, metrics = loaders.feeds(run, kind), run.hooks, run.metrics
-    results: list[Any] = []
+    word, hooks, metrics = STAGES[stage][1], run.hooks, run.metrics
+    feeds = loaders.feeds(run, STAGES[stage][0])
     with _in_stage(run, stage, word), _without_gradients(run):
-        with metrics.evaluating(log=stage != "predict"):
-            hooks.call(f"on_{word}_start")
-            hooks.call(f"on_{word}_epoch_start")
-            for loader_idx, feed in enumerate(feeds):
-                metrics.suffix = f"/dataloader_idx_{loader_idx}" if len(feeds) > 1 else ""
-                results.append(_run_loader(run, stage, feed, loader_idx, collect))
-            metrics.batch, metrics.suffix = None, ""
-            if (epoch := metrics.epoch) is not None:
-                metrics.read_epoch(run.module)
-            hooks.call(f"on_{word}_epoch_end")
-            if epoch is not None:
-                meters = metrics.read_epoch(run.module)
-                results = [_of_loader(meters, loader_idx) for loader_idx in range(len(feeds))]
-                if stage != "sanity_check":
-                    run.write_log(meters, max(run.progress.windows - 1, 0))
-                with torch.inference_mode(False):
-                    epoch.reset_objects()
+        others = SetAside(run.module, word, training=metrics.epoch)
+        with _own_stream(run), metrics.evaluating(log=stage != "predict"):
+            try:
+                results = _run_epoch(run, stage, feeds, others, collect)
+            finally:
+                if metrics.epoch is not None:
+                    metrics.epoch.reset_objects()
+                others.end(trial=stage == "sanity_check")
         with metrics.closed():
             finish() if finish is not None else hooks.call(f"on_{word}_end")
     return results
+
+
+def _run_epoch(
+    run: Run, stage: str, feeds: list[Feed], others: SetAside, collect: bool
+) -> list[Any]:
+    word, hooks, metrics, epoch = STAGES[stage][1], run.hooks, run.metrics, run.metrics.epoch
+    hooks.call(f"on_{word}_start")
+    hooks.call(f"on_{word}_epoch_start")
+    others.before_steps()
+    outputs = []
+    for loader_idx, feed in enumerate(feeds):
+        metrics.loader_idx = loader_idx if len(feeds) > 1 else None
+        outputs.append(_run_loader(run, stage, feed, loader_idx, collect))
+        if epoch is not None:
+            epoch.end_loader(loader_idx)
+    metrics.batch = metrics.loader_idx = None
+    others.after_steps(epoch, metrics.group)
+    if epoch is None:
+        hooks.call(f"on_{word}_epoch_end")
+        return outputs
+
+    metrics.read_epoch(run.module)
+    if all(epoch.samples[loader_idx] for loader_idx in range(len(feeds))):
+        hooks.call(f"on_{word}_epoch_end")
+    else:
+        _close_without_data(run, f"on_{word}_epoch_end")
+    meters = metrics.read_epoch(run.module)
+    if stage != "sanity_check":
+        run.write_log(meters, max(run.progress.windows - 1, 0))
+    return [epoch.of_loader(meters, loader_idx) for loader_idx in range(len(feeds))]
 
 
 def _run_loader(run: Run, stage: str, feed: Feed, loader_idx: int, collect: bool) -> list[Any]:
@@ -75,22 +109,21 @@ def _run_loader(run: Run, stage: str, feed: Feed, loader_idx: int, collect: bool
     feed.begin(run.progress.epoch)
     for batch_idx in itertools.count():
         window = next_window(feed, 1, Batch.samples, run.lockstep)
-        if batch_idx == 0:
-            if not window.round_weights:
-                raise empty_loader(feed.options.name)
-            warn_if_ranks_read_the_same(feed)
+        if batch_idx == 0 and not window.round_weights:
+            raise empty_loader(feed.options.name)
         for batch in window.batches:
-            metrics.batch, data = batch, transfer(batch.data, loader_idx)
-            arguments = (data, batch_idx, loader_idx)
+            metrics.batch = batch
             if batch.filler:
                 with discarding_side_effects(run):
-                    step(*arguments[:taken])
+                    step(*(transfer(batch.data, loader_idx), batch_idx, loader_idx)[:taken])
                 continue
+            metrics.count_samples()
+            arguments = (transfer(batch.data, loader_idx), batch_idx, loader_idx)
             hooks.call(batch_start, *arguments)
             outputs = step(*arguments[:taken])
             hooks.call(batch_end, outputs, *arguments)
             if collect:
-                collected.append(read_tensors(outputs))
+                collected.append(map_tensors(read_tensors(outputs), alone))
         if window.round_weights:
             rows.append(metrics.steps)
             metrics.steps = {}
@@ -100,6 +133,25 @@ def _run_loader(run: Run, stage: str, feed: Feed, loader_idx: int, collect: bool
             break
     require_one_order(feed.options, group.gather(feed.mark(), "a loader's end"))
     return in_loader_order(group.gather(collected, "the predictions")) if collect else []
+
+
+def _close_without_data(run: Run, name: str) -> None:
+    """Call an epoch's last hook on a rank that has had no batch, and so has no outputs to join.
+
+    A fault that has another cause shows on the ranks that have had batches.
+    """
+    for key, hook in run.hooks.receivers[name].items():
+        try:
+            hook()
+        except (ArithmeticError, LookupError, RuntimeError, ValueError) as error:
+            used = names_used(run.module, getattr(run.module, name)) if key == "module" else None
+            if used is None or used & _COLLECTIVES or isinstance(error, RankError):
+                error.add_note(
+                    f"Rank {run.strategy.group.rank} has had no batch of some loader. Let {name} "
+                    "cope with empty lists, or lower the batch size until every rank gets one."
+                )
+                raise
+            note(f"{name} ended early, as this rank has had no batch: {error!r}")
 
 
 def _step(run: Run, name: str) -> Callable[..., Any]:
@@ -120,12 +172,18 @@ def _log_rows(run: Run, stage: str, rows: list[Any]) -> None:
     rows.clear()
 
 
-def _of_loader(meters: dict[str, Meter], loader_idx: int) -> dict[str, float]:
-    return {
-        name: meter.result()
-        for name, meter in meters.items()
-        if "/dataloader_idx_" not in name or name.endswith(f"/dataloader_idx_{loader_idx}")
-    }
+@contextlib.contextmanager
+def _own_stream(run: Run) -> Iterator[None]:
+    """Within a `fit`, draw from a random stream apart, which leaves that of training as it is."""
+    if run.state.fn != "fit":
+        yield
+        return
+    with preserved_generators(run, reach(run.module).values()):
+        rank, batches = run.strategy.data_group.rank, run.progress.total_batches
+        seeds.seed_host(seed := seeds.derive(run.seed, "validation", batches, rank))
+        if run.strategy.root_device.type != "cpu":
+            torch.manual_seed(seed)
+        yield
 
 
 @contextlib.contextmanager

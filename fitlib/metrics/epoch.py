@@ -1,15 +1,26 @@
 """The values of one epoch."""
 
+import math
+from collections import Counter
+from collections.abc import Collection
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from fitlib.metrics import objects
 from fitlib.metrics.meter import Meter, Value, merge_by_name
+from fitlib.process.snapshot import Snapshot
 from fitlib_strategies import Group
 from fitlib_strategies.reading import is_traced, read_numbers
 
-__all__ = ["EpochMetrics"]
+__all__ = ["SUFFIX", "EpochMetrics"]
+
+#: What stands between a name and the number of its loader.
+SUFFIX = "/dataloader_idx_"
+#: The weight of a rank without a batch. Its value counts only if no other rank has one.
+_NEXT_TO_NOTHING = 2.0**-60
 
 
 @dataclass
@@ -23,6 +34,13 @@ class EpochMetrics:
     computed: dict[str, Meter] = field(default_factory=dict)
     #: Every such object that was logged in any way, by id, to reset at the end.
     to_reset: dict[int, Any] = field(default_factory=dict)
+    #: By name, the loaders whose batches have logged it, if there are several.
+    loaders: dict[str, set[int]] = field(default_factory=dict)
+    #: This rank's samples by loader, and whether the ranks have read all of theirs.
+    samples: Counter[int] = field(default_factory=Counter)
+    ended: bool = False
+    #: By object and loader, what it held when that loader ended.
+    _by_loader: dict[int, dict[int, Snapshot]] = field(default_factory=dict)
     #: Values with their meter and weight, on a device where adding them up would compile.
     _unread: list[tuple[Meter, Value, Value]] = field(default_factory=list)
 
@@ -39,68 +57,130 @@ class EpochMetrics:
         for meter, _, _ in unread:
             meter.add(next(numbers), next(numbers))
 
-    def reduce(self, module: nn.Module, group: Group) -> dict[str, Meter]:
-        """Return the values across all ranks. Every rank must call it, and may do so again."""
+    def end_loader(self, loader_idx: int) -> None:
+        """Set aside what the logged objects hold, so that the next loader finds them empty."""
+        logged = {
+            id(metric): metric
+            for name, (metric, _) in self.objects.items()
+            if loader_idx in self.loaders.get(name, ())
+            # Without torchmetrics' states there is no merging, so such an object pools by itself.
+            and (SUFFIX in name or objects.with_state({name: metric}))
+        }
+        for key, metric in logged.items():
+            self._by_loader.setdefault(key, {})[loader_idx] = Snapshot(metric)
+        with torch.inference_mode(False):
+            for metric in logged.values():
+                metric.reset()
+
+    def rank_weight(self, name: str, value: Value) -> float:
+        """Weigh this rank's value of a name that is logged outside any batch."""
+        if not self.ended:
+            return 1.0
+        loader = name.rpartition(SUFFIX)[2]
+        one = SUFFIX in name and loader.isdecimal()
+        samples = self.samples[int(loader)] if one else self.samples.total()
+        return samples or (0.0 if math.isnan(value) else _NEXT_TO_NOTHING)
+
+    def reduce(self, found: dict[str, Any], group: Group) -> dict[str, Meter]:
+        """Return the values across all ranks, given the module's metric objects by path.
+
+        Every rank must call it, and may do so again.
+        """
         self.read()
+        self.ended = group.size > 1
         local = {name: meter.on_host() for name, meter in self.meters.items()}
-        wanted = self._paths(module) if group.size > 1 else {}
-        ranks = group.gather((local, wanted), "the epoch's metrics")
-        for _, theirs in ranks:  # computing is a collective, also for a rank that had no batch
+        wanted = self._paths(found, strict=group.size > 1)
+        ranks = group.gather((local, wanted, self.loaders), "the epoch's metrics")
+        for _, theirs, loaders in ranks:
+            self.loaders = {
+                name: self.loaders.get(name, set()) | loaders.get(name, set())
+                for name in self.loaders | loaders
+            }
             for name, (path, meter) in theirs.items():
-                if name not in self.objects:
-                    self._adopt(module, name, path, meter)
+                if name not in self.objects:  # computing is a collective, also without a batch
+                    self._adopt(found[path], name, meter)
         for name in sorted(self.objects):
             metric, meter = self.objects.pop(name)
-            meter.total, meter.weight, meter.empty = _scalar(name, metric.compute()), 1.0, False
-            self.computed[name] = meter
-        return merge_by_name(meters for meters, _ in ranks) | self.computed
+            self._fill(metric, self.loaders.get(name, ()))
+            meter.total, meter.weight = _scalar(name, objects.compute(metric, group)), 1.0
+            meter.empty, self.computed[name] = False, meter
+        for key, parts in self._by_loader.items():  # the closing hooks find all in there
+            self._fill(self.to_reset[key], parts)
+        self._by_loader = {}
+        objects.sync_over(group, found)  # for those that the hooks compute
+        return merge_by_name(meters for meters, _, _ in ranks) | self.computed
+
+    def of_loader(self, meters: dict[str, Meter], loader_idx: int) -> dict[str, float]:
+        """Pick what a loader's batches have logged, and what the hooks have for it or for all."""
+        return {
+            name: meter.result()
+            for name, meter in meters.items()
+            if loader_idx in self.loaders.get(name, [loader_idx])
+            and (SUFFIX not in name or name.endswith(f"{SUFFIX}{loader_idx}"))
+        }
 
     def reset_objects(self) -> None:
-        for metric in self.to_reset.values():
-            metric.reset()
+        with torch.inference_mode(False):
+            for metric in self.to_reset.values():
+                metric.reset()
 
     def state_dict(self, module: nn.Module) -> dict[str, Any]:
         self.read()
-        paths = {id(each): path for path, each in module.named_modules()}
+        found = objects.find(module)
         return {
             "meters": {name: asdict(meter.on_host()) for name, meter in self.meters.items()},
             "computed": {name: asdict(meter) for name, meter in self.computed.items()},
             "objects": {
-                name: (paths[id(metric)], asdict(meter))
-                for name, (metric, meter) in self.objects.items()
-                if id(metric) in paths
+                name: (path, asdict(meter)) for name, (path, meter) in self._paths(found).items()
             },
-            "to_reset": [paths[key] for key in self.to_reset if key in paths],
+            "to_reset": [path for path, each in found.items() if id(each) in self.to_reset],
+            "samples": self.samples.total(),
+            "ended": self.ended,
         }
 
     @classmethod
     def from_states(cls, module: nn.Module, states: list[dict[str, Any]]) -> "EpochMetrics":
-        """Rebuild a epoch that holds what some ranks had."""
+        """Rebuild an epoch that holds what some ranks had."""
         epoch = cls(merge_by_name(_meters(state["meters"]) for state in states))
-        present = dict(module.named_modules())
+        present = objects.find(module)
         for state in states:
             epoch.computed |= _meters(state["computed"])
+            epoch.samples[0] += state.get("samples", 0)
             epoch.to_reset |= {
                 id(present[p]): present[p] for p in state["to_reset"] if p in present
             }
             for name, (path, meter) in state["objects"].items():
                 if path in present:
-                    epoch._adopt(module, name, path, Meter(**meter))
+                    epoch._adopt(present[path], name, Meter(**meter))
         return epoch
 
-    def _paths(self, module: nn.Module) -> dict[str, tuple[str, Meter]]:
-        paths = {id(each): path for path, each in module.named_modules()}
+    def _paths(self, found: dict[str, Any], strict: bool = False) -> dict[str, tuple[str, Meter]]:
+        paths = {id(each): path for path, each in found.items()}
         for name, (metric, _) in self.objects.items():
-            if id(metric) not in paths:
+            if strict and id(metric) not in paths:
                 raise ValueError(
-                    f'The metric logged as "{name}" must be an attribute of the module, or be in '
-                    "a ModuleList or ModuleDict of it, so that every rank can find it."
+                    f'The metric logged as "{name}" must be kept on the module or on a callback, '
+                    "so that every rank can find it."
                 )
-        return {name: (paths[id(metric)], meter) for name, (metric, meter) in self.objects.items()}
+        return {
+            name: (paths[id(metric)], meter)
+            for name, (metric, meter) in self.objects.items()
+            if id(metric) in paths
+        }
 
-    def _adopt(self, module: nn.Module, name: str, path: str, meter: Meter) -> None:
-        metric = module.get_submodule(path)
+    def _adopt(self, metric: Any, name: str, meter: Meter) -> None:
         self.objects[name], self.to_reset[id(metric)] = (metric, meter), metric
+
+    def _fill(self, metric: Any, loaders: Collection[int]) -> None:
+        """Give an object what some loaders had put into it."""
+        if (parts := self._by_loader.get(id(metric))) is None:
+            return
+        captures = []
+        for loader_idx in sorted(parts.keys() & loaders):
+            parts[loader_idx].restore()
+            captures.append(objects.capture(metric))
+        if len(captures) != 1:
+            objects.restore(metric, captures, final=True)
 
 
 def _meters(state: dict[str, Any]) -> dict[str, Meter]:

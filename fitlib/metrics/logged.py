@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from fitlib.data.feed import Batch
 from fitlib.metrics import objects
-from fitlib.metrics.epoch import EpochMetrics
+from fitlib.metrics.epoch import SUFFIX, EpochMetrics
 from fitlib.metrics.meter import Meter, Value, reduction_name
 from fitlib_strategies import Group
 from fitlib_strategies.advice import did_you_mean
@@ -79,7 +79,10 @@ class Metrics:
         #: The batch whose step or hook is running, and a number that rises from step to step.
         self.batch: Batch | None = None
         self.stamp = 0
-        self.suffix = ""
+        #: The number of the loader that is being read, if there are several.
+        self.loader_idx: int | None = None
+        #: By name, whether the metric object that was logged calls a higher value better.
+        self._directions: dict[str, bool] = {}
         #: By name, the stamp of its latest value.
         self._stamps: dict[str, int] = {}
         #: What the running step has logged. It counts once the step has succeeded.
@@ -88,6 +91,10 @@ class Metrics:
     @property
     def on_filler(self) -> bool:
         return self.batch is not None and self.batch.filler
+
+    @property
+    def suffix(self) -> str:
+        return "" if self.loader_idx is None else f"{SUFFIX}{self.loader_idx}"
 
     def log(
         self,
@@ -124,7 +131,7 @@ class Metrics:
                 )
         if metric is None or value is not None:
             value = _checked(name, value)
-        suffix = self.suffix if add_dataloader_idx else ""
+        suffix = self.suffix if add_dataloader_idx and self.loader_idx is not None else ""
         step_name = epoch_name = alias = name + suffix
         if on_step and on_epoch:
             step_name, epoch_name = f"{name}_step{suffix}", f"{name}_epoch{suffix}"
@@ -151,30 +158,43 @@ class Metrics:
         held, self.held = self.held or (), None
         for entry in held:
             self._count(entry, loss_weight)
+        if self.group.size > 1:
+            self.count_samples()
+
+    def count_samples(self) -> None:
+        """Add the running batch to the weight of what this rank logs when the epoch ends."""
+        if self.epoch is not None and self.batch is not None and not self.muted:
+            self.epoch.samples[self.loader_idx or 0] += self.batch.samples()
 
     def _count(self, entry: Entry, loss_weight: Value | None) -> None:
         assert self.epoch is not None
         step_name, epoch_name, alias, value, metric, size = entry[:6]
+        if self.loader_idx is not None and epoch_name is not None:
+            self.epoch.loaders.setdefault(epoch_name, set()).add(self.loader_idx)
         if metric is not None:
             self.epoch.to_reset[id(metric)] = metric
+            if isinstance(higher := getattr(metric, "higher_is_better", None), bool):
+                self._directions |= {name: higher for name in entry[:3] if name is not None}
             if epoch_name is not None:
                 self.epoch.objects[epoch_name] = (metric, entry.meter())
         elif epoch_name is not None and value is not None:
             if epoch_name not in self.epoch.meters:
                 self.epoch.meters[epoch_name] = entry.meter()
-            self.epoch.add(epoch_name, value, self._samples() if size is None else size)
+            if size is not None:
+                self.epoch.add(epoch_name, value, size)
+            elif self.batch is not None:
+                self.epoch.add(epoch_name, value, self.batch.samples())
+            else:
+                self.epoch.add(epoch_name, value, self.epoch.rank_weight(epoch_name, value))
         if step_name is not None and value is not None and self.batch is not None:
             if (step := self.steps.get(step_name)) is None:
                 step = self.steps[step_name] = _Step(entry.meter(), self.stamp, {})
             elif step.stamp != self.stamp:
                 step.stamp, step.batches = self.stamp, {}
             if size is None:
-                size = self._samples() if loss_weight is None else loss_weight
+                size = self.batch.samples() if loss_weight is None else loss_weight
             step.batches[self.batch.position] = (value, size)
             self._stamps[step_name] = self._stamps[alias] = self.stamp
-
-    def _samples(self) -> int:
-        return 1 if self.batch is None else self.batch.samples()
 
     @contextlib.contextmanager
     def evaluating(self, log: bool) -> Iterator[None]:
@@ -190,7 +210,7 @@ class Metrics:
             yield
         finally:
             self.epoch, self.steps, self.training, self.batch = before
-            self.suffix = ""
+            self.loader_idx = None
 
     def clear(self) -> None:
         self.for_callbacks, self.for_bar, self.for_loggers, self.steps = {}, {}, {}, {}
@@ -238,7 +258,9 @@ class Metrics:
     def read_epoch(self, module: nn.Module) -> dict[str, Meter]:
         """Reduce the running epoch's values, and show them."""
         assert self.epoch is not None
-        meters = self.epoch.reduce(module, self.group)
+        meters = self.epoch.reduce(found := objects.find(module), self.group)
+        if self.training:
+            objects.claim(found, "train")
         self.show(meters)
         for name, meter in meters.items():
             self._stamps[name] = self._stamps[meter.alias] = self.stamp
@@ -266,6 +288,11 @@ class Metrics:
         stamps = self.group.gather(self._stamps.get(name), "the age of a monitored value")
         return max((stamp for stamp in stamps if stamp is not None), default=None)
 
+    def higher_is_better(self, name: str) -> bool | None:
+        """Return what the metric object that was logged under a name says, if there was one."""
+        said = self.group.gather(self._directions.get(name), "the direction of a monitored value")
+        return next((each for each in said if each is not None), None)
+
     # Resuming
 
     def state_dict(self, module: nn.Module) -> dict[str, Any]:
@@ -279,6 +306,7 @@ class Metrics:
                 for name, step in steps.items()
             },
             "stamps": dict(self._stamps),
+            "directions": dict(self._directions),
             "latest": dict(self.for_callbacks),
             "bar": dict(self.for_bar),
         }
@@ -287,6 +315,9 @@ class Metrics:
         """Take this rank's part of the states of all the ranks that there were."""
         mine = states[self.group.rank :: self.group.size]
         self.epoch = EpochMetrics.from_states(module, [state["epoch"] for state in mine])
+        self.epoch.ended = states[0]["epoch"].get("ended", False)
+        self._directions = dict(states[0].get("directions", {}))
+        objects.sync_over(self.group, objects.find(module))
         objects.restore(module, [state["objects"] for state in mine])
         self.steps = {
             name: _Step(Meter(**meter), stamp, {0: (value, weight)})

@@ -3,15 +3,38 @@
 This is the one place that uses their private attributes (tried with torchmetrics 1.9).
 """
 
-import copy
+import functools
+import warnings
+from collections.abc import Sequence
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor
 
 from fitlib.process.console import warn
-from fitlib_strategies.nested import move_to_device
+from fitlib.process.snapshot import reach
+from fitlib_strategies import Group
+from fitlib_strategies.nested import map_tensors, move_to_device
+from fitlib_strategies.reading import read_tensors
 
-__all__ = ["capture", "is_metric", "last_batch_value", "restore"]
+__all__ = [
+    "capture",
+    "claim",
+    "compute",
+    "find",
+    "is_filled",
+    "is_metric",
+    "last_batch_value",
+    "restore",
+    "stage_of",
+    "sync_over",
+    "with_state",
+]
+
+#: What one metric has gathered: the number of its "updates", and its "state" by name.
+Gathered = dict[str, Any]
+#: Plain attributes that belong to the state. The first is ours, the second a `Running` wrapper's.
+_STAGE, _SEEN = "_fitlib_stage", "_num_vals_seen"
 
 
 def is_metric(value: object) -> bool:
@@ -23,34 +46,159 @@ def last_batch_value(metric: Any) -> Any:
     return getattr(metric, "_forward_cache", None)
 
 
-def _with_state(module: nn.Module) -> dict[str, Any]:
-    """Find the metrics. A collection is none, but its members are."""
-    named = module.named_modules()
-    return {path: each for path, each in named if "_update_count" in vars(each)}
+def find(holder: Any) -> dict[str, Any]:
+    """Find the metrics by path. A module's include those of its callbacks and its data module."""
+    found = reach(holder)
+    if (run := getattr(holder, "_run", None)) is not None:
+        for other in (run.datamodule, *run.callbacks):
+            name = f"<{getattr(other, 'state_key', 'datamodule')}>"
+            found |= {name + path: each for path, each in reach(other).items() if path}
+    metrics: dict[int, tuple[str, Any]] = {}
+    for path, each in found.items():
+        if hasattr(type(each), "compute") and is_metric(each):
+            metrics.setdefault(id(each), (path, each))
+    return dict(metrics.values())
 
 
-def capture(module: nn.Module) -> dict[str, Any]:
-    """Copy what the module's metrics have gathered so far."""
+def with_state(metrics: dict[str, Any]) -> dict[str, Any]:
+    """Keep those of torchmetrics. A collection is none, but its members are."""
+    return {path: each for path, each in metrics.items() if hasattr(each, "_update_count")}
+
+
+def is_filled(metric: Any) -> bool:
+    return any(each._update_count for each in with_state(find(metric)).values())
+
+
+def claim(metrics: dict[str, Any], stage: str) -> None:
+    """Give a stage the metrics that it is the first to have filled."""
+    for metric in with_state(metrics).values():
+        if is_filled(metric):
+            vars(metric).setdefault(_STAGE, stage)
+
+
+def stage_of(metric: Any) -> str | None:
+    return getattr(metric, _STAGE, None)
+
+
+def compute(metric: Any, group: Group) -> Any:
+    """Return the value over all ranks."""
+    sync_over(group, inner := find(metric))
+    for each in with_state(inner).values():
+        each._computed = None  # a rank that answered from its cache would miss the sync
+    with warnings.catch_warnings():  # this rank may have had no batch
+        warnings.filterwarnings("ignore", "The ``compute`` method of metric")
+        return metric.compute()
+
+
+def capture(holder: Any) -> dict[str, Gathered]:
+    """Copy what the metrics of a module, or those inside a metric, have gathered so far."""
     return {
-        path: {"updates": metric._update_count, "state": copy.deepcopy(metric.metric_state)}
-        for path, metric in _with_state(module).items()
+        path: map_tensors(_gathered(metric), torch.clone)
+        for path, metric in with_state(find(holder)).items()
     }
 
 
-def restore(module: nn.Module, captures: list[dict[str, Any]]) -> None:
-    """Give each metric the state of one capture, of several together, or of none."""
-    for path, metric in _with_state(module).items():
-        saved = [each[path] for each in captures if path in each and each[path]["updates"]]
-        metric.reset()
-        if not saved:
-            continue
-        first, *others = (move_to_device(each["state"], metric.device) for each in saved)
-        for name, value in copy.deepcopy(first).items():
-            setattr(metric, name, value)
-        metric._update_count = sum(each["updates"] for each in saved)
-        for state in others:
-            try:
-                metric.merge_state(state)
-            except RuntimeError:
+def restore(holder: Any, captures: Sequence[dict[str, Gathered]], final: bool = False) -> None:
+    """Give each metric the state of one capture, of several together, or of none.
+
+    Unless it is `final`, the state must be fit for further updates.
+    """
+    metrics = with_state(find(holder))
+    with torch.inference_mode(False):
+        for metric in metrics.values():  # all of them first, as a wrapper resets what it wraps
+            metric.reset()
+        for path, metric in metrics.items():
+            parts = [move_to_device(each[path], metric.device) for each in captures if path in each]
+            filled = [part for part in parts if part["updates"]]
+            if len(filled) > 1 and not final and _stacks(metric):
                 warn(f"{path} cannot merge the states of several ranks: this epoch's value is off.")
-                break
+                parts = filled[:1]
+            if parts:
+                for name, value in map_tensors(_merged(metric, parts), torch.clone).items():
+                    setattr(metric, name, value)
+                metric._update_count = sum(part["updates"] for part in parts)
+                vars(metric).update((filled or parts)[0].get("attributes", {}))
+
+
+def sync_over(group: Group, metrics: dict[str, Any]) -> None:
+    """Make `compute` merge the states of a group's ranks, however many batches each has had."""
+    for metric in with_state(metrics).values():
+        vars(metric).pop("_sync_dist", None)
+        unchanged = metric._sync_dist.__module__.startswith("torchmetrics")
+        sender = getattr(metric.dist_sync_fn, "__self__", metric.dist_sync_fn)
+        unchanged &= metric.process_group is None and isinstance(sender, Group | None)
+        if group.size > 1 and unchanged:
+            metric._sync_dist = _Sync(metric, group)
+
+
+class _Sync:
+    """torchmetrics' own sync needs states of the same types and lengths on all ranks."""
+
+    __slots__ = ("_group", "_metric")
+
+    def __init__(self, metric: Any, group: Group) -> None:
+        self._metric, self._group = metric, group
+
+    def __call__(self, *_: Any, **__: Any) -> None:
+        metric, mine = self._metric, _gathered(self._metric)
+        mine["state"] = _joined(metric, mine["state"], lambda whole: [whole])
+        parts = self._group.gather(read_tensors(mine), f"the state of {type(metric).__name__}")
+        merged = _joined(metric, _merged(metric, parts), lambda whole: whole)
+        on_cpu = {name for name in merged if isinstance(metric._defaults[name], list)}
+        for name, value in merged.items():
+            stays = metric.compute_on_cpu and name in on_cpu
+            setattr(metric, name, value if stays else move_to_device(value, metric.device))
+
+    def __reduce__(self) -> Any:
+        """A copy of the metric cannot take the group along."""
+        return functools.partial, (type(self._metric)._sync_dist, self._metric)
+
+
+def _gathered(metric: Any) -> Gathered:
+    attributes = {name: value for name, value in vars(metric).items() if name in (_STAGE, _SEEN)}
+    return {"updates": metric._update_count, "state": metric.metric_state, "attributes": attributes}
+
+
+def _reduction(metric: Any, name: str) -> str:
+    return getattr(metric._reductions[name], "__name__", "").removeprefix("dim_zero_")
+
+
+def _joined(metric: Any, state: dict[str, Any], wrap: Any) -> dict[str, Any]:
+    """Turn the lists that are to be concatenated into one tensor each."""
+    return state | {
+        name: wrap(metric._reductions[name](value))
+        for name, value in state.items()
+        if isinstance(value, list) and value and _reduction(metric, name) == "cat"
+    }
+
+
+def _stacks(metric: Any) -> bool:
+    """Whether it keeps the ranks' states side by side, for `compute` to merge."""
+    reductions = metric._reductions.items()
+    return any(fx is None and isinstance(metric._defaults[name], Tensor) for name, fx in reductions)
+
+
+def _merged(metric: Any, parts: Sequence[Gathered]) -> dict[str, Any]:
+    """Merge states by their `dist_reduce_fx`. A merged one may be merged again."""
+    filled = [part for part in parts if part["updates"]] or parts[:1]
+    merged = {}
+    for name in parts[0]["state"].keys() & metric._reductions.keys():
+        reduction, kind = metric._reductions[name], _reduction(metric, name)
+        # A reset may keep a sum or a list, as of the real images in an FID.
+        is_list = isinstance(metric._defaults[name], list)
+        values = [part["state"][name] for part in (parts if is_list or kind == "sum" else filled)]
+        if len(values) == 1:
+            merged[name] = values[0]
+        elif is_list:
+            merged[name] = [item for value in values for item in value]
+        elif kind == "cat":
+            merged[name] = torch.cat([torch.atleast_1d(value) for value in values])
+        elif reduction is None:
+            plain = metric._defaults[name].dim()
+            merged[name] = torch.cat([v if v.dim() > plain else v[None] for v in values])
+        elif kind == "mean":
+            total = sum(part["updates"] for part in filled)
+            merged[name] = sum(part["state"][name] * (part["updates"] / total) for part in filled)
+        else:  # an update may have given the state another shape and type than its default has
+            merged[name] = reduction(torch.stack(torch.broadcast_tensors(*values)))
+    return merged

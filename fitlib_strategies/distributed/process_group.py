@@ -1,6 +1,7 @@
 """A Group on torch.distributed."""
 
 import dataclasses
+import io
 import math
 import pickle
 from collections.abc import Sequence
@@ -14,6 +15,7 @@ from torch import Tensor
 from fitlib_strategies.group import Group
 from fitlib_strategies.launch.cluster import Placement
 from fitlib_strategies.launch.world import RankError, World
+from fitlib_strategies.nested import alone
 
 __all__ = ["ProcessGroup"]
 
@@ -101,7 +103,8 @@ class ProcessGroup(Group):
     def gather(self, obj: T, purpose: str) -> list[T]:
         if self.world is None:
             return [obj]
-        mine = pickle.dumps((purpose, obj), pickle.HIGHEST_PROTOCOL)
+        _Pickler(stream := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump((purpose, obj))
+        mine = stream.getvalue()
         with self.waiting(purpose):
             messages = self._exchange(mine)
         parts = [(purpose, obj) if m is mine else pickle.loads(m) for m in messages]
@@ -154,6 +157,15 @@ class ProcessGroup(Group):
                 dist.broadcast(_as_tensor(message), group=self.cpu_group, group_src=rank)
             messages.append(mine if rank == self.rank else bytes(message))
         return messages
+
+
+class _Pickler(pickle.Pickler):
+    """Sends a view's own elements only, in whatever object it lies."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        if type(obj) is Tensor and obj.is_cpu:
+            return alone(obj).__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        return NotImplemented
 
 
 def _as_tensor(memory: bytearray) -> Tensor:

@@ -9,6 +9,7 @@ from fitlib.loggers.registry import available_loggers, register_logger
 from fitlib.loggers.tensorboard_logger import TensorBoardLogger
 from fitlib.loggers.tracker import Tracker
 from fitlib.loggers.wandb_logger import WandbLogger
+from fitlib.loggers.writer import UploadError
 from fitlib.recording.records import (
     Artifact,
     Audio,
@@ -39,6 +40,7 @@ __all__ = [
     "TensorBoardLogger",
     "Text",
     "Tracker",
+    "UploadError",
     "Video",
     "WandbLogger",
     "available_loggers",

@@ -4,9 +4,11 @@ import contextlib
 import gc
 import io
 import os
+from collections.abc import Iterator
 from typing import Any
 
 from fitlib.loggers.tracker import Tracker
+from fitlib.loggers.writer import UploadError
 from fitlib.recording.parameters import bounded
 from fitlib.recording.records import Artifact, Audio, Histogram, Image, Media, Scalars, Video
 from fitlib.recording.secrets import scrub
@@ -42,6 +44,7 @@ class AimLogger(Tracker):
         save_dir = save_dir or (self._repo if self._repo and storage.is_local(self._repo) else ".")
         super().__init__(save_dir, experiment, None, prefix, log_model, run_hash)
         self._run_name, self._artifacts_uri = run_name, artifacts_uri
+        self._server: Any = None
 
     @property
     def place(self) -> str:
@@ -52,13 +55,21 @@ class AimLogger(Tracker):
         from aim import Run
         from aim.sdk.errors import MissingRunError
 
-        options: dict[str, Any] = {"repo": self._repo or self.local_root, "experiment": self.name}
-        options |= {"system_tracking_interval": None, "capture_terminal_logs": False}
-        was_killed = run_id is not None and self._folder.status() == "running"  # and left its lock
+        from fitlib.loggers.aim_connection import AimConnection
+
+        repo = self._repo or self.local_root
+        if not storage.is_local(repo):
+            self.abandon()
+            self._server = AimConnection(repo)
+        options: dict[str, Any] = {"system_tracking_interval": None, "capture_terminal_logs": False}
+        options |= {"repo": self._server.repo if self._server else repo, "experiment": self.name}
+        # A process that was killed, or that had lost its server, has left its lock.
+        has_unsent = os.path.exists(f"{self.local_dir}/{type(self).__name__}.unsent.jsonl")
+        is_locked = run_id is not None and (has_unsent or self._folder.status() == "running")
         try:
-            run = Run(run_id, force_resume=was_killed, **options)
+            run = Run(run_id, force_resume=is_locked, **options)
         except MissingRunError:
-            if run_id == self._given_id:
+            if self._must_find(run_id):
                 raise
             run = Run(**options)
         if self._run_name or run.hash != run_id:
@@ -71,13 +82,15 @@ class AimLogger(Tracker):
         return str(run.hash)
 
     def write_scalars(self, rows: list[Scalars]) -> None:
-        for row in rows:
-            values = {name: float(value) for name, value in row.values.items()}
-            epoch = row.values.get("epoch")
-            self.native.track(values, step=row.step, epoch=epoch if type(epoch) is int else None)
+        with self._confirmed():
+            for row in rows:
+                values = {name: float(value) for name, value in row.values.items()}
+                epoch = epoch if type(epoch := row.values.get("epoch")) is int else None
+                self.native.track(values, step=row.step, epoch=epoch)
 
     def write_hyperparams(self, params: dict[str, Any]) -> None:
-        self.native["hparams"] = bounded(params)
+        with self._confirmed():
+            self.native["hparams"] = bounded(params)
 
     def write_media(self, media: Media) -> None:
         import aim
@@ -93,23 +106,51 @@ class AimLogger(Tracker):
             value = aim.Text(media.encode().decode())
         # Within a context, a name can have values of only one kind.
         context = {"kind": type(media).__name__.lower()}
-        self.native.track(value, media.name, media.step, context=context)
+        with self._confirmed():
+            self.native.track(value, media.name, media.step, context=context)
 
     def write_artifact(self, artifact: Artifact, files: dict[str, str]) -> None:
-        for name, path in files.items():
-            self.native.log_artifact(path, name, block=True)
+        with self._confirmed():
+            try:
+                for name, path in files.items():
+                    self.native.log_artifact(path, name, block=True)
+            except Exception as error:
+                raise UploadError(f"{type(error).__name__}: {error}") from error
+
+    def flush(self) -> None:
+        if self._server is not None:
+            self._server.send()
 
     def close(self, status: str) -> None:
         from aim.sdk.index_manager import RepoIndexManager
 
         repo = self.native.repo
-        try:
+        with self._confirmed():
             self.native["status"] = status
-        finally:
-            self.native.close()
-            self.native = None
+        self.native.close()
+        self.native = None
         if not repo.is_remote_repo:  # until then, readers find the run empty
             with contextlib.suppress(Exception):  # a running `aim up` holds the index, and does it
                 RepoIndexManager.get_index_manager(repo).index(self.run_id)
         # Only this closes its databases. If they are open and deleted, Aim hangs as Python exits.
         gc.collect()
+        if self._server is not None:
+            self._server.disconnect()
+            self.abandon()
+
+    def abandon(self) -> None:
+        if self._server is not None:
+            self._server.give_up()
+
+    def is_deleted(self) -> bool:
+        return self._server is not None and not self._server.has_run(self.run_id)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_server": None}
+
+    @contextlib.contextmanager
+    def _confirmed(self) -> Iterator[None]:
+        """Add no writes while earlier ones fail, and return only when the server has them."""
+        self.flush()
+        yield
+        self.flush()

@@ -4,11 +4,13 @@ import contextlib
 import logging
 import os
 import posixpath
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from fitlib.loggers.reach import reach
 from fitlib.loggers.tracker import Tracker
+from fitlib.loggers.writer import UploadError
 from fitlib.recording.names import file_name
 from fitlib.recording.parameters import flat
 from fitlib.recording.records import Artifact, Image, Media, Scalars
@@ -20,6 +22,7 @@ __all__ = ["MLFlowLogger"]
 
 _NOT_IN_KEYS = r"[^\w./ -]"
 _NOT_IN_IMAGE_KEYS = r"[^a-zA-Z0-9_./ -]"
+_REFUSALS = ("INVALID_PARAMETER_VALUE", "BAD_REQUEST")
 _STATUS = {"finished": "FINISHED", "interrupted": "KILLED"}
 
 
@@ -115,15 +118,15 @@ class MLFlowLogger(Tracker):
             return
         from PIL.Image import fromarray
 
-        self._reach()
         pixels = media.pixels[..., 0] if media.pixels.shape[2] == 1 else media.pixels
         key = file_name(media.name, _NOT_IN_IMAGE_KEYS, longest=150)
         options = {"step": media.step, "timestamp": int(1000 * media.time), "synchronous": True}
-        self.native.log_image(self.run_id, fromarray(pixels), key=key, **options)
+        with self._uploading():
+            self.native.log_image(self.run_id, fromarray(pixels), key=key, **options)
 
     def write_file(self, path: str, name: str) -> None:
-        self._reach()
-        self.native.log_artifact(self.run_id, path, posixpath.dirname(name) or None)
+        with self._uploading():
+            self.native.log_artifact(self.run_id, path, posixpath.dirname(name) or None)
 
     def write_artifact(self, artifact: Artifact, files: dict[str, str]) -> None:
         for name, path in files.items():
@@ -134,28 +137,30 @@ class MLFlowLogger(Tracker):
         self.native.set_terminated(self.run_id, _STATUS.get(status, "FAILED"))
 
     def is_down(self, error: Exception) -> bool:
-        """If the run can be read, a failure is taken to be the record's, or its store's."""
-        if not isinstance(error, ConnectionError):
-            with contextlib.suppress(Exception):
-                self._reach()
-                self.native.get_run(self.run_id)
-                return "database is locked" in str(error)
-        return True
+        if (code := getattr(error, "error_code", None)) is None:
+            return super().is_down(error)
+        return code not in _REFUSALS or "database is locked" in str(error)
+
+    def is_deleted(self) -> bool:
+        self._reach()
+        return self._find(str(self.run_id)) is None
+
+    @contextlib.contextmanager
+    def _uploading(self) -> Iterator[None]:
+        """Each kind of artifact store has errors of its own."""
+        self._reach()
+        try:
+            yield
+        except Exception as error:
+            if "413 Client Error" in str(error):
+                raise ValueError(f"The file is too large for the server: {error}") from error
+            if getattr(error, "error_code", None) in _REFUSALS:
+                raise
+            raise UploadError(f"{type(error).__name__}: {error}") from error
 
     def _reach(self) -> None:
-        """Fail at once if no server listens. MLflow's client would try for minutes."""
         if storage.is_http(self.tracking_uri):
-            import requests
-
-            try:
-                requests.get(f"{self.tracking_uri.rstrip('/')}/health", timeout=20)
-            except requests.exceptions.SSLError:  # the client has settings of its own for that
-                pass
-            except requests.RequestException as error:
-                raise ConnectionError(
-                    f"No MLflow server answers at {scrub(self.tracking_uri)}. "
-                    "Check tracking_uri, and that the server is running."
-                ) from error
+            reach("MLflow", self.tracking_uri, "/health", self.patience / 3)
 
     def _find(self, run_id: str) -> Any:
         from mlflow.exceptions import MlflowException
@@ -163,7 +168,7 @@ class MLFlowLogger(Tracker):
         try:
             run = self.native.get_run(run_id)
         except MlflowException as error:
-            if error.error_code != "RESOURCE_DOES_NOT_EXIST" or run_id == self._given_id:
+            if error.error_code != "RESOURCE_DOES_NOT_EXIST" or self._must_find(run_id):
                 raise
             return None
         return run if run.info.lifecycle_stage == "active" else None

@@ -15,13 +15,16 @@ from typing import Any
 import numpy as np
 
 from fitlib.recording import records
-from fitlib.recording.records import Record, Scalars, Table
+from fitlib.recording.records import Artifact, Record, Scalars, Table
+from fitlib.recording.secrets import scrub
 from fitlib_strategies.io import storage
 
 __all__ = ["Outbox", "append", "append_records"]
 
 MOST_BYTES = 256 << 20
 _BYTES_OF_A_VALUE = 2500  # far more than it takes, so that about 100,000 of them wait at most
+#: The places of artifacts, by what a file says of them, which leaves out their credentials.
+_logins: dict[str, str] = {}
 
 
 class Outbox:
@@ -157,6 +160,9 @@ def _encode(record: Record) -> bytes:
         if isinstance(value, np.ndarray):
             value = [value.dtype.str, value.shape, base64.b64encode(value.tobytes()).decode()]
         fields[name] = value
+    if isinstance(record, Artifact):
+        fields["sources"] = {name: scrub(source) for name, source in record.sources.items()}
+        _logins.update(zip(fields["sources"].values(), record.sources.values(), strict=True))
     return json.dumps(fields).encode() + b"\n"
 
 
@@ -166,6 +172,8 @@ def _decode(line: bytes) -> Record:
         for name in fields.keys() & {"pixels", "samples", "frames"}:
             dtype, shape, data = fields[name]
             fields[name] = np.frombuffer(base64.b64decode(data), dtype).reshape(shape)
+        if sources := fields.get("sources"):
+            fields["sources"] = {name: _logins.get(each, each) for name, each in sources.items()}
         record: Record = _KINDS[fields.pop("kind")](**fields)
     except (ValueError, TypeError, KeyError, AttributeError):  # one bad line holds up no others
         return Record()

@@ -1,5 +1,6 @@
 """Remember what a tracker was sent, so that a resumed run does not draw the same points twice."""
 
+import contextlib
 import dataclasses
 import hashlib
 import os
@@ -27,6 +28,12 @@ class SentPoints:
         if os.path.exists(self._path):
             os.truncate(self._path, os.path.getsize(self._path) // 8 * 8)
             self._earlier = np.sort(np.fromfile(self._path, "S8"))
+
+    def forget(self) -> None:
+        """Another run has taken the place of the one that had these points."""
+        self._earlier = np.zeros(0, "S8")
+        with contextlib.suppress(OSError):
+            os.remove(self._path)
 
     def unsent(self, batch: list[Record]) -> list[Record]:
         """Leave out what the tracker has from before the run went back."""

@@ -17,7 +17,6 @@ from typing import Any, ClassVar
 from fitlib.logger import DummyLogger, Logger
 from fitlib.loggers.writer import Writer
 from fitlib.process.arguments import check_count
-from fitlib.process.console import warn
 from fitlib.recording.conversion import as_number
 from fitlib.recording.names import encodable, file_name
 from fitlib.recording.parameters import plain
@@ -93,7 +92,8 @@ class Tracker(Logger):
         self._given_hparams: dict[str, Any] = {}
         #: Those of all loggers that share this one's folder.
         self._folder_hparams: dict[str, Any] = {}
-        self._status = "finished"
+        #: What the run ends as, and whether an evaluation leaves that as training has left it.
+        self._status, self._keeps_status = "finished", False
         self._writer: Writer | None = None
 
     # What a subclass defines
@@ -130,6 +130,19 @@ class Tracker(Logger):
 
     def close(self, status: str) -> None:
         """End the run as "finished", "failed" or "interrupted". It may be opened again."""
+
+    def flush(self) -> None:
+        """Send what the user has given to `experiment`, if nothing else will. Called often."""
+
+    def abandon(self) -> None:
+        """Let go of a run that could not be closed, so that nothing waits for it at exit.
+
+        This alone runs in the training thread, and must neither wait nor fail.
+        """
+
+    def is_deleted(self) -> bool:
+        """Whether the open run is gone. Asked after a failure; if so, `open` is called again."""
+        return False
 
     def is_down(self, error: Exception) -> bool:
         """Whether a failed write is worth another try later, or was the record's fault."""
@@ -270,6 +283,9 @@ class Tracker(Logger):
     def log_settings(self, settings: Mapping[str, Any]) -> None:
         self._choice.fixed = True
         self._is_trained |= settings["call"] == "fit"
+        self._keeps_status = settings["call"] != "fit" and bool(self._folder.status())
+        if not self._keeps_status:
+            self._folder.set_status("running")
         if self._host is None:
             describe(RunFolder(self.log_dir), settings)
 
@@ -361,32 +377,37 @@ class Tracker(Logger):
         self._choice.claim()
         if self._run_id is None and self._choice.fixed:
             self._run_id = self._known_id(self.log_dir)
-        title, asked, status = type(self).__name__, self._run_id, self._folder.status()
+        status = self._folder.status()
         writer = Writer(self, self._open_run)
         writer.start(must_open=not self._has_worked)
         self._writer, self._status = writer, status if status in _STATUS.values() else "finished"
         atexit.register(self._stop)
-        if self.current_step is not None:
-            self._folder.set_status("running")
         if rewind is not None:
             writer.put(rewind)
         if self._hparams:
             writer.put(Hyperparameters(self._hparams))
-        if asked not in (None, self._run_id):
-            warn(f'{title} found no run "{asked}" to continue, and has begun "{self._run_id}".')
         writer.deliver(wait=math.inf if self.in_folder or self.current_step is None else 0.0)
         return writer
 
     def _open_run(self) -> None:
         self._run_id, self._has_worked = self.open(self._run_id), True
         if self._run_id is not None:
-            RunFolder(self.log_dir).set_tracker_id(type(self).__name__, self.place, self._run_id)
+            with contextlib.suppress(OSError):  # checkpoints have it too
+                self._folder.set_tracker_id(type(self).__name__, self.place, self._run_id)
+
+    def _must_find(self, run_id: str | None) -> bool:
+        """Whether the user has named this run, so that its absence is a mistake to report."""
+        return run_id == self._given_id and not self._has_worked
 
     def _stop(self) -> None:
         writer, self._writer = self._writer, None
+        keeps_status, self._keeps_status = self._keeps_status, False
         atexit.unregister(self._stop)
         if writer is not None:
-            self._folder.set_status(self._status)
+            if not keeps_status:
+                self._folder.set_status(self._status)
+            elif (kept := self._folder.status()) in _STATUS.values():
+                self._status = kept
             writer.stop(self._status)
 
 

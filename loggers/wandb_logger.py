@@ -1,16 +1,26 @@
 """Weights & Biases."""
 
+import contextlib
 import html
 import io
 import os
+import shlex
+import subprocess
+import sys
 import tempfile
+import uuid
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
+from fitlib.loggers.reach import reach
 from fitlib.loggers.tracker import Tracker
+from fitlib.loggers.writer import UploadError
+from fitlib.process.console import shorten
 from fitlib.recording.names import file_name, fitted
 from fitlib.recording.parameters import bounded
 from fitlib.recording.records import Artifact, Audio, Histogram, Image, Media, Scalars, Table, Video
+from fitlib.run_folder.folder import RunFolder
 from fitlib_strategies.io.storage import Location
 
 __all__ = ["WandbLogger"]
@@ -24,15 +34,21 @@ _SETTINGS = {
     "x_disable_stats": True,
     "x_disable_meta": True,
     "x_disable_machine_info": True,
+    "finish_timeout_raises": True,
     "x_transaction_log_flush_interval": 1.0,  # a kill loses what is not flushed, by default 15 s
 }
 _EXIT_CODES = {"finished": 0, "interrupted": 255}
+#: Names W&B's log of a start whose end the server has missed.
+_UNSYNCED = "WandbLogger.unsynced.txt"
+#: The runs that loggers have begun, which no other logger takes for the user's.
+_begun: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class WandbLogger(Tracker):
     """Logs to a W&B run. Further arguments, such as `entity` or `tags`, go to `wandb.init`.
 
-    `experiment` is the `wandb.Run`. One that is given is used as it is, and never finished.
+    `experiment` is the `wandb.Run`. One that is given, or that the program has begun with
+    `wandb.init`, is used as it is, and never finished.
     """
 
     needs = ("wandb", "wandb")
@@ -52,11 +68,16 @@ class WandbLogger(Tracker):
         prefix: str = "",
         **kwargs: Any,
     ) -> None:
+        self._named_project, self._is_lent = project, experiment is not None
         project = project or os.environ.get("WANDB_PROJECT") or "lightning_logs"
         run_id = id or version if experiment is None else experiment.id
         super().__init__(save_dir, project, None, prefix, log_model, run_id)
         self._options = {"name": name, **({"mode": "offline"} if offline else {}), **kwargs}
         self.native, self._is_borrowed = experiment, experiment is not None
+        self._found_in: dict[str, Any] = {}
+        #: The server of a run that is online, and W&B's log of it until the server has all.
+        self._server: str | None = None
+        self._log: str | None = None
 
     @property
     def version(self) -> int | str:
@@ -71,32 +92,32 @@ class WandbLogger(Tracker):
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         import wandb
 
-        if not self._is_borrowed:
-            given = self._options.get("settings") or {}
-            given = given if isinstance(given, Mapping) else given.model_dump(exclude_unset=True)
-            offline = self._options.get("mode", os.environ.get("WANDB_MODE")) == "offline"
-            defaults = {
-                "dir": self.local_root,
-                "resume": None if offline else "allow",
-                "reinit": "default" if wandb.run is None else "create_new",
-            }
-            options = defaults | self._options | {"settings": _SETTINGS | dict(given)}
-            self.native = wandb.init(project=self.name, id=run_id, **options)
+        if not self._is_lent:
+            self._is_borrowed = self._suits(wandb.run)
+            self.native = wandb.run if self._is_borrowed else self._begin(run_id)
+            if self._is_borrowed:  # for a later call, after the program has finished it
+                self._found_in = {"project": self.native.project, "entity": self.native.entity}
+        is_online = not (self.native.disabled or self.native.offline)
+        self._server = _server_of(self.native.settings) if is_online else None
         self.native.define_metric(STEP)
         self.native.define_metric("*", step_metric=STEP, step_sync=True)
         return str(self.native.id)
 
     def write_scalars(self, rows: list[Scalars]) -> None:
+        self._reach(self._server)
         for row in rows:
             self.native.log({_key(name): v for name, v in row.values.items()} | {STEP: row.step})
 
     def write_hyperparams(self, params: dict[str, Any]) -> None:
-        self.native.config.update(bounded(params), allow_val_change=True)
+        config = self.native.config  # which warns of any write to a value that a sweep has set
+        new = {k: v for k, v in bounded(params).items() if k not in config or config[k] != v}
+        config.update(new, allow_val_change=True)
 
     def write_media(self, media: Media) -> None:
         import PIL.Image
         import wandb
 
+        self._reach(self._server)
         with tempfile.TemporaryDirectory(prefix="fitlib-") as folder:
             value: Any
             if isinstance(media, Image):
@@ -128,12 +149,98 @@ class WandbLogger(Tracker):
         made = wandb.Artifact(f"{name}-{self.run_id}", kind, metadata=metadata)
         for entry, path in files.items():
             made.add_file(path, entry.removeprefix("checkpoints/") if is_model else entry)
-        self.native.log_artifact(made, aliases=["latest", *(artifact.aliases or ())])
+        self._reach(self._server)
+        logged = self.native.log_artifact(made, aliases=["latest", *(artifact.aliases or ())])
+        if self._server is not None:  # here it has the time that its size needs, unlike in `finish`
+            try:
+                logged.wait()
+            except ValueError as error:
+                raise UploadError(str(error)) from error
 
     def close(self, status: str) -> None:
         self.native.summary["status"] = status
         if not self._is_borrowed:
             self.native.finish(_EXIT_CODES.get(status, 1))
+        self._log = None
+
+    def abandon(self) -> None:
+        """W&B's process has taken records that the server lacks, and has them in its log."""
+        log, self._log = self._log, None
+        if log is not None:
+            with contextlib.suppress(OSError):
+                RunFolder(self.local_dir).write(_UNSYNCED, os.path.relpath(log, self.local_dir))
+            advice = "a resumed run sends it, as does resend()"
+            self.notices.append(f"W&B lacks the end of {shorten(log)}: {advice}.")
+
+    def _suits(self, run: Any) -> bool:
+        """Whether this is the program's own run, and the logger was not told of another."""
+        if run is None or run in _begun:
+            return False
+        if run.sweep_id or os.environ.get("WANDB_SWEEP_ID"):
+            return True
+        return self._given_id in (None, run.id) and self._named_project in (None, run.project)
+
+    def _begin(self, run_id: str | None) -> Any:
+        import wandb
+
+        given = self._options.get("settings") or {}
+        given = given if isinstance(given, Mapping) else given.model_dump(exclude_unset=True)
+        known = wandb.setup().settings.model_copy(update=dict(given))
+        is_online = (self._options.get("mode") or known.mode) in ("online", "shared")
+        options: dict[str, Any] = {
+            "dir": self.local_root,
+            "resume": "allow" if is_online else None,
+            "reinit": "default" if wandb.run is None else "create_new",
+        }
+        if not known.sweep_id:  # whose agent has chosen the project and the id
+            options |= {"project": self.name, "id": run_id} | self._found_in
+        settings = _SETTINGS | {"finish_timeout": known.finish_timeout or self.patience}
+        options |= self._options | {"settings": settings | dict(given)}
+        if is_online and run_id is not None:
+            self._reach(_server_of(known))
+            self._sync(known)
+        try:
+            run = wandb.init(**options)
+        except wandb.errors.CommError as error:
+            if failed := options.get("id") or known.run_id:  # or it stays "in use"
+                wandb.setup().ensure_service().inform_finish(failed)
+            if "previously created and deleted" not in str(error) or not self._has_worked:
+                raise
+            run = wandb.init(**options | {"id": uuid.uuid4().hex[:8]})
+        _begun.add(run)
+        self._log = run.settings.sync_file if is_online else None
+        return run
+
+    def _sync(self, settings: Any) -> None:
+        """Have `wandb sync` send the log that an earlier start was left with."""
+        folder = RunFolder(self.local_dir)
+        if (name := folder.read(_UNSYNCED)) is None:
+            return
+        log = os.path.normpath(folder.file(name))
+        login = {"WANDB_BASE_URL": settings.base_url, "WANDB_API_KEY": settings.api_key}
+        variables = {**os.environ, **login, "WANDB_SERVICE": None}
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            subprocess.run(
+                [sys.executable, "-m", "wandb", "sync", "--no-skip-online", log],
+                env={name: value for name, value in variables.items() if value is not None},
+                input=b"",
+                capture_output=True,
+                timeout=max(2 * self.patience, 60),
+            )
+        if not os.path.exists(f"{log}.synced"):
+            self._reach(_server_of(settings))
+            advice = f"Try: wandb sync --no-skip-online {shlex.quote(shorten(log))}"
+            self.notices.append(f"W&B did not take the end of an earlier start. {advice}")
+        os.remove(folder.file(_UNSYNCED))
+
+    def _reach(self, server: str | None) -> None:
+        if server is not None:
+            reach("W&B", server, "/healthz", self.patience / 3)
+
+
+def _server_of(settings: Any) -> str | None:
+    """Behind a proxy that only W&B knows, the server cannot be asked."""
+    return None if settings.http_proxy or settings.https_proxy else str(settings.base_url)
 
 
 def _key(name: str) -> str:

@@ -19,10 +19,14 @@ from fitlib.recording.records import Artifact, Hyperparameters, Media, Record, R
 from fitlib.recording.secrets import scrub
 from fitlib.run_folder.folder import RunFolder
 
-__all__ = ["Writer"]
+__all__ = ["UploadError", "Writer"]
 
 _LONGEST_PAUSE = 30.0
 _SLOWEST_UPLOAD = 1e6  # bytes a second
+
+
+class UploadError(OSError):
+    """The tracker is up, but its store of files is not. Files wait, and the rest goes on."""
 
 
 class Destination(Protocol):
@@ -46,7 +50,22 @@ class Destination(Protocol):
     def write_artifact(self, artifact: Artifact, files: dict[str, str]) -> None: ...
     def rewind(self, state: dict[str, Any], until: float) -> None: ...
     def close(self, status: str) -> None: ...
+    def flush(self) -> None: ...
+    def abandon(self) -> None: ...
     def is_down(self, error: Exception) -> bool: ...
+    def is_deleted(self) -> bool: ...
+
+
+@dataclasses.dataclass
+class _Lane:
+    """Records that are sent in order, and wait together."""
+
+    title: str
+    outbox: Outbox
+    #: Why they cannot be sent, and when to try next.
+    trouble: str | None = None
+    retry_at: float = 0.0
+    pause: float = 0.0
 
 
 class Writer:
@@ -60,19 +79,29 @@ class Writer:
         self._tracker, self._open_run, self._title = tracker, open_run, type(tracker).__name__
         local = RunFolder(tracker.local_dir)
         self.outbox = Outbox(local.file(f"{self._title}.unsent.jsonl"), tracker.most_rows)
+        self._records = _Lane(self._title, self.outbox)
+        self._uploads = _Lane(
+            f"The file store of {self._title}",
+            Outbox(local.file(f"{self._title}.unsent-files.jsonl"), 1),
+        )
         self._refused = local.file(f"{self._title}.refused.jsonl")
         self._sent = SentPoints(local.file(f".{self._title}.sent"))
         #: Whether the tracker has opened its run. If that has failed, it is tried when needed.
         self.is_open = False
-        #: Why the tracker is thought to be down, and when to try it next.
-        self.trouble: str | None = None
-        self._retry_at = self._pause = 0.0
+        #: Whether the run has to be looked for, after a failure, and what a new one would need.
+        self._is_in_doubt = False
+        self._hparams: dict[str, Any] | None = None
         #: When the call of the tracker that is under way will count as hanging.
         self._deadline = math.inf
         self._is_woken = self._is_stopped = self._has_refused = False
         self._news: list[tuple[Callable[[str], None], str]] = []
         self._jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._owner = threading.current_thread()
+
+    @property
+    def trouble(self) -> str | None:
+        """Why the tracker is thought to be down."""
+        return self._records.trouble
 
     # In the training thread
 
@@ -84,8 +113,9 @@ class Writer:
         except BaseException as error:
             if must_open or not isinstance(error, Exception):
                 self._end_thread()
+                self._tracker.abandon()
                 raise
-            self._fail(error)
+            self._fail(self._records, error)
 
     def put(self, record: Record) -> None:
         self.outbox.put(record)
@@ -104,26 +134,22 @@ class Writer:
 
     def stop(self, status: str) -> None:
         """Send all that the tracker will take, keep the rest in the file, and close the run."""
-        self._jobs.put(lambda: setattr(self, "_retry_at", 0.0))
+        is_closed = False
         try:
-            if self._wait(self._submit(self._deliver), math.inf):
-                # It may have uploads of its own to finish.
-                self._call(lambda: self._close(status), 10 * self._tracker.patience)
+            if self._wait(self._submit(lambda: self._deliver(at_once=True)), math.inf):
+                # One that is up may have uploads of its own to finish.
+                patience = self._tracker.patience * (1 if self.trouble else 10)
+                self._call(lambda: self._close(status), patience)
+                is_closed = True
         except Exception as error:
             if self.trouble is None:
                 self._news.append((warn, f"{self._title} could not end its run: {_cause(error)}"))
         finally:
             self._end_thread()
-            if self.outbox.close():
-                left = f"{self._title} did not take all records. They are in {self._place()}"
-                self._news.append((warn, f"{left}: a resumed run sends them, as does resend()."))
-        if rescued := self.outbox.rescued:
-            advice = f"Add its lines to {self._place()}, which could not be written, and resend()."
-            self._news.append(
-                (warn, f"The last records of {self._title} are in {rescued}. {advice}")
-            )
-        if lost := self.outbox.lost:
-            self._news.append((warn, f"{lost} records are lost: {self._place()} is not writable."))
+            if not is_closed:
+                self._tracker.abandon()
+            for lane in (self._records, self._uploads):
+                self._news += [(warn, message) for message in _leftovers(lane)]
         self._tell()
 
     def _call(self, work: Callable[[], Any], patience: float) -> None:
@@ -162,7 +188,7 @@ class Writer:
 
     def _hangs(self) -> bool:
         if hangs := time.monotonic() > self._deadline:
-            self._fail("it gives no answer")
+            self._fail(self._records, "it gives no answer")
         return hangs
 
     def _tell(self) -> None:
@@ -175,17 +201,13 @@ class Writer:
             tell, message = self._news.pop(0)
             tell(message)
 
-    def _place(self) -> str:
-        return shorten(self.outbox.path)
-
     # In either thread
 
-    def _fail(self, cause: Exception | str) -> None:
-        """Take the tracker to be down."""
-        if self.trouble is None:
-            self.trouble = _cause(cause)
-            advice = f"Training goes on, and its records wait in {self._place()}."
-            self._news.append((warn, f"{self._title} has failed: {self.trouble} {advice}"))
+    def _fail(self, lane: _Lane, cause: Exception | str) -> None:
+        if lane.trouble is None:
+            lane.trouble = _cause(cause)
+            advice = f"Training goes on, and its records wait in {shorten(lane.outbox.path)}."
+            self._news.append((warn, f"{lane.title} has failed: {lane.trouble} {advice}"))
 
     # In the writer's thread
 
@@ -197,21 +219,54 @@ class Writer:
                 job = self._deliver
             job()
 
-    def _deliver(self) -> None:
+    def _deliver(self, at_once: bool = False) -> None:
         self._is_woken = False
+        for lane in (self._records, self._uploads):
+            is_due = at_once or time.monotonic() >= lane.retry_at
+            if is_due and (lane is self._records or self.trouble is None):
+                self._empty(lane)
+            if lane.trouble is not None:
+                lane.outbox.spill()
+
+    def _empty(self, lane: _Lane) -> None:
         try:
-            while time.monotonic() >= self._retry_at and (batch := self.outbox.first()):
-                self._send_or_set_aside(batch)
-                self.outbox.drop(len(batch))
-                if self.trouble is not None:
-                    self.trouble, self._pause = None, 0.0
-                    self._news.append((say, f"{self._title} is back, and gets what it missed."))
+            while batch := lane.outbox.first():
+                self._pass_on(lane, batch)
+                lane.outbox.drop(len(batch))
+                self._recover(lane)
+            if lane is self._records and self.is_open and not self._is_stopped:
+                with self._watched(self._tracker.patience):
+                    self._open()
+                    self._tracker.flush()
+                self._recover(lane)
         except Exception as error:
-            self._fail(error)
-            self._pause = min(2 * self._pause or 0.5, _LONGEST_PAUSE)
-            self._retry_at = time.monotonic() + self._pause
-        if self.trouble is not None:
-            self.outbox.spill()
+            self._is_in_doubt = True
+            self._back_off(lane, error)
+
+    def _back_off(self, lane: _Lane, error: Exception) -> None:
+        self._fail(lane, error)
+        lane.pause = min(2 * lane.pause or 0.5, _LONGEST_PAUSE)
+        lane.retry_at = time.monotonic() + lane.pause
+
+    def _recover(self, lane: _Lane) -> None:
+        if lane.trouble is not None:
+            lane.trouble, lane.pause = None, 0.0
+            self._news.append((say, f"{lane.title} is back, and gets what it missed."))
+
+    def _pass_on(self, lane: _Lane, batch: list[Record]) -> None:
+        """Send a batch, or move it among the files that wait, where none overtakes another."""
+        uploads = self._uploads
+        if lane is uploads:
+            self._send_or_set_aside(batch)
+            return
+        if not (isinstance(batch[0], Artifact) and uploads.outbox.first()):
+            try:
+                self._send_or_set_aside(batch)
+                return
+            except UploadError as error:
+                self._back_off(uploads, error)
+        for record in batch:
+            uploads.outbox.put(record)
 
     def _send_or_set_aside(self, batch: list[Record]) -> None:
         staged = batch[0].staged if isinstance(batch[0], Artifact) else None
@@ -220,13 +275,17 @@ class Writer:
                 try:
                     self._send(batch)
                 except Exception as error:
-                    if not self.is_open or self._tracker.is_down(error):
+                    if self.is_open and self._tracker.is_deleted():
+                        self.is_open = False
+                    elif not self.is_open or self._is_down(error):
                         raise
-                    cause = _cause(error)
+                    cause = error
                     continue
             if staged is not None and not self._is_stopped:
                 shutil.rmtree(staged, ignore_errors=True)
             return
+        if not self.is_open:
+            raise cause
         if halves := _halves(batch):
             for half in halves:
                 self._send_or_set_aside(half)
@@ -235,7 +294,11 @@ class Writer:
         if not self._has_refused:
             self._has_refused = True
             advice = f"It and any others that are refused go to {shorten(self._refused)}."
-            self._news.append((warn, f"{self._title} has refused a record: {cause} {advice}"))
+            message = f"{self._title} has refused a record: {_cause(cause)} {advice}"
+            self._news.append((warn, message))
+
+    def _is_down(self, error: Exception) -> bool:
+        return isinstance(error, UploadError) or self._tracker.is_down(error)
 
     def _send(self, batch: list[Record]) -> None:
         """Hand a batch to the tracker's method for its kind of record."""
@@ -245,6 +308,7 @@ class Writer:
         self._open()
         if isinstance(record, Hyperparameters):
             tracker.write_hyperparams(record.values)
+            self._hparams = record.values
         elif isinstance(record, Artifact):
             with record.files() as files:
                 tracker.write_artifact(record, files)
@@ -272,9 +336,22 @@ class Writer:
         return dataclasses.replace(row, values=values)
 
     def _open(self) -> None:
-        if not self.is_open:
-            self._open_run()
-            self.is_open = True
+        """Open the run, or another in its place if it has been deleted."""
+        tracker = self._tracker
+        if self.is_open and self._is_in_doubt and tracker.is_deleted():
+            self.is_open = False
+        self._is_in_doubt = False
+        if self.is_open:
+            return
+        asked = tracker.run_id
+        self._open_run()
+        self.is_open = True
+        if asked not in (None, tracker.run_id):
+            begun = f'and has begun "{tracker.run_id}"'
+            self._news.append((warn, f'{self._title} found no run "{asked}" to continue, {begun}.'))
+            self._sent.forget()
+            if self._hparams is not None:
+                tracker.write_hyperparams(self._hparams)
 
     def _close(self, status: str) -> None:
         if self.is_open:
@@ -288,6 +365,19 @@ class Writer:
             yield
         finally:
             self._deadline = math.inf
+
+
+def _leftovers(lane: _Lane) -> Iterator[str]:
+    """Close the lane's outbox, and say where the records are that it still has."""
+    outbox, place = lane.outbox, shorten(lane.outbox.path)
+    if outbox.close():
+        left = f"{lane.title} did not take all records. They are in {place}"
+        yield f"{left}: a resumed run sends them, as does resend()."
+    if outbox.rescued:
+        advice = f"Add its lines to {place}, which could not be written, and call resend()."
+        yield f"{lane.title} has left its last records in {outbox.rescued}. {advice}"
+    if outbox.lost:
+        yield f"{outbox.lost} records are lost: {place} is not writable."
 
 
 def _halves(batch: list[Record]) -> list[list[Record]]:

@@ -11,6 +11,7 @@ from fitlib.process.arguments import check_count
 from fitlib.recording import conversion
 from fitlib.recording.names import encodable, file_name
 from fitlib.recording.records import Artifact, Audio, Image, Media, Record, Scalars, Text, Video
+from fitlib.recording.secrets import scrub
 from fitlib_strategies.advice import require
 from fitlib_strategies.io import storage
 from fitlib_strategies.io.storage import Location
@@ -148,7 +149,7 @@ class MediaLogging(ABC):
         name = os.path.basename(source) if name is None else name
         if self._wants(name, None):
             if not storage.exists(source):
-                raise FileNotFoundError(f"log_artifact found nothing at {source}.")
+                raise FileNotFoundError(f"log_artifact found nothing at {scrub(source)}.")
             name = file_name(encodable(name))
             self._add(Artifact(name, {name: source}), None)
 

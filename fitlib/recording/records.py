@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 
 from fitlib.recording.cells import as_cell, as_lines
 from fitlib.recording.names import file_name
+from fitlib.recording.secrets import HIDDEN
 from fitlib_strategies.io import storage
 
 __all__ = [
@@ -212,6 +213,8 @@ class Artifact(Record):
 
     def _each_source(self) -> Iterator[tuple[str, str]]:
         for name, source in self.sources.items():
+            if HIDDEN in source and not storage.is_local(source):
+                raise ValueError(f"The credentials for {source} were not kept. Log it again.")
             found, path = storage.filesystem(source)
             yield from _files_in(source, f"{name}/") if found.isdir(path) else [(name, source)]
 

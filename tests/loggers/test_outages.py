@@ -2,26 +2,22 @@
 
 import json
 import math
-import os
 import shutil
-import signal
-import subprocess
-import sys
 import threading
 import time
 from pathlib import Path
 
+import fsspec
 import pandas
 import pytest
-import requests
 import torch
 
 from fitlib.callbacks import ModelCheckpoint
 from fitlib.loggers import ClearMLLogger, CSVLogger, MLFlowLogger, Tracker, outbox
-from fitlib.testing.pool import free_port
 from fitlib.testing.suite.toys import Regression, loader, quiet_fitter
-from tests.loggers import readers
+from tests.loggers import readers, servers
 from tests.loggers.job import Everything
+from tests.loggers.servers import until
 
 
 class Flaky(Tracker):
@@ -50,13 +46,6 @@ def fit(logger, hook=lambda fitter: None, module=None):
     fitter = quiet_fitter(max_epochs=2, log_every_n_steps=1, logger=logger, callbacks=callbacks)
     fitter.fit(module or Regression(), loader())
     assert fitter.global_step == 8
-
-
-def until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def lines(logger, kind="unsent"):
@@ -101,6 +90,23 @@ def test_what_is_left_at_the_end_is_sent_later_past_a_torn_line():
     assert later.got == [(step, "loss") for step in range(8)]
     assert not lines(later)
     assert Path(later.log_dir, "status.txt").read_text() == "finished\n"
+
+
+def test_an_artifact_that_waits_keeps_its_login_out_of_the_file():
+    class Uploading(Flaky):
+        def write_file(self, path, name):
+            self.obstacle()
+            self.got.append(Path(path).read_bytes())
+
+    with fsspec.open(url := "memory://me:swordfish@box/weights.bin", "wb") as file:
+        file.write(b"123")
+    logger = Uploading(refuse)
+    with pytest.warns(UserWarning, match="has failed"):
+        logger.log_artifact(url)
+    assert lines(logger)[0]["sources"] == {"weights.bin": "memory://***@box/weights.bin"}
+    logger.obstacle = lambda: None
+    logger.finalize("success")
+    assert logger.got == [b"123"]
 
 
 def test_a_tracker_that_hangs_holds_up_neither_training_nor_its_end():
@@ -165,7 +171,7 @@ def test_an_upload_that_clearml_only_logs_as_failed_is_tried_again(tmp_path):
         if fitter.global_step == 1:
             (folder := logger.experiment.get_offline_mode_folder() / "data").rmdir()
             logger.log_text("note", "kept")
-            until(lambda: lines(logger))
+            until(lambda: lines(logger, "unsent-files"))
             folder.mkdir()
 
     with pytest.warns(UserWarning, match="ClearMLLogger has failed"):
@@ -221,39 +227,12 @@ def test_clearml_keeps_both_of_two_first_reports_that_come_at_once(monkeypatch, 
     assert (seen.scalars["own"], seen.text["note"]) == ([(1, 2.0)], [(0, "kept")])
 
 
-class Server:
-    def __init__(self, folder):
-        self.folder, self.port, self.process = folder, free_port(), None
-        self.uri = f"http://127.0.0.1:{self.port}"
-
-    def start(self):
-        command = [sys.executable, "-m", "mlflow", "server", "--workers", "1"]
-        command += ["--host", "127.0.0.1", "--port", str(self.port)]
-        command += ["--backend-store-uri", f"sqlite:///{self.folder}/mlflow.db"]
-        variables = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
-        self.process = subprocess.Popen(command, env=variables, start_new_session=True)
-        until(lambda: self.answers() or self.process.poll() is not None)
-        assert self.answers()
-
-    def answers(self):
-        try:
-            return requests.get(f"{self.uri}/health", timeout=30).ok
-        except requests.ConnectionError:
-            return False
-
-    def kill(self):
-        if self.process.poll() is None:
-            os.killpg(self.process.pid, signal.SIGKILL)
-            self.process.wait()
-        until(lambda: not self.answers())
-
-
 @pytest.mark.xdist_group("trackers")
 @pytest.mark.timeout(600)
 def test_mlflows_server_is_stopped_and_restarted_in_mid_run(tmp_path, blank_mlflow_db, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     shutil.copy(blank_mlflow_db, tmp_path)
-    server = Server(tmp_path)
+    server = servers.MLflow(tmp_path)
 
     def fit(hook, **arguments):
         saver = ModelCheckpoint("saved", save_last=True, save_top_k=0)
@@ -266,7 +245,7 @@ def test_mlflows_server_is_stopped_and_restarted_in_mid_run(tmp_path, blank_mlfl
     def hook(fitter):
         if fitter.global_step == 2:
             until(lambda: not len(fitter.logger._writer.outbox))
-            server.kill()
+            server.stop()
         if fitter.global_step == 6:
             until(lambda: "Histogram" in [line["kind"] for line in lines(fitter.logger)])
             server.start()
@@ -280,7 +259,7 @@ def test_mlflows_server_is_stopped_and_restarted_in_mid_run(tmp_path, blank_mlfl
             first = fit(hook)
         seen = readers.mlflow(tmp_path, server.uri)
     finally:
-        server.kill()
+        server.stop()
     assert seen.scalars["curve"] == [(step, step) for step in range(8)]
     assert [step for step, _ in seen.audio["sound"]] == [3, 7]
     assert sorted(step for step, _ in seen.images["show/image"]) == [3, 7]

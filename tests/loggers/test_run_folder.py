@@ -201,7 +201,7 @@ def test_which_mlflow_run_is_continued(tmp_path, blank_mlflow_db):
 
     logger.native.delete_run(run_id)
     with pytest.warns(UserWarning, match=f'found no run "{run_id}"'):
-        assert fit(MLFlowLogger(), ckpt).logger.run_id != run_id
+        assert fit(MLFlowLogger(), ckpt, epochs=3).logger.run_id != run_id
 
 
 @trackers

@@ -1,0 +1,147 @@
+"""Send to a ClearML task, and hear whether it has arrived.
+
+ClearML queues reports for a thread or a process that only logs their failures, and at exit it waits
+for the server without end. So this uses the parts below that queue, and the private exit handlers
+of a task and of its reporter (tried with 2.1.12).
+"""
+
+import atexit
+import contextlib
+import html
+import io
+import json
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from clearml import Task
+from clearml.backend_api import Session
+from clearml.backend_interface.metrics import Metrics
+from clearml.backend_interface.metrics.events import MediaEvent, PlotEvent, ScalarEvent
+from clearml.utilities.plotly_reporter import create_plotly_table
+
+from fitlib.loggers.reach import reach
+from fitlib.loggers.writer import UploadError
+from fitlib.recording.names import fitted
+from fitlib.recording.records import Histogram, Media, Scalars, Table
+
+__all__ = ["TaskLink", "checked", "reach_server"]
+
+_CONTROLS = r"[\x00-\x1f]"
+
+
+class TaskLink:
+    def __init__(self, task: Any, timeout: float) -> None:
+        self._task, self._timeout = task, timeout
+        # The first call makes a queue. Of two threads that make it at once, one loses its reports.
+        task.get_logger()
+        suffix = task._get_output_destination_suffix("metrics")
+        self._metrics = Metrics(task.session, task, None, suffix)
+        self._exit = _guarded_exit(task, timeout)
+
+    def send_scalars(self, rows: list[Scalars]) -> None:
+        """A chart for each name up to its last slash. ClearML would draw NaN and inf as 0."""
+        events = []
+        for row in rows:
+            for name, value in row.values.items():
+                series = fitted(name, _CONTROLS)
+                title = series.rpartition("/")[0] or series
+                if not math.isfinite(value):
+                    title, series, value = "non-finite values", f"{series} is {value}", 1
+                when = {"iter": row.step, "timestamp": int(1000 * row.time)}
+                events.append(ScalarEvent(title, series, float(value), **when))
+        self._send(events)
+
+    def send_media(self, media: Media) -> None:
+        name = fitted(media.name, _CONTROLS, longest=60)
+        when = {"iter": media.step, "timestamp": int(1000 * media.time)}
+        if isinstance(media, (Histogram, Table)):
+            self._send([PlotEvent(name, name, json.dumps(_plot(media, name)), **when)])
+            return
+        event = MediaEvent(
+            name,
+            type(media).__name__.lower(),
+            io.BytesIO(media.encode()),
+            upload_uri=self._task.get_logger().get_default_upload_destination(),
+            override_filename=f"step{media.step}",
+            override_filename_ext=media.extension,
+            **when,
+        )
+        self._send([event])
+        if event.upload_exception is not None:
+            raise UploadError(str(event.upload_exception))
+
+    @contextlib.contextmanager
+    def editing(self) -> Iterator[None]:
+        """Raise if the server refuses a change of the task, which ClearML would only log."""
+        reach_server(self._timeout)
+        task, replies = self._task, []
+
+        def send(*args: Any, **kwargs: Any) -> Any:
+            replies.append(type(task).send(task, *args, **kwargs))
+            return replies[-1]
+
+        task.send = send
+        try:
+            yield
+        finally:
+            vars(task).pop("send", None)
+        for reply in replies:
+            checked(reply)
+
+    def close(self) -> None:
+        """The task is closed, and has nothing left to do at exit."""
+        atexit.unregister(self._exit)
+
+    def _send(self, events: list[Any]) -> None:
+        reach_server(self._timeout)
+        reply = checked(self._metrics.write_events(events, async_enable=False))
+        if reply is not None and reply.response_data.get("errors"):
+            raise ValueError(f"ClearML did not add all events: {reply.response_data}")
+
+
+def checked(reply: Any) -> Any:
+    """Return the server's reply, or None if it is offline. Raise if it reports an error."""
+    if reply is None or reply.ok():
+        return reply
+    is_refusal = reply.meta.result_code in (400, 413)
+    raise (ValueError if is_refusal else ConnectionError)(f"ClearML's server says {reply.meta}")
+
+
+def reach_server(timeout: float) -> None:
+    """ClearML's default server is not asked until it has a session, which takes credentials."""
+    server = Session.get_api_server_host()
+    if not Task.is_offline() and (server != Session.default_host or Session._sessions_created):
+        reach("ClearML", server, "/debug.ping", timeout)
+
+
+def _guarded_exit(task: Any, timeout: float) -> Callable[[], None]:
+    """Have what ClearML does for the task at exit left out, if its server is then not there."""
+    handlers = [task._at_exit] if task.is_main_task() else []
+    handlers.append(task._reporter._handle_program_exit)
+
+    def at_exit() -> None:
+        with contextlib.suppress(ConnectionError):
+            reach_server(timeout)
+            for handler in handlers:
+                handler()
+
+    for handler in handlers:
+        atexit.unregister(handler)
+    return atexit.register(at_exit)
+
+
+def _plot(media: Histogram | Table, name: str) -> Any:
+    """Describe a figure for Plotly."""
+    if isinstance(media, Table):
+        cells = [list(map(_literal, row)) for row in [media.columns, *media.rows]]
+        return create_plotly_table(cells, name, name)
+    middles = [(a + b) / 2 for a, b in zip(media.edges, media.edges[1:], strict=False)]
+    return {"data": [{"type": "bar", "x": middles, "y": media.counts}], "layout": {"title": name}}
+
+
+def _literal(cell: Any) -> Any:
+    """Plotly would take tags in a cell for markup, and JSON has no NaN."""
+    if isinstance(cell, float) and not math.isfinite(cell):
+        return str(cell)
+    return html.escape(cell, quote=False) if isinstance(cell, str) else cell

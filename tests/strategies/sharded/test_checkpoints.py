@@ -132,7 +132,7 @@ def test_a_save_that_fails_on_one_rank_leaves_the_old_checkpoint_whole(on):
     assert_same_weights(old.net, trained(on.ranks), WITHIN)
 
     fitter = on.fitter(max_epochs=2, callbacks=[ModelCheckpoint("saved", save_last=True)])
-    fitter.fit(module := Model(), text(), ckpt_path="last")
+    fitter.fit(module := Model(), text(), ckpt_path="saved/last.ckpt")
     assert_same_weights(module.net, trained(on.ranks, epochs=2), WITHIN)
     assert len(list(Path("saved/last.ckpt.shards").iterdir())) == on.ranks
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from fitlib_strategies import gradients
+from fitlib_strategies import gradients, torch_tpu
 from fitlib_strategies.group import Group
 from fitlib_strategies.hardware import Hardware
 from fitlib_strategies.io.checkpoint_io import CheckpointIO, TorchCheckpointIO
@@ -224,11 +224,16 @@ class Strategy:
         """Return the state of the device's random generator. The CPU's is saved anyway."""
         if self.root_device.type == "cpu":
             return None
+        if self.root_device.type == "tpu":
+            return torch_tpu.generator().get_state()
         state: Tensor = torch.get_device_module(self.root_device).get_rng_state(self.root_device)
         return state
 
     def load_generator_state(self, state: Tensor) -> None:
-        torch.get_device_module(self.root_device).set_rng_state(state, self.root_device)
+        if self.root_device.type == "tpu":
+            torch_tpu.generator().set_state(state)
+        else:
+            torch.get_device_module(self.root_device).set_rng_state(state, self.root_device)
 
     # Collectives under their customary names
 

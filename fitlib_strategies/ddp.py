@@ -108,7 +108,7 @@ class DDPStrategy(ParallelStrategy, Capturable):
     def end_window(self, module: nn.Module) -> None:
         # Now, so that validation and checkpoints see one module, and a save changes nothing.
         if self.broadcast_buffers and self._buffers is not None:
-            self._broadcast(self._buffers.current(), "the buffers")
+            self._broadcast(self._buffers.alike(self.group), "the buffers")
 
     def _reducer(self, parameters: Iterable[Tensor]) -> Reducer:
         """Find the reducer of the trainable parameters, which change when layers are unfrozen."""

@@ -1,5 +1,6 @@
 """Turn the `accelerator` and `devices` arguments into devices."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -7,7 +8,7 @@ import torch
 
 from fitlib_strategies.advice import unknown_choice
 
-__all__ = ["Hardware"]
+__all__ = ["Hardware", "has_float64", "present_accelerator"]
 
 _GPUS = ("gpu", "cuda", "mps", "xpu")
 _ON_XLA = ("xla", "tpu", "neuron")
@@ -27,7 +28,7 @@ class Hardware:
 
     def device_type(self) -> str:
         """Return the kind of device, or say why this machine cannot give it."""
-        present = _present_accelerator()
+        present = present_accelerator()
         if self.accelerator == "auto":
             return present or "cpu"
         if self.accelerator in ("cpu", present):
@@ -56,13 +57,15 @@ class Hardware:
                     "Give the number of processes, such as devices=1."
                 )
             return [torch.device("cpu")] * (wanted or 1)
-        present = _device_count(kind)
+        present = torch.accelerator.device_count()
         indices = wanted if isinstance(wanted, list) else list(range(wanted or present))
         if max(indices) >= present:
             raise ValueError(
                 f"devices={self.devices!r} needs {kind}:{max(indices)}, "
                 f"but this machine has {present} {kind} device(s)."
             )
+        if kind == "tpu":  # TorchTPU gives each process its chip, and lets none choose
+            return [torch.device(kind)] * len(indices)
         return [torch.device(kind, index) for index in indices]
 
     def count(self) -> int | None:
@@ -103,11 +106,16 @@ def _is_index(value: object) -> bool:
     return isinstance(value, int) and not isinstance(value, bool) and value >= 0
 
 
-def _present_accelerator() -> str | None:
+def present_accelerator() -> str | None:
+    """Return the kind of device that torch itself can use here, besides the CPU."""
     built_for = torch.accelerator.current_accelerator()
-    return built_for.type if built_for is not None and _device_count(built_for.type) else None
-
-
-def _device_count(kind: str) -> int:
     # Unlike `is_available`, counting does not start CUDA, which could not be forked afterwards.
-    return int(torch.get_device_module(kind).device_count())
+    return built_for.type if built_for is not None and torch.accelerator.device_count() else None
+
+
+@functools.cache
+def has_float64(device: torch.device) -> bool:
+    """Apple's GPUs lack it, and some of Intel's."""
+    if device.type == "xpu":
+        return bool(torch.xpu.get_device_properties(device).has_fp64)
+    return device.type != "mps"

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterator
 from typing import ParamSpec, TypeVar
 
-from fitlib_strategies.launch.cluster import launched_placement
+from fitlib_strategies.launch.start import script_placement
 
 __all__ = ["acting_as", "process_rank", "rank_zero_only"]
 
@@ -20,7 +20,7 @@ def process_rank() -> int:
     """Return this process's rank. Outside a Fitter's call, its launcher's variables tell."""
     if _acting:
         return _acting[-1]
-    if (placement := launched_placement()) is not None:
+    if (placement := script_placement()) is not None:
         return placement.rank
     if (local := os.environ.get("PJRT_LOCAL_PROCESS_RANK", "")).isdecimal():
         return int(local)  # under torch_xla.launch, until a Fitter has asked the devices

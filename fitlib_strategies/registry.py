@@ -8,19 +8,21 @@ from importlib import metadata
 from fitlib_strategies.advice import unknown_choice
 from fitlib_strategies.base import Strategy
 from fitlib_strategies.ddp import DDPStrategy
-from fitlib_strategies.hardware import Hardware
+from fitlib_strategies.hardware import Hardware, present_accelerator
 from fitlib_strategies.launch.children import is_interactive
 from fitlib_strategies.launch.start import script_placement
 from fitlib_strategies.sharded.deepspeed import DeepSpeedStrategy
 from fitlib_strategies.sharded.fsdp import FSDPStrategy
 from fitlib_strategies.single_device import SingleDeviceStrategy
-from fitlib_strategies.xla.neuron import NeuronStrategy, has_eager_neuron
+from fitlib_strategies.xla.neuron import NeuronStrategy
 from fitlib_strategies.xla.spmd import XLASPMDStrategy
 from fitlib_strategies.xla.strategy import XLAStrategy
 
 __all__ = ["available_strategies", "register_strategy", "strategy_for"]
 
 _ENTRY_POINTS = "fitlib.strategies"
+#: The strategies that make way for the ordinary ones, if torch has this device itself.
+_EAGER = {"xla": "tpu", "neuron": "neuron"}
 _factories: dict[str, Callable[[], Strategy]] = {}
 
 
@@ -44,7 +46,7 @@ def strategy_for(name: str, hardware: Hardware) -> Strategy:
     """Build the strategy of that name, not yet configured."""
     if name == "auto":
         name = _xla_choice(hardware) or _automatic_choice(hardware)
-    if name == "neuron" and has_eager_neuron() and hardware.device_type() == "neuron":
+    if name in _EAGER and _EAGER[name] == present_accelerator() and hardware.accelerator != "cpu":
         name = _automatic_choice(hardware)
     factory = _factories.get(name)
     if factory is None:

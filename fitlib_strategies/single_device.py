@@ -4,10 +4,11 @@ import dataclasses
 
 import torch
 
-from fitlib_strategies.base import Strategy
+from fitlib_strategies.base import RunFacts, Strategy
 from fitlib_strategies.cuda_graphs.recorder import Capturable
 from fitlib_strategies.hardware import Hardware
 from fitlib_strategies.io.background import DefaultOnCUDA
+from fitlib_strategies.launch.start import warn_if_apart
 
 __all__ = ["SingleDeviceStrategy"]
 
@@ -36,3 +37,6 @@ class SingleDeviceStrategy(Strategy, Capturable):
         super().configure(hardware)
         if self.root_device.type == "cuda" and self.checkpoint_io is self._unchosen_io:
             self.checkpoint_io = DefaultOnCUDA()
+
+    def check(self, facts: RunFacts) -> None:
+        warn_if_apart()

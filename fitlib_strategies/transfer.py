@@ -1,16 +1,18 @@
-"""Copy a batch to a GPU while that still works on the batch before."""
+"""Copy a batch to its device, and to a GPU while that still works on the batch before."""
 
 import functools
 from typing import Any
 
 import torch
 
+from fitlib_strategies.hardware import has_float64
 from fitlib_strategies.nested import map_tensors, move_to_device, tensors_in
 
 __all__ = ["copy_ahead"]
 
 #: A smaller batch is copied sooner than the host can change streams.
 _LEAST_BYTES = 1 << 20
+_NARROWER = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 
 
 def copy_ahead(batch: Any, device: torch.device) -> Any:
@@ -19,6 +21,8 @@ def copy_ahead(batch: Any, device: torch.device) -> Any:
     The host runs ahead of the device, so the copy overlaps with steps that are still queued. No
     batch is fetched early for it, which would move the place that a checkpoint records.
     """
+    if not has_float64(device):  # which is what a loader makes of Python's floats
+        batch = map_tensors(batch, lambda t: t.to(_NARROWER.get(t.dtype, t.dtype)))
     if device.type != "cuda" or _bytes_on_host(batch) < _LEAST_BYTES:
         return move_to_device(batch, device)
     main, side = torch.cuda.current_stream(device), _side_stream(device)

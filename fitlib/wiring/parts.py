@@ -12,6 +12,7 @@ from fitlib.module import FitModule
 from fitlib.process.arguments import check_flag
 from fitlib.state import foreign
 from fitlib_strategies import CheckpointIO, Hardware, Precision, Strategy
+from fitlib_strategies.hardware import has_float64
 from fitlib_strategies.precision import precision_for
 from fitlib_strategies.registry import strategy_for
 
@@ -48,6 +49,10 @@ def build_strategy(
     check_flag("sync_batchnorm", sync_batchnorm)
     strategy.sync_batchnorm |= bool(sync_batchnorm)
     strategy.configure(hardware)
+    if strategy.precision_plugin.precision == "64-true" and not has_float64(strategy.root_device):
+        raise ValueError(
+            f'"{strategy.root_device}" has no float64. Use precision="32-true", or the CPU.'
+        )
     return strategy
 
 

@@ -60,9 +60,24 @@ class SharedBuffers:
         saved = module.state_dict(keep_vars=True).keys()
         buffers = [name.rpartition(".") for name, _ in module.named_buffers() if name in saved]
         self._owners = [(module.get_submodule(path), name) for path, _, name in buffers]
+        self._layouts = [(buffer.shape, buffer.dtype) for buffer in self.current()]
 
     def current(self) -> list[Tensor]:
         return [getattr(owner, name) for owner, name in self._owners]
+
+    def alike(self, group: ProcessGroup) -> list[Tensor]:
+        """Return those of one shape on all ranks. A cache that grew apart is its rank's own."""
+        if not (buffers := self.current()):
+            return []
+        now = [None if each is None else (each.shape, each.dtype) for each in buffers]
+        changes = {i: layout for i, layout in enumerate(now) if layout != self._layouts[i]}
+        everyones = group.gather(changes, "the shapes of the buffers")
+        apart = {
+            index
+            for index in set().union(*everyones)
+            if any(theirs.get(index, self._layouts[index]) != now[index] for theirs in everyones)
+        }
+        return [each for i, each in enumerate(buffers) if i not in apart and each is not None]
 
     def close(self) -> None:
         for parent, name, norm in self._plain_norms:  # they share their weights and statistics

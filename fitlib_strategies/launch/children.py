@@ -5,29 +5,33 @@ import dataclasses
 import multiprocessing
 import os
 import pickle
+import queue
 import signal
 import subprocess
 import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from types import TracebackType
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 
 from fitlib_strategies.advice import require
 from fitlib_strategies.launch.cluster import Placement
 
-__all__ = ["Children", "exit_now", "is_interactive"]
+__all__ = ["Children", "can_fork", "exit_now", "is_interactive", "started_by_fitlib"]
 
-_PARENT, _SEED = "FITLIB_PARENT_PID", "FITLIB_PARENT_SEED"
+_FOLLOWS, _SEED = "FITLIB_FOLLOWS_PARENT", "FITLIB_PARENT_SEED"
+_STARTED = _SEED in os.environ
 _START_FOLDER = os.getcwd()  # the script may change it before it calls `fit`
-_RUN_PICKLED = (
-    "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); "
-    "from fitlib_strategies.launch import children; children.run_pickled()"
+_SERVE = (
+    "import sys; sys.path[:], sys.argv[1:] = sys.argv[1:], []; "
+    "from fitlib_strategies.launch import children; children.serve()"
 )
+#: This process's ends of the pipes to its ranks.
+_lifelines: set[int] = set()
 
 
 class _Forked:
@@ -49,56 +53,50 @@ class _Forked:
 
 
 class Children:
-    """The other ranks on this machine, if this process has started them."""
+    """The other ranks on this machine, if this process has started them.
+
+    Each holds the end of a pipe from this process, and exits when that closes. This also works
+    where another program stands between the two, as in a virtual environment on Windows.
+    """
 
     def __init__(self) -> None:
         self._processes: dict[int, subprocess.Popen[bytes] | _Forked] = {}
+        self._pipes: list[int] = []
+        self._take_work = False
 
     def __len__(self) -> int:
         return len(self._processes)
 
     def rerun_script(self, first: Placement) -> None:
         """Start each as this process was started, so that nothing has to be pickled."""
-        if is_interactive():
-            raise RuntimeError(
-                'strategy="ddp" runs the script again for each rank, but this is an interactive '
-                'session. Use strategy="ddp_notebook".'
-            )
-        for place in _others(first):
-            self._processes[place.rank] = subprocess.Popen(
-                [sys.executable, *sys.orig_argv[1:]],
-                cwd=_START_FOLDER,
-                env=os.environ | _variables(place),
-                stdin=subprocess.DEVNULL,
-            )
+        self._start(first, sys.orig_argv[1:], _START_FOLDER, {_FOLLOWS: "1"})
+
+    def spawn(self, first: Placement) -> None:
+        """Start fresh interpreters that run what they are sent, and can start a device anew."""
+        require("cloudpickle", "notebook")
+        self._start(first, ["-c", _SERVE, *sys.path], os.getcwd(), {})
+        self._take_work = True
+
+    def send(self, work: Callable[[], object]) -> None:
+        """Have spawned ranks run `work`. Those of a script get there by themselves."""
+        if self._take_work:
+            self._write((os.getcwd(), require("cloudpickle", "notebook").dumps(work)))
 
     def fork(self, first: Placement, work: Callable[[], object]) -> None:
         """Run `work` in copies of this process."""
         _flush()
         for place in _others(first):
-            variables = _variables(place)
+            variables, pipe = _variables(place), self._open_pipe()
             if (pid := os.fork()) == 0:
-                os.environ.update(variables)
-                _follow_parent()
-                _run_and_exit(work)
+                inherited, status = multiprocessing.active_children(), 1
+                try:
+                    os.environ.update(variables)
+                    _follow_parent(pipe)
+                    status = _status_of(work)
+                finally:  # the caller's own code is for the first process alone
+                    exit_now(status, spared=inherited)
+            os.close(pipe)
             self._processes[place.rank] = _Forked(pid)
-
-    def spawn(self, first: Placement, work: Callable[[], object]) -> None:
-        """Run `work` in fresh interpreters, where a device that is in use here can start anew."""
-        pickled = pickle.dumps(sys.path) + require("cloudpickle", "notebook").dumps(work)
-        started = [
-            subprocess.Popen(
-                [sys.executable, "-c", _RUN_PICKLED],
-                env=os.environ | _variables(place),
-                stdin=subprocess.PIPE,
-            )
-            for place in _others(first)
-        ]
-        self._processes = dict(enumerate(started, first.rank + 1))
-        for process in started:
-            assert process.stdin is not None
-            with process.stdin:
-                process.stdin.write(pickled)
 
     def ended(self) -> dict[int, int]:
         """Map each rank that has ended to its exit status."""
@@ -116,6 +114,8 @@ class Children:
 
     def finish(self, patience: float | None) -> int:
         """Wait for all, kill those that take longer, and return a failed one's exit status."""
+        if self._take_work:
+            self._write(None)
         deadline = None if patience is None else time.monotonic() + patience
         try:
             while len(self.ended()) < len(self._processes):
@@ -126,9 +126,55 @@ class Children:
         finally:
             for process in self._processes.values():
                 process.kill()
+            while self._pipes:
+                _lifelines.remove(pipe := self._pipes.pop())
+                os.close(pipe)
         while len(self.ended()) < len(self._processes):
             time.sleep(0.02)
         return next((128 - status if status < 0 else status for status in failed), 0)
+
+    def _start(
+        self, first: Placement, command: list[str], folder: str, more: dict[str, str]
+    ) -> None:
+        for place in _others(first):
+            pipe, variables = self._open_pipe(), os.environ | _variables(place) | more
+            self._processes[place.rank] = subprocess.Popen(
+                [sys.executable, *command], cwd=folder, env=variables, stdin=pipe
+            )
+            os.close(pipe)
+
+    def _open_pipe(self) -> int:
+        theirs, mine = os.pipe()
+        self._pipes.append(mine)
+        _lifelines.add(mine)
+        return theirs
+
+    def _write(self, message: object) -> None:
+        for pipe in list(self._pipes):
+            # A rank that has died is reported when it does not join.
+            with contextlib.suppress(OSError), open(pipe, "wb", closefd=False) as stream:
+                pickle.dump(message, stream)
+
+
+def can_fork() -> bool:
+    """Try whether a copy of this process could train.
+
+    It cannot once CUDA has been asked for its devices, nor after a backward pass on a machine with
+    any accelerator. torch tells neither before the fork.
+    """
+    if not hasattr(os, "fork"):
+        return False
+    if (pid := os.fork()) == 0:
+        try:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(30)
+            with torch.inference_mode(False), torch.enable_grad():
+                torch.ones((), device="cpu", requires_grad=True).backward()
+            device = torch.get_device_module(torch.accelerator.current_accelerator() or "cpu")
+            os._exit(getattr(device, "_is_in_bad_fork", bool)())
+        finally:
+            os._exit(1)
+    return os.waitpid(pid, 0)[1] == 0
 
 
 def is_interactive() -> bool:
@@ -138,36 +184,46 @@ def is_interactive() -> bool:
     return in_ipython or hasattr(sys, "ps1") or sys.argv[0] in ("", "-")
 
 
-def exit_now(status: int) -> NoReturn:
+def started_by_fitlib() -> bool:
+    return _STARTED
+
+
+def exit_now(status: int, spared: Collection[object] = ()) -> NoReturn:
     """End this process and its loader workers, whatever its main thread is waiting for."""
     try:
         _flush()
         for worker in multiprocessing.active_children():
-            worker.kill()
+            if worker not in spared:
+                worker.kill()
     finally:
         os._exit(status)
 
 
-def run_pickled() -> NoReturn:
-    _run_and_exit(pickle.load(sys.stdin.buffer))
+def serve() -> NoReturn:
+    """In a spawned rank, run what the first process sends, until it sends None."""
+    messages, status = queue.SimpleQueue[tuple[str, bytes] | None](), 0
+    _follow_parent(_take_stdin(), messages.put)
+    while True:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # a notebook interrupts its whole group
+        if (message := messages.get()) is None:
+            exit_now(status)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        os.chdir(message[0])
+        status = _status_of(pickle.loads(message[1]))
+        _flush()
 
 
-def _run_and_exit(work: Callable[[], object]) -> NoReturn:
-    inherited, status = set(multiprocessing.active_children()), 1
+def _status_of(work: Callable[[], object]) -> int:
     try:
         work()
-        status = 0
     except KeyboardInterrupt:
-        status = 128 + signal.SIGINT
+        return 128 + signal.SIGINT
     except SystemExit as stop:
-        status = stop.code if isinstance(stop.code, int) else 1
+        return stop.code if isinstance(stop.code, int) else 1
     except BaseException:
         traceback.print_exc()
-    finally:  # the caller's own code is for the first process alone
-        for worker in set(multiprocessing.active_children()) - inherited:
-            worker.kill()
-        _flush()
-        os._exit(status)
+        return 1
+    return 0
 
 
 def _others(first: Placement) -> list[Placement]:
@@ -178,7 +234,7 @@ def _others(first: Placement) -> list[Placement]:
 
 
 def _variables(place: Placement) -> dict[str, str]:
-    return place.as_variables() | {_PARENT: str(os.getpid()), _SEED: str(torch.initial_seed())}
+    return place.as_variables() | {_SEED: str(torch.initial_seed())}
 
 
 def _flush() -> None:
@@ -187,16 +243,34 @@ def _flush() -> None:
             stream.flush()
 
 
-def _follow_parent() -> None:
+def _take_stdin() -> int:
+    """Return the pipe from the first process, and leave the script an empty input."""
+    pipe = os.dup(0)
+    with open(os.devnull, "rb") as nothing:
+        os.dup2(nothing.fileno(), 0)
+    return pipe
+
+
+def _follow_parent(pipe: int, receive: Callable[[Any], None] | None = None) -> None:
     """In a rank that fitlib has started, leave no orphan if the first process is killed."""
-    parent = int(os.environ.pop(_PARENT))
 
     def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.2)
-        os._exit(1)
+        try:
+            if receive is None:
+                os.read(pipe, 1)  # a buffer's lock would trouble Python's exit
+            else:
+                with open(pipe, "rb") as stream:
+                    while True:
+                        receive(pickle.load(stream))
+        finally:
+            os._exit(1)
 
     threading.Thread(target=watch, name="fitlib-parent", daemon=True).start()
+
+
+def _drop_lifelines() -> None:
+    while _lifelines:
+        os.close(_lifelines.pop())
 
 
 def _hide_interrupts() -> None:
@@ -210,8 +284,11 @@ def _hide_interrupts() -> None:
     sys.excepthook = hook
 
 
-if _PARENT in os.environ:
-    _follow_parent()
+if hasattr(os, "register_at_fork"):  # or a loader's worker would keep the pipes open
+    os.register_at_fork(after_in_child=_drop_lifelines)
+if os.environ.pop(_FOLLOWS, None):
+    _follow_parent(_take_stdin())
     _hide_interrupts()
+if _STARTED:
     # A script that sets no seed then draws the same `random_split` here as in the first process.
     torch.manual_seed(int(os.environ.pop(_SEED)))

@@ -2,12 +2,22 @@
 
 import os
 import re
+import zlib
 from dataclasses import dataclass
 
 __all__ = ["LOOPBACK", "Placement", "launched_placement", "node_placement", "precompiling"]
 
 LOOPBACK = "127.0.0.1"
 _INTERACTIVE_STEP = "4294967290"
+#: The variables for the rank, the size, the local rank and the local size under Open MPI, MPICH or
+#: Intel MPI, MVAPICH, LSF's jsrun and Cray's PALS.
+_MPI = [
+    [f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")],
+    ["PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"],
+    [f"MV2_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")],
+    [f"JSM_NAMESPACE_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")],
+    ["PALS_RANKID", "PMI_SIZE", "PALS_LOCAL_RANKID", "PALS_LOCAL_SIZE"],
+]
 
 
 @dataclass(frozen=True)
@@ -21,6 +31,8 @@ class Placement:
     #: Where rank 0 listens. Port 0 lets it choose.
     address: str
     port: int
+    #: Whether `local_size` and `node_rank` are guesses, which the ranks correct as they connect.
+    guessed: bool = False
 
     @property
     def one_machine(self) -> bool:
@@ -40,32 +52,11 @@ class Placement:
 
 
 def launched_placement() -> Placement | None:
-    """Return the place that torchrun, accelerate, srun or fitlib gave this process, if one did."""
-    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
-        rank, size = _number("RANK"), _number("WORLD_SIZE")
-        local_size = _number("LOCAL_WORLD_SIZE", size if "LOCAL_RANK" in os.environ else 1)
-        local_rank = _number("LOCAL_RANK", rank % local_size)
-        node_rank = _number("GROUP_RANK", _number("NODE_RANK", rank // local_size))
-        address, port = os.environ.get("MASTER_ADDR", ""), _number("MASTER_PORT", 0)
-        return Placement(rank, size, local_rank, local_size, node_rank, address, port)
-    if not _under_srun():
-        return None
-    size, nodes = (
-        _number("SLURM_NTASKS"),
-        _number("SLURM_NNODES", _number("SLURM_JOB_NUM_NODES", 1)),
-    )
-    hosts = os.environ.get("SLURM_STEP_NODELIST") or os.environ.get("SLURM_NODELIST", "")
-    rank = _number("SLURM_PROCID")
-    return Placement(
-        rank,
-        size,
-        _number("SLURM_LOCALID", rank),
-        max(size // nodes, 1),
-        _number("SLURM_NODEID", 0),
-        os.environ.get("MASTER_ADDR") or (LOOPBACK if nodes == 1 else first_host(hosts)),
-        # Every task derives the same port, and jobs that share a machine get different ones.
-        _number("MASTER_PORT", 15000 + _number("SLURM_JOB_ID", 0) % 10000),
-    )
+    """Return the place that a launcher or fitlib gave this process, if one did.
+
+    Launchers start one another, so the innermost is asked first.
+    """
+    return _torch_style() or _mpi() or _srun()
 
 
 def node_placement(processes: int, num_nodes: int) -> Placement:
@@ -97,16 +88,76 @@ def first_host(hosts: str) -> str:
     return re.sub(r"\[([^\],-]*)[^\]]*\]", r"\1", hosts).split(",")[0]
 
 
-def _under_srun() -> bool:
-    """A batch script and an interactive shell have the job's variables too, but are no tasks."""
-    step = os.environ.get("SLURM_STEP_ID")
-    return (
-        "SLURM_PROCID" in os.environ
-        and _number("SLURM_STEP_NUM_TASKS", _number("SLURM_NTASKS", 1)) > 1
-        and os.environ.get("SLURM_JOB_NAME") not in ("bash", "interactive")
-        and step != _INTERACTIVE_STEP
-        and (step is not None or os.environ.get("ENVIRONMENT") != "BATCH")
+def _torch_style() -> Placement | None:
+    """Read what torchrun, accelerate, DeepSpeed's launcher and Kubernetes operators set."""
+    if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
+        return None
+    rank, size = _number("RANK"), _number("WORLD_SIZE")
+    stated = _number("LOCAL_WORLD_SIZE", _number("LOCAL_SIZE", 0))
+    local_size = stated or (size if "LOCAL_RANK" in os.environ else 1)
+    return Placement(
+        rank,
+        size,
+        _number("LOCAL_RANK", rank % local_size),
+        local_size,
+        _number("GROUP_RANK", _number("CROSS_RANK", _number("NODE_RANK", rank // local_size))),
+        os.environ.get("MASTER_ADDR", ""),
+        _number("MASTER_PORT", 0),
+        guessed=not stated and "LOCAL_RANK" in os.environ,
     )
+
+
+def _mpi() -> Placement | None:
+    names = next((each for each in _MPI if all(name in os.environ for name in each)), None)
+    if names is None or _number(names[1]) == 1:  # a lone process may start ranks of its own
+        return None
+    rank, size, local_rank, local_size = map(_number, names)
+    job = os.environ.get("PMIX_NAMESPACE") or os.environ.get("PALS_APID")
+    if job is None:  # on one machine, the ranks have one parent
+        job = str(os.getppid()) if local_size == size else ""
+    address = os.environ.get("MASTER_ADDR", LOOPBACK if local_size == size else "")
+    port = _port_of(zlib.crc32(job.encode()))
+    return Placement(rank, size, local_rank, local_size, rank // local_size, address, port, True)
+
+
+def _srun() -> Placement | None:
+    """A step may take a part of its job's tasks and machines, so its own numbers come first."""
+    size = _number("SLURM_STEP_NUM_TASKS", _number("SLURM_NTASKS", 1))
+    if "SLURM_PROCID" not in os.environ or size == 1 or _is_slurm_shell():
+        return None
+    nodes = _number("SLURM_NNODES", _number("SLURM_JOB_NUM_NODES", 1))
+    nodes = _number("SLURM_STEP_NUM_NODES", nodes)
+    hosts = os.environ.get("SLURM_STEP_NODELIST") or os.environ.get("SLURM_NODELIST", "")
+    rank = _number("SLURM_PROCID")
+    return Placement(
+        rank,
+        size,
+        _number("SLURM_LOCALID", rank),
+        max(size // nodes, 1),
+        _number("SLURM_NODEID", 0),
+        os.environ.get("MASTER_ADDR") or (LOOPBACK if nodes == 1 else first_host(hosts)),
+        _port_of(_number("SLURM_JOB_ID", 0) + 1009 * _number("SLURM_STEP_ID", 0)),
+    )
+
+
+def _is_slurm_shell() -> bool:
+    """A batch script and an interactive shell have the job's variables too, but are no tasks."""
+    if (step := os.environ.get("SLURM_STEP_ID")) is None:
+        by_name = os.environ.get("SLURM_JOB_NAME") in ("bash", "interactive")
+        return by_name or os.environ.get("ENVIRONMENT") == "BATCH"
+    if "SLURM_PTY_PORT" not in os.environ or _number("SLURM_TASK_PID", 0) == os.getpid():
+        return step == _INTERACTIVE_STEP
+    # The steps that are started from `srun --pty bash` get its variables, but not its terminal.
+    try:
+        os.close(os.open("/dev/tty", os.O_RDONLY))
+    except OSError:
+        return step == _INTERACTIVE_STEP
+    return True
+
+
+def _port_of(job: int) -> int:
+    """Every rank derives the same port, and jobs that share a machine get different ones."""
+    return _number("MASTER_PORT", 15000 + job % 10000)
 
 
 def _number(name: str, default: int | None = None) -> int:

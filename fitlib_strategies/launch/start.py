@@ -5,16 +5,18 @@ import contextlib
 import dataclasses
 import gc
 import io
+import logging
 import os
 import socket
 import sys
 from collections.abc import Callable, Iterator
 
-from fitlib_strategies.launch.children import Children, exit_now
+from fitlib_strategies.launch.children import Children, exit_now, is_interactive
 from fitlib_strategies.launch.cluster import Placement, launched_placement
-from fitlib_strategies.launch.world import GRACE_SECONDS, World, listen
+from fitlib_strategies.launch.network import listen
+from fitlib_strategies.launch.world import GRACE_SECONDS, World
 
-__all__ = ["script_placement", "script_world", "temporary_world"]
+__all__ = ["script_placement", "script_world", "temporary_world", "warn_if_apart"]
 
 #: The ranks of a script outlive a call, so that they are there for the next one.
 _script_world: World | None = None
@@ -25,15 +27,19 @@ def script_placement() -> Placement | None:
     return launched_placement() if _script_world is None else _script_world.place
 
 
-def script_world(place: Placement, starts_others: bool) -> World:
-    """Return the world of this script's ranks, and start those on this machine the first time."""
+def script_world(place: Placement, starts_others: bool, work: Callable[[], object]) -> World:
+    """Return the world of this script's ranks, and start those on this machine the first time.
+
+    A notebook has no script to run again, so the ranks that it starts are sent each call's `work`.
+    """
     global _script_world
     if _script_world is None:
         children, listener = Children(), None
         if starts_others:
             place, listener = _open_port(place)
-            children.rerun_script(place)
+            (children.spawn if is_interactive() else children.rerun_script)(place)
         _script_world = World(place, children, listener)
+    _script_world.children.send(work)
     return _script_world
 
 
@@ -43,12 +49,28 @@ def temporary_world(place: Placement, work: Callable[[], object], fork: bool) ->
     place, listener = _open_port(place)
     world, patience = World(place, Children(), listener), GRACE_SECONDS
     try:
-        (world.children.fork if fork else world.children.spawn)(place, work)
+        if fork:
+            world.children.fork(place, work)
+        else:
+            world.children.spawn(place)
+            world.children.send(work)
         yield world
         patience = 60
     finally:
         world.leave()
         world.children.finish(patience)
+
+
+def warn_if_apart() -> None:
+    """Speak up if a launcher has started several processes, and each is to train on its own."""
+    if _script_world is None and (place := launched_placement()) and place.size > 1:
+        logging.getLogger("fitlib").warning(
+            "This is process %d of %d that a launcher has started, but its Fitter has one device, "
+            "so each process that calls fit trains a separate copy. For one run, leave out "
+            '`devices` and `strategy`, or use strategy="ddp".',
+            place.rank,
+            place.size,
+        )
 
 
 def _open_port(place: Placement) -> tuple[Placement, socket.socket | None]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import socket
 import sys
 import threading
@@ -16,28 +17,22 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from fitlib_strategies.launch.children import Children, exit_now
+from fitlib_strategies.launch import network
+from fitlib_strategies.launch.children import Children, exit_now, is_interactive
 from fitlib_strategies.launch.cluster import LOOPBACK, Placement
 
-__all__ = ["GRACE_SECONDS", "RankError", "World", "listen"]
+__all__ = ["GRACE_SECONDS", "RankError", "World"]
 
 #: How long a rank has to notice another's failure by itself, before it is ended.
 GRACE_SECONDS = 5.0
 #: The least time for a rank that was just started to run the script up to the Fitter's call.
 _STARTUP_SECONDS = 600.0
+#: gloo raises a plain RuntimeError when a peer is gone or late, and names its own source file.
+_FROM_THE_WIRE = re.compile(r"gloo[/\\]transport|connection (closed|reset)|timed out", re.I)
 
 
 class RankError(RuntimeError):
     """Another rank has failed, or has not come to where this one waits."""
-
-
-def listen(place: Placement) -> socket.socket:
-    """Open rank 0's port. A run on one machine cannot be reached from others."""
-    if place.one_machine and place.address in (LOOPBACK, "localhost"):
-        return socket.create_server((LOOPBACK, place.port), backlog=1024)
-    both = socket.has_dualstack_ipv6()
-    family = socket.AF_INET6 if both else socket.AF_INET
-    return socket.create_server(("", place.port), family=family, backlog=4096, dualstack_ipv6=both)
 
 
 class World:
@@ -64,19 +59,21 @@ class World:
         #: Set once this rank has left the call, or knows that it is failing.
         self._aware = threading.Event()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # a rank that gets a pickled strategy has a connection of its own
+
     def join(self, device: torch.device, backend: str | None, timeout: timedelta) -> None:
         """Connect to the other ranks, unless that has been done."""
         if self.cpu_group is not None and timeout == self.timeout:
             return
         self.leave()
-        self.timeout, place = timeout, self.place
-        if place.one_machine:
-            interface = "lo0" if sys.platform == "darwin" else "lo"
-            for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-                os.environ.setdefault(variable, interface)
+        self.timeout = timeout
         warnings.filterwarnings("ignore", r"barrier\(\): using the device")  # it is the right one
-        if not dist.is_initialized():
+        if dist.is_initialized():
+            self.place = network.locate(self.place, None)
+        else:
             self._store = self._meet(self._connect())
+            self.place = place = network.locate(self.place, self._store)
             hook = sys.excepthook
             dist.init_process_group(
                 backend or dist.get_default_backend_for_device(device),
@@ -130,6 +127,8 @@ class World:
         except RankError:
             raise
         except RuntimeError as error:
+            if not (isinstance(error, dist.DistError) or _FROM_THE_WIRE.search(str(error))):
+                raise  # this rank's own, such as a lack of memory
             timed_out = "timed out" in str(error).lower() or "timeout" in str(error).lower()
             if not timed_out:
                 time.sleep(0.5)  # for a killed rank's status to arrive
@@ -140,14 +139,19 @@ class World:
                     "or took a branch that the others did not. For slow steps, raise "
                     "the strategy's timeout."
                 )
+            if cause is None and isinstance(error, dist.DistBackendError):
+                raise  # NCCL says best whether the fault is here or there
             cause = cause or f"Another rank is gone: {error}"
             raise RankError(f"Rank {self.place.rank} was waiting for {purpose}. {cause}") from None
 
     @contextlib.contextmanager
-    def watched(self, may_exit: bool) -> Iterator[None]:
-        """End this process if another rank fails and this one, stuck or busy, does not notice."""
+    def watched(self) -> Iterator[None]:
+        """End this process if another rank fails and this one, stuck or busy, does not notice.
+
+        A notebook is only told, as its user can interrupt it.
+        """
         self._aware = aware = threading.Event()
-        caller = threading.get_ident()
+        caller, spared = threading.get_ident(), self.place.rank == 0 and is_interactive()
 
         def watch() -> None:
             while not aware.wait(0.25):
@@ -156,11 +160,10 @@ class World:
                 self.post_failure(cause)
                 if not aware.wait(GRACE_SECONDS):
                     self.children.finish(patience=0)
-                    if may_exit:
-                        stack = "".join(traceback.format_stack(sys._current_frames()[caller]))
-                        print(
-                            f"{cause}\nRank {self.place.rank} ends here:\n{stack}", file=sys.stderr
-                        )
+                    stack = "".join(traceback.format_stack(sys._current_frames()[caller]))
+                    verb = "is stuck" if spared else "ends"
+                    print(f"{cause}\nRank {self.place.rank} {verb} here:\n{stack}", file=sys.stderr)
+                    if not spared:
                         exit_now(1)
                 return
 
@@ -203,16 +206,20 @@ class World:
         if self._server is None:
             if not (place.address and place.port):
                 raise ValueError(
-                    "RANK and WORLD_SIZE are set, but MASTER_ADDR or MASTER_PORT is not."
+                    f"This is rank {place.rank} of {place.size}, but MASTER_ADDR or MASTER_PORT is "
+                    "not set. Give all ranks the address of rank 0's machine, and a free port "
+                    "there. With Open MPI, that is: mpirun -x MASTER_ADDR=host ..."
                 )
             serves = place.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+            listener = (self._listener or network.listen(place)) if serves else None
             self._server = dist.TCPStore(  # type: ignore[attr-defined]
                 LOOPBACK if serves else place.address,
                 place.port,
                 is_master=serves,
                 timeout=self.timeout,
                 wait_for_workers=False,
-                master_listen_fd=(self._listener or listen(place)).detach() if serves else None,
+                use_libuv=sys.platform != "win32",  # torch's builds for Windows lack it
+                master_listen_fd=None if listener is None else listener.detach(),
             )
         return self._server
 

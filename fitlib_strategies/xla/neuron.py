@@ -32,7 +32,7 @@ class NeuronStrategy(XLAStrategy):
         if has_eager_neuron():
             raise ValueError(
                 "NeuronStrategy is for Neuron's XLA stack, but the eager one is installed, which "
-                f"finds {torch.get_device_module('neuron').device_count()} device(s). With any, "
+                f"finds {torch.accelerator.device_count()} device(s). With any, "
                 'use strategy="neuron", or "fsdp" to shard the optimizer\'s state.'
             )
         needed = ("torch_xla", "libneuronxla")
@@ -40,8 +40,8 @@ class NeuronStrategy(XLAStrategy):
             raise ModuleNotFoundError(
                 f'strategy="neuron" needs the AWS Neuron SDK, but torch has no device "neuron", '
                 f"and for the XLA stack this Python lacks {' and '.join(missing)}. On a Trainium "
-                "machine, install torch-neuronx and neuronx-cc from AWS's package index, as "
-                'Neuron\'s setup guide describes. To try XLA elsewhere, use strategy="xla".',
+                "machine, install torch-neuronx and neuronx-cc of Neuron SDK 2.29, the last that "
+                'trains through XLA. To try XLA elsewhere, use strategy="xla".',
                 name=missing[0],
             )
         if self.precision_plugin.precision == "64-true":

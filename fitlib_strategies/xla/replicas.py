@@ -1,9 +1,7 @@
-"""A process for each XLA device: finding the ranks, and their collectives."""
+"""A process for each XLA device: connecting them, and their collectives."""
 
 import contextlib
-import dataclasses
 import os
-import socket
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import Any
@@ -13,63 +11,14 @@ from torch import Tensor
 
 from fitlib_strategies.distributed.process_group import ProcessGroup
 from fitlib_strategies.distributed.reducer import in_buckets
-from fitlib_strategies.launch import start
-from fitlib_strategies.launch.cluster import LOOPBACK, Placement, precompiling
+from fitlib_strategies.launch.cluster import Placement, precompiling
+from fitlib_strategies.launch.world import World
 from fitlib_strategies.xla import runtime
+from fitlib_strategies.xla.placement import not_connected
 
-__all__ = ["Replicas", "find_placement"]
+__all__ = ["Replicas"]
 
-_ADDRESS_BYTES = 272  # a host's name and a port
 _BUCKET_MB = "ALLREDUCE_GRADIENTS_BUCKET_SIZE_MB"
-
-
-def find_placement() -> Placement | None:
-    """Return this process's place among several that torchrun or `torch_xla.launch` started."""
-    place = start.script_placement()
-    if place is None and "PJRT_LOCAL_PROCESS_RANK" in os.environ and runtime.replica_count() > 1:
-        place = _launched_by_xla()
-        os.environ.update(place.as_variables())  # from here on, it is like any other launch
-    return place if place is not None and place.size > 1 else None
-
-
-def _launched_by_xla() -> Placement:
-    """`torch_xla.launch` names no host or port, so rank 0 sends its own through the devices."""
-    import torch_xla
-
-    xr = torch_xla.runtime
-    if xr.addressable_device_count() > 1:
-        raise RuntimeError(
-            "torch_xla.launch runs a thread for each device here, and threads share their random "
-            'generators and signal handlers. Use strategy="xla_spmd", without a launcher.'
-        )
-    rank, size, local_size = xr.global_ordinal(), runtime.replica_count(), xr.local_process_count()
-    place = Placement(rank, size, xr.local_ordinal(), local_size, rank // local_size, "", 0)
-    host = LOOPBACK if place.one_machine else os.environ.get("MASTER_ADDR") or socket.gethostname()
-    if precompiling():
-        raise RuntimeError("A precompilation run cannot use torch_xla.launch. Use torchrun.")
-    mine = f"{host} {os.environ.get('MASTER_PORT') or _free_port()}" if rank == 0 else ""
-    letters = torch.tensor(list(mine.encode().ljust(_ADDRESS_BYTES, b"\0"))).float()
-    letters = letters.to(torch_xla.device())
-    runtime.all_reduce([letters])
-    address = bytes(runtime.to_host([letters])[0].byte().tolist()).rstrip(b"\0").decode()
-    host, _, port = address.partition(" ")
-    if not port:
-        raise _not_connected(size, "rank 0's address did not arrive")
-    return dataclasses.replace(place, address=host, port=int(port))
-
-
-def _free_port() -> int:
-    with socket.create_server((LOOPBACK, 0)) as server:
-        return int(server.getsockname()[1])
-
-
-def _not_connected(size: int, finding: str) -> RuntimeError:
-    return RuntimeError(
-        f"This job has {size} processes, but their XLA devices are not connected: {finding}. Each "
-        "would train a model of its own. Make sure that nothing uses the device before the Fitter "
-        "is built. XLA cannot connect CPU devices: for those, use "
-        'XLAStrategy(process_group_backend="gloo").'
-    )
 
 
 class Replicas(ProcessGroup):
@@ -79,24 +28,28 @@ class Replicas(ProcessGroup):
     that all ranks compile the same program. With `through_host`, gloo makes the sums as well.
     """
 
-    def __init__(self, place: Placement, through_host: bool) -> None:
-        import torch_xla
+    device = torch.device("xla", 0)
 
+    def __init__(self, place: Placement, through_host: bool) -> None:
         super().__init__(place)
         self._through_host = through_host
-        if not through_host:
-            runtime.join_replicas(place.local_rank, place.local_size)
-            if (count := runtime.replica_count()) != place.size:
-                raise _not_connected(place.size, f"torch_xla counts {count} replica(s)")
-        self.device = torch_xla.device()
-        self._is_me = (torch.arange(self.size) == self.rank).to(self.device)
-        self._index = torch.tensor([self.rank]).to(self.device)
+
+    def join_devices(self) -> None:
+        """This waits for the other ranks, with no time limit of fitlib's."""
+        if not self._through_host:
+            runtime.join_replicas(self.place.local_rank, self.place.local_size)
+            if (count := runtime.replica_count()) != self.size:
+                raise not_connected(self.size, f"torch_xla counts {count} replica(s)")
 
     @contextlib.contextmanager
-    def joined(self, timeout: timedelta) -> Iterator[None]:
-        self.world = start.script_world(self.place, starts_others=False)
-        self.world.join(torch.device("cpu"), "gloo", timeout)
-        with self.world.watched(may_exit=True):
+    def joined(self, world: World, timeout: timedelta) -> Iterator[None]:
+        world.join(torch.device("cpu"), "gloo", timeout)
+        self.world = world
+        self.move_to(world.place)
+        with world.watched():
+            self.join_devices()
+            self._is_me = (torch.arange(self.size) == self.rank).to(self.device)
+            self._index = torch.tensor([self.rank]).to(self.device)
             self._prove_connection()
             yield
 
@@ -144,7 +97,7 @@ class Replicas(ProcessGroup):
         self.add([ones], "a test of the connection")
         total = runtime.to_host([ones])[0][0].item()
         if total != self.size and not precompiling():
-            raise _not_connected(self.size, f"a sum of ones across them gives {total:g}")
+            raise not_connected(self.size, f"a sum of ones across them gives {total:g}")
 
     def _add_on_host(self, tensors: list[Tensor], purpose: str) -> None:
         flat = torch.cat([tensor.reshape(-1) for tensor in runtime.to_host(tensors)])

@@ -6,7 +6,7 @@ This is the one place that uses its private API, and torch's `_swap_tensor_impl`
 import os
 import sysconfig
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,8 +15,10 @@ from fitlib_strategies.advice import require
 from fitlib_strategies.nested import map_tensors, tensors_in
 
 __all__ = [
+    "Pod",
     "all_reduce",
     "compilations",
+    "find_pod",
     "follow_matmul_precision",
     "has_started",
     "is_sharded",
@@ -138,7 +140,34 @@ def join_replicas(local_rank: int, local_size: int) -> None:
         # torch_xla would go on to ask a cloud's metadata server for the topology.
         raise RuntimeError("PJRT_DEVICE is TPU, but this machine has no TPU chips.")
     if not has_started():
+        if os.environ.get("TPU_PROCESS_ADDRESSES") == "local":  # Kaggle's, for a single process
+            del os.environ["TPU_PROCESS_ADDRESSES"]
+            os.environ.setdefault("TPU_WORKER_ID", "0")
+            os.environ.pop("CLOUD_TPU_TASK_ID", None)
         pjrt.initialize_multiprocess(local_rank, local_size)
+
+
+class Pod(NamedTuple):
+    """The machines of a TPU, be it only one."""
+
+    hosts: list[str]
+    #: This machine's place among them.
+    node_rank: int
+    #: How many of its chips can each have a process.
+    chips: int
+
+
+def find_pod() -> Pod | None:
+    """Return the TPU that this machine is part of, if any. This claims no device."""
+    from torch_xla._internal import tpu
+
+    # Without chips, the other calls would ask a cloud's metadata server in vain.
+    if os.environ.get("PJRT_DEVICE") != "TPU" or not tpu.num_available_chips():
+        return None
+    hosts = tpu.get_worker_ips()
+    # The two cores of a v2 or v3 chip would need a thread each.
+    chips = tpu.num_local_processes() if tpu.num_logical_cores_per_chip() == 1 else 0
+    return Pod(hosts, tpu.worker_id() if len(hosts) > 1 else 0, chips)
 
 
 def all_reduce(tensors: list[Tensor]) -> None:

@@ -46,7 +46,10 @@ class XLASPMDStrategy(XLAStrategy):
                 )
             xr.use_spmd()
         if xr.process_count() > 1:
-            raise ValueError('These XLA devices span several machines. Use strategy="xla".')
+            raise ValueError(
+                "These XLA devices span several machines. Start the script on each of them, with "
+                'strategy="xla".'
+            )
         self._mesh = spmd.get_1d_mesh("data")
         if hardware.count() not in (None, self._mesh.size()):
             kind = xr.device_type()

@@ -1,6 +1,7 @@
 """Training on one XLA device, or on one in each of several processes."""
 
 import contextlib
+import functools
 import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -15,12 +16,15 @@ from fitlib_strategies.advice import unknown_choice
 from fitlib_strategies.base import Strategy
 from fitlib_strategies.distributed.replicas import SharedBuffers, require_same_layout
 from fitlib_strategies.hardware import Hardware
-from fitlib_strategies.launch.cluster import precompiling
+from fitlib_strategies.launch import start
+from fitlib_strategies.launch.children import started_by_fitlib
+from fitlib_strategies.launch.cluster import launched_placement, precompiling
 from fitlib_strategies.nested import map_tensors
 from fitlib_strategies.parameters import keeping_shared_buffers, saved_state, sparse_weights
 from fitlib_strategies.xla import generator, operators, runtime
+from fitlib_strategies.xla.placement import check_fit, find_placement, plan_placement
 from fitlib_strategies.xla.recompiles import RecompileWatch
-from fitlib_strategies.xla.replicas import Replicas, find_placement
+from fitlib_strategies.xla.replicas import Replicas
 from fitlib_strategies.xla.zero import SlicedState
 
 __all__ = ["XLAStrategy"]
@@ -59,6 +63,7 @@ class XLAStrategy(Strategy):
         self.timeout = timeout
         self._replicas: Replicas | None = None
         self._sliced: SlicedState | None = None
+        self._starts_others = False
         self._watch = RecompileWatch()
         #: Whether a step has been traced, and its graph not started.
         self._traced = self._announced = False
@@ -69,44 +74,49 @@ class XLAStrategy(Strategy):
 
     def configure(self, hardware: Hardware) -> None:
         self._load_runtime(hardware.accelerator)
-        import torch_xla
-
+        self.root_device = Replicas.device  # asking torch_xla for it would claim all chips
+        through_host = self.process_group_backend == "gloo"
         if (place := find_placement()) is not None:
-            if hardware.count() not in (None, place.local_size) or hardware.num_nodes not in (
-                1,
-                place.size // place.local_size,
-            ):
-                raise ValueError(
-                    f"This job has {place.size} ranks, {place.local_size} on each machine, but "
-                    f"the Fitter got devices={hardware.devices!r} and "
-                    f"num_nodes={hardware.num_nodes}. Make them agree, or leave out both."
-                )
-            if self.sync_batchnorm:
-                raise ValueError(
-                    'sync_batchnorm=True needs GPUs, or strategy="xla_spmd", where batch norm '
-                    "always sees the whole batch."
-                )
-            self.group = self._replicas = Replicas(place, self.process_group_backend == "gloo")
-            self.lockstep = True  # the devices must all run a graph that has the same collectives
-        elif (hardware.count() or 1) * hardware.num_nodes > 1:
+            check_fit(place, hardware)
+        else:
+            place = plan_placement(hardware, through_host)
+            self._starts_others = place is not None
+        if place is None:
+            return
+        if self.sync_batchnorm:
             raise ValueError(
-                f"devices={hardware.devices!r} and num_nodes={hardware.num_nodes} ask for several "
-                'XLA devices, but this is the only process. Use strategy="xla_spmd", or start '
-                "the script with torchrun or torch_xla.launch."
+                'sync_batchnorm=True needs GPUs, or strategy="xla_spmd", where batch norm always '
+                "sees the whole batch."
             )
-        self.root_device = torch_xla.device()
+        self.group = self._replicas = Replicas(place, through_host)
+        self.lockstep = True  # the devices must all run a graph that has the same collectives
+        if not (self._starts_others or started_by_fitlib()):  # the script may go on to use them
+            self._replicas.join_devices()
 
     def launch(self, job: Callable[[], T]) -> T:
-        if not self._announced and self.group.rank == 0:
-            self._announced = True
-            trial = " This run only collects graphs, and saves nothing." if precompiling() else ""
-            logging.getLogger("fitlib").info("%s%s", self._describe(), trial)
-        replicas = self._replicas
-        connection = replicas.joined(self.timeout) if replicas else contextlib.nullcontext()
-        # Autograd has no thread for XLA if a backward pass came before torch_xla's import.
-        one_thread = torch.autograd.set_multithreading_enabled(False)
-        with one_thread, generator.known_to_torch(), operators.as_in_torch(), connection:
+        with contextlib.ExitStack() as stack:
+            if (replicas := self._replicas) is not None:
+                work = functools.partial(self._run_as_child, job)
+                world = start.script_world(replicas.place, self._starts_others, work)
+                stack.enter_context(replicas.joined(world, self.timeout))
+            if not self._announced and self.group.rank == 0:
+                self._announced = True
+                trial = " This run only collects graphs, and saves nothing." * precompiling()
+                logging.getLogger("fitlib").info("%s%s", self._describe(), trial)
+            # Autograd has no thread for XLA if a backward pass came before torch_xla's import.
+            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+            stack.enter_context(generator.known_to_torch())
+            stack.enter_context(operators.as_in_torch())
             return job()
+
+    def _run_as_child(self, job: Callable[[], object]) -> None:
+        place = launched_placement()
+        assert place is not None
+        assert self._replicas is not None
+        runtime.load()
+        self._replicas.move_to(place)
+        self._starts_others = False
+        self.launch(job)
 
     def setup_module(self, module: nn.Module) -> None:
         for name in sparse_weights(module):
@@ -184,7 +194,7 @@ class XLAStrategy(Strategy):
 
     def end_window(self, module: nn.Module) -> None:
         if self._replicas is not None and self._buffers is not None:
-            self._replicas.copy_first(self._buffers.current(), "the buffers")
+            self._replicas.copy_first(self._buffers.alike(self._replicas), "the buffers")
         self._run_graph()
 
     # State

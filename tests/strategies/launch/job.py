@@ -18,6 +18,7 @@ from fitlib import rank_zero_only, seed_everything
 from fitlib.callbacks import ModelCheckpoint
 from fitlib.testing.suite.toys import Augmented, Regression, loader, quiet_fitter
 from fitlib_strategies import DDPStrategy
+from fitlib_strategies.ranks import process_rank
 
 
 def setting(name, default=None):
@@ -59,7 +60,7 @@ def main():
 
     noisy = setting("NOISY", False)
     module = Module(dropout=0.3 if noisy else 0.0)
-    if os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) != "0":
+    if process_rank() > 0:
         nn.init.normal_(module.net[0].weight)
     data = loader(37, 3)
     if noisy:
@@ -85,6 +86,7 @@ def main():
     predicted = torch.cat(fitter.predict(module, loader(11, 2)))
     result = {"weights": module.net.state_dict(), "tested": tested, "predicted": predicted}
     result |= {"split": torch.randperm(20) if noisy else SPLIT, "ranks": fitter.world_size}
+    result |= {"machine": fitter.node_rank, "nccl": os.environ.get("NCCL_SOCKET_IFNAME")}
     torch.save(result, f"result-{fitter.global_rank}.pt")
     rank_zero_only(note)("once", "done")
     if fitter.global_rank == setting("FAILS_LAST"):

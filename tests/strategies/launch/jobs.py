@@ -20,14 +20,14 @@ TORCHRUN = ["-m", "torch.distributed.run"]
 
 
 class Job:
-    def __init__(self, *command, variables=None, folder=".", **settings):
+    def __init__(self, *command, variables=None, folder=".", launcher=(), **settings):
         Path(folder).mkdir(exist_ok=True)
         self._log = Path(folder, f"output-{time.monotonic_ns()}.txt")
         extra = {f"JOB_{name.upper()}": json.dumps(value) for name, value in settings.items()}
         extra |= {name: str(value) for name, value in (variables or {}).items()}
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
-                [sys.executable, *map(str, command or [SCRIPT])],
+                list(map(str, [*launcher, sys.executable, *(command or [SCRIPT])])),
                 env=os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"} | extra,
                 cwd=folder,
                 stdout=log,

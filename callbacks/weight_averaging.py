@@ -29,6 +29,8 @@ class WeightAveraging(Callback):
     first update of the average, the module and its checkpoints are left alone.
     """
 
+    _swaps_weights_in = ("on_train_end",)
+
     def __init__(
         self,
         device: Device = None,
@@ -60,7 +62,6 @@ class WeightAveraging(Callback):
             self.n_averaged, self._average, self._trained = 0, {}, None
 
     def on_train_start(self, fitter: FitterView, module: FitModule) -> None:
-        # Having this hook also brings `on_load_checkpoint` again when a resume reloads weights.
         self._latest_step = fitter.global_step
 
     def on_window_end(self, fitter: FitterView, module: FitModule) -> None:
@@ -119,8 +120,6 @@ class WeightAveraging(Callback):
             name: self._kept(checkpoint["state_dict"].get(name, tensor), tensor)
             for name, tensor in self._weights(module).items()
         }
-        trained = checkpoint["current_model_state"]
-        fitter.strategy.load_module_state(module, trained, module.strict_loading)
 
     def _weights(self, module: nn.Module) -> Weights:
         """Return what is averaged, with tied weights under their first name only."""

@@ -18,6 +18,7 @@ from fitlib.loops import calls
 from fitlib.module import FitModule
 from fitlib.process.console import say, say_results, warn
 from fitlib.profiling import profiler_for
+from fitlib.progress import Progress
 from fitlib.run_folder.results.run import LoggedRun
 from fitlib.state import foreign
 from fitlib.state.hooks import overrides
@@ -39,6 +40,9 @@ __all__ = ["Fitter"]
 
 class Fitter(RunView):
     """Trains and evaluates a `FitModule`. docs/fitter.md explains every argument."""
+
+    #: The last `fit` that has reached its loop. A second one on its module goes on from it.
+    _fitted: Run | None
 
     def __init__(
         self,
@@ -125,7 +129,7 @@ class Fitter(RunView):
         Return the run's results. `weights_only=False` lets the file run code as it is loaded.
         """
         self._attach("fit", model, datamodule, train=train_dataloaders, val=val_dataloaders)
-        limits = self._run.settings
+        run, limits = self._run, self._run.settings
         if limits.max_epochs is None and limits.max_steps == -1 and limits.max_time is None:
             limits.max_epochs = max(1000, limits.min_epochs or 0)
             warn(
@@ -133,8 +137,16 @@ class Fitter(RunView):
             )
         if self.fast_dev_run:
             say(f"fast_dev_run: {int(self.fast_dev_run)} batch(es), with no logs or checkpoints.")
+        if not self._place_in_run(from_memory=ckpt_path is None):
+            return result_of(self._run)
         safe = weights_only is not False
-        self.strategy.launch(functools.partial(calls.run_fit, self._run, ckpt_path, safe))
+        try:
+            self.strategy.launch(functools.partial(calls.run_fit, run, ckpt_path, safe))
+        finally:
+            if run.training.frozen is not None:
+                self._fitted, run.training.best_path = run, self._best_path()
+            elif self._fitted is not None:  # it was refused, and the run stands where it stood
+                run.progress = self._fitted.progress
         return result_of(self._run)
 
     def validate(
@@ -231,11 +243,38 @@ class Fitter(RunView):
                     f"{fn} needs a module, as this Fitter has not had one: {fn}(model)."
                 )
             model = self.model
-            if ckpt_path is None and any(c.best_model_path for c in self.checkpoint_callbacks):
+            if ckpt_path is None and self._run.training.best_path:
                 ckpt_path = "best"
         self._attach(fn, model, datamodule, **{calls.DATA[fn]: dataloaders})
+        if ckpt_path == "best" and self._fitted is not None:  # the callback may serve others by now
+            ckpt_path = self._fitted.training.best_path or ckpt_path
         safe = weights_only is not False
         return functools.partial(calls.run_evaluation, self._run, ckpt_path, safe)
+
+    def _place_in_run(self, from_memory: bool) -> bool:
+        """Let this `fit` go on with the last one's run, or begin a new one. False if it is over."""
+        run, fitted = self._run, self._fitted
+        if fitted is None or fitted.module is not run.module:
+            self._fitted = None
+            for logger in self.loggers:
+                logger.new_run()
+            return True
+        run.key = fitted.key
+        if from_memory:
+            self._run = run.module._run = fitted  # as the saving hooks expect it
+            if (reason := calls.limit_reached(fitted)) is not None:
+                warn(
+                    f"Nothing was trained: this Fitter has trained before, and {reason}. "
+                    "Raise the limit to go on, or pass a new module to start anew."
+                )
+                return False
+            run.memory, run.progress = contents.recall(fitted), fitted.progress
+            self._run = run.module._run = run
+        return True
+
+    def _best_path(self) -> str:
+        savers = sorted(self.checkpoint_callbacks, key=lambda c: not getattr(c, "monitor", None))
+        return savers[0].best_model_path if savers else ""
 
     def _attach(self, fn: str, module: Any, datamodule: Any, **loaders: Any) -> None:
         """Check a call's arguments, and build its run."""
@@ -278,13 +317,13 @@ class Fitter(RunView):
             module,
             datamodule,
             State(fn),
-            last.progress,
-            data=Data(given, last.data.loaders, last.data.seconds),
+            Progress() if fn == "fit" else last.progress,
+            data=Data(given, dict(last.data.loaders), last.data.seconds),
         )
-        if fn != "fit" or module is self.model:
-            run.key = last.key
         if fn != "fit":
-            run.training = last.training
+            run.key = last.key
+            if self._fitted is not None and self._fitted.module is module:
+                run.training = self._fitted.training
             run.metrics.keep_shown(last.metrics)
         calls.check_methods(run, fn)
         self._check_speed_flags()
@@ -296,6 +335,7 @@ class Fitter(RunView):
         """Keep the parts in a run without a call. Each call's run takes them from the last one."""
         self._run = Run(self, settings, strategy, [], loggers, FitModule())
         self._run.callbacks = callbacks  # their hooks are bound when there is a module
+        self._fitted = None
 
     def _check_speed_flags(self) -> None:
         strategy, title = self.strategy, type(self.strategy).__name__

@@ -30,6 +30,8 @@ class Progress:
     agenda: list[Task] = field(default_factory=list)
     #: `total_batches` at the last validation.
     validated_at: int | None = None
+    #: During a validation, the layers that were in eval mode before it.
+    in_eval: list[str] = field(default_factory=list)
     #: The epoch in which the loaders were last asked for.
     loaded_in_epoch: int = 0
     #: The last epoch that made an update.

@@ -1,22 +1,20 @@
 """Put a run's state into a checkpoint. Nothing here may change the run."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-
-from fitlib.callback import Checkpoint
+from fitlib.checkpoint import parts, stopping
+from fitlib.checkpoint.comparing import fingerprint, host_copy
+from fitlib.checkpoint.credentials import concealed, withheld
 from fitlib.checkpoint.opening import FORMAT_VERSION, HYPERPARAMETERS
-from fitlib.checkpoint.plain import pack, snapshot
+from fitlib.checkpoint.plain import pack
 from fitlib.process import seeds
 from fitlib.process.console import warn
-from fitlib.state.hooks import callback_keys
 from fitlib.state.run import Run
+from fitlib_strategies import CheckpointError, Group
 from fitlib_strategies.launch.cluster import precompiling
-from fitlib_strategies.nested import move_to_device
 
-__all__ = ["freeze", "save", "write_waiting"]
+__all__ = ["recall", "save", "write_waiting"]
 
 
 def save(run: Run, paths: Sequence[str], weights_only: bool, storage_options: Any) -> None:
@@ -28,7 +26,7 @@ def save(run: Run, paths: Sequence[str], weights_only: bool, storage_options: An
     if run.busy_with is not None and running:
         run.requests.saves.append(request)
         # The weights are final here, and the caller may expect a file. The exact one replaces it.
-        if run.busy_with != "window" and run.strategy.group.size == 1:
+        if run.busy_with in ("window end", "validation") and run.strategy.group.size == 1:
             _write(run, *request, exact=run.busy_with == "window end")
     else:
         _write(run, *request, exact=run.busy_with in (None, "window end"))
@@ -47,17 +45,25 @@ def write_waiting(run: Run) -> None:
             _write(run, *request, exact=True)
 
 
-def freeze(run: Run) -> None:
-    """Fix the loop's part of all later checkpoints, now that the loop stops."""
-    frozen: dict[str, Any] = {"fitlib": _loop_state(run)}
-    if run.progress.in_epoch:
-        frozen |= _counters(run) | _small_state(run)
-        frozen["param_groups"] = [param_group_settings(each) for each in run.training.optimizers]
-    run.training.frozen = snapshot(frozen)
-
-
-def param_group_settings(optimizer: torch.optim.Optimizer) -> list[dict[str, Any]]:
-    return [{k: v for k, v in group.items() if k != "params"} for group in optimizer.param_groups]
+def recall(run: Run) -> dict[str, Any]:
+    """Return a checkpoint of a `fit` that has ended, for the next one. No rank waits here."""
+    frozen = run.training.frozen
+    assert frozen is not None
+    weights = host_copy(run.strategy.module_state(run.module))
+    with seeds.preserved(run.strategy):
+        checkpoint = _resumable(run, True) | {"state_dict": weights}
+        checkpoint = stopping.undo(run, checkpoint)
+        trained = weights | checkpoint["fitlib"]["weights"]
+        _call_hooks(run, checkpoint)
+    checkpoint["callbacks"] = host_copy(checkpoint["callbacks"])
+    loader = id(run.data.loaders["train"]), run.data.feeds["train"][0].length()
+    checkpoint["fitlib"] |= {"weights": trained, "shapes": frozen.shapes, "loader": loader}
+    checkpoint["fitlib"] |= _gradients(run)
+    try:
+        run.training.nonfinite.check(Group())
+    except FloatingPointError:  # it has reached their state
+        checkpoint["optimizer_states"] = None
+    return checkpoint
 
 
 def _write(
@@ -73,92 +79,87 @@ def _write(
     if run.strategy.group.rank == 0:
         for logger in run.loggers if run.state.status != "finished" else ():
             logger.save()
-        packed = {key: _packed(key, value) for key, value in checkpoint.items()}
+        needed = "optimizer_states" in checkpoint
+        packed = {key: _packed(key, value, needed) for key, value in checkpoint.items()}
         run.strategy.checkpoint_io.save_copies(packed, paths, storage_options)
 
 
 def _assemble(run: Run, weights_only: bool, exact: bool) -> dict[str, Any]:
-    module, strategy = run.module, run.strategy
-    checkpoint: dict[str, Any] = {"fitlib": {"format_version": FORMAT_VERSION}, **_counters(run)}
-    resumable = not weights_only and (run.training.frozen is not None or "train" in run.data.feeds)
-    if resumable:  # first, while the random state is still the run's
-        checkpoint["fitlib"] = _loop_state(run) if run.training.frozen is None else {}
-        checkpoint["optimizer_states"] = [
-            strategy.optimizer_state(o) for o in run.training.optimizers
-        ]
-        checkpoint |= _small_state(run)
-        _apply_frozen(run, checkpoint)
-        checkpoint["fitlib"] = checkpoint["fitlib"] | {
-            "exact": exact or run.training.frozen is not None
-        }
-        if not module.automatic_optimization:  # the user may be accumulating across windows
-            checkpoint["fitlib"]["gradients"] = strategy.gradient_state(module)
-    checkpoint["state_dict"] = strategy.module_state(module)
-    for prefix, owner in (("", module), ("datamodule_", run.datamodule)):
+    frozen = run.training.frozen
+    if weights_only or (frozen is None and "train" not in run.data.feeds):
+        checkpoint = {"fitlib": {"format_version": FORMAT_VERSION}, **parts.counters(run)}
+        checkpoint["state_dict"] = run.strategy.module_state(run.module)
+        _call_hooks(run, checkpoint)
+        return checkpoint
+
+    checkpoint = _resumable(run, exact) | {"state_dict": run.strategy.module_state(run.module)}
+    if frozen is not None:
+        checkpoint = stopping.undo(run, checkpoint)
+    added, state = _call_hooks(run, checkpoint), checkpoint["fitlib"]
+    state |= _gradients(run)
+    if frozen is None:
+        state["ranks"] = parts.ranks(run, checkpoint)
+    if run.optimization is not None and len(state["ranks"]) > 1:  # the ranks are still in `fit`
+        resumed = checkpoint | state.get("hooked", {})
+        state["ranks"] = parts.with_own(run, state["ranks"], {(k,): resumed[k] for k in added})
+    for key, value in list(state.get("hooked", {}).items()):
+        if fingerprint(value) == fingerprint(checkpoint.get(key)):
+            del state["hooked"][key]
+    if "current_model_state" in checkpoint:  # where a weight average keeps the trained weights
+        checkpoint["current_model_state"].update(state["weights"])
+        state["weights"] = {}
+    return checkpoint
+
+
+def _resumable(run: Run, exact: bool) -> dict[str, Any]:
+    # The loop's state comes first, while the random state is still the run's.
+    loop = parts.loop_state(run) | {"exact": exact} if run.training.frozen is None else {}
+    optimizers = [run.strategy.optimizer_state(each) for each in run.training.optimizers]
+    checkpoint = {"fitlib": loop, **parts.counters(run), "optimizer_states": optimizers}
+    return checkpoint | parts.small_state(run)
+
+
+def _gradients(run: Run) -> dict[str, Any]:
+    """In manual optimization, the user may be accumulating across windows."""
+    manual = not run.module.automatic_optimization and run.busy_with != "window"
+    return {"gradients": run.strategy.gradient_state(run.module)} if manual else {}
+
+
+def _call_hooks(run: Run, checkpoint: dict[str, Any]) -> list[str]:
+    """Add the hyperparameters, and let the hooks add what they like. Return the keys of that."""
+    for prefix, owner in (("", run.module), ("datamodule_", run.datamodule)):
         if owner is not None and owner.hparams:
             checkpoint[f"{prefix}hyper_parameters"] = dict(owner.hparams)
         if owner is not None and owner._hparams_name is not None:
             checkpoint[f"{prefix}hparams_name"] = owner._hparams_name
+    known = {*checkpoint, "current_model_state"}
     run.hooks.call("on_save_checkpoint", checkpoint)
-    return checkpoint
+    return [key for key in checkpoint if key not in known]
 
 
-def _counters(run: Run) -> dict[str, Any]:
-    return {"epoch": run.progress.epoch, "global_step": run.progress.global_step}
+def _packed(key: str, value: Any, needed: bool) -> Any:
+    """Pack one key's value. If a resume has `needed` it, refuse what could never come back."""
 
-
-def _small_state(run: Run) -> dict[str, Any]:
-    callbacks = {key: each.state_dict() for key, each in callback_keys(run.callbacks).items()}
-    state = {
-        "lr_schedulers": [config.scheduler.state_dict() for config in run.training.schedulers],
-        "callbacks": {key: value for key, value in callbacks.items() if value},
-    }
-    for part in (run.strategy.precision_plugin, run.datamodule):
-        if part is not None and (own := part.state_dict()):
-            state[type(part).__qualname__] = own
-    return state
-
-
-def _loop_state(run: Run) -> dict[str, Any]:
-    mine = {
-        "random": seeds.capture(run.strategy),
-        "random_at_epoch": run.training.random_at.get("epoch"),
-        "data": [feed.state_dict() for feed in run.data.feeds["train"]],
-        "metrics": run.metrics.state_dict(run.module),
-    }
-    agenda = [tuple(task) for task in run.progress.agenda]
-    return {
-        "format_version": FORMAT_VERSION,
-        "progress": dataclasses.asdict(run.progress) | {"agenda": agenda},
-        "seed": run.seed,
-        "random_at_setup": run.training.random_at["setup"],
-        "loggers": [(type(each).__qualname__, each.state_dict()) for each in run.writing_loggers],
-        "ranks": run.strategy.data_group.gather(
-            move_to_device(mine, torch.device("cpu")), "a checkpoint"
-        ),
-    }
-
-
-def _apply_frozen(run: Run, checkpoint: dict[str, Any]) -> None:
-    frozen, live = dict(run.training.frozen or {}), checkpoint["callbacks"]
-    for state, groups in zip(
-        checkpoint["optimizer_states"], frozen.pop("param_groups", ()), strict=False
-    ):
-        pairs = zip(state["param_groups"], groups, strict=False)
-        state["param_groups"] = [now | then for now, then in pairs]
-    checkpoint |= frozen
-    # These describe files, which the closing hooks have really written or removed.
-    savers = {k for k, each in callback_keys(run.callbacks).items() if isinstance(each, Checkpoint)}
-    checkpoint["callbacks"] = checkpoint["callbacks"] | {k: live[k] for k in savers & live.keys()}
-
-
-def _packed(key: str, value: Any) -> Any:
-    def complain(thing: Any) -> None:
-        if key not in HYPERPARAMETERS and not (key == "lr_schedulers" and callable(thing)):
+    def packed(part: Any, where: str) -> Any:
+        def complain(thing: Any) -> None:
+            if key in HYPERPARAMETERS or (key == "lr_schedulers" and callable(thing)):
+                return
+            problem = f"{where} holds a {type(thing).__qualname__} object"
+            if needed and pack(thing)["parts"][1] is None:
+                raise CheckpointError(
+                    f"Cannot save: {problem}, which cannot be pickled, so no run could resume "
+                    "from the file. Leave it out of the state, and build it in __init__."
+                )
             warn(
-                f'checkpoint["{key}"] holds a {type(thing).__qualname__} object, so resuming will '
-                "need weights_only=False, and the object must be picklable. Save plain values, "
-                "arrays and tensors instead."
+                f"{problem}, so resuming will need weights_only=False. Save plain values, arrays "
+                "and tensors instead."
             )
 
-    return pack(value, complain)
+        return pack(part, complain)
+
+    if key in HYPERPARAMETERS and isinstance(value, dict):
+        return pack(withheld(value))
+    where = f'checkpoint["{key}"]'
+    if key == "callbacks":
+        return concealed({name: packed(v, f'{where}["{name}"]') for name, v in value.items()})
+    return packed(value, where) if key == "state_dict" else concealed(packed(value, where))

@@ -1,21 +1,28 @@
 """Bring a checkpoint's state back into a run, each part at the time when it can take it."""
 
-from collections.abc import Callable, Container
+import copy
+from collections.abc import Container
 from typing import Any
 
-from fitlib.checkpoint.contents import param_group_settings
+from fitlib.checkpoint import parts
 from fitlib.checkpoint.opening import HYPERPARAMETERS, require_loaded
 from fitlib.checkpoint.plain import Unloaded, snapshot
-from fitlib.process import seeds
 from fitlib.process.console import say, warn
 from fitlib.progress import Progress, Task
 from fitlib.state import foreign
 from fitlib.state.hooks import callback_keys
 from fitlib.state.run import Run
 from fitlib_strategies import CheckpointError
-from fitlib_strategies.nested import map_tensors
 
-__all__ = ["callbacks", "check_resumable", "loggers", "training", "weights_and_datamodule"]
+__all__ = [
+    "callbacks",
+    "check_resumable",
+    "for_this_rank",
+    "loggers",
+    "progress",
+    "rest",
+    "weights_and_datamodule",
+]
 
 Checkpoint = dict[str, Any]
 
@@ -35,6 +42,20 @@ def check_resumable(checkpoint: Checkpoint, path: str) -> None:
         )
 
 
+def own_entry(run: Run, checkpoint: Checkpoint) -> dict[str, Any]:
+    ranks, rank = checkpoint["fitlib"]["ranks"], run.strategy.data_group.rank
+    return dict(ranks[rank]) if rank < len(ranks) else {}
+
+
+def for_this_rank(run: Run, checkpoint: Checkpoint) -> Checkpoint:
+    """Put in the state that is this rank's own. On another number of ranks, all get rank 0's."""
+    checkpoint = {**checkpoint, **checkpoint["fitlib"].get("hooked", {})}
+    if len(checkpoint["fitlib"]["ranks"]) == run.strategy.data_group.size:
+        for path, part in own_entry(run, checkpoint).get("own", ()):
+            checkpoint = parts.overlay(checkpoint, path, part)
+    return checkpoint
+
+
 def loggers(run: Run, state: dict[str, Any]) -> None:
     saved = list(state["loggers"])
     for logger in run.writing_loggers:
@@ -45,12 +66,18 @@ def loggers(run: Run, state: dict[str, Any]) -> None:
 
 
 def weights_and_datamodule(run: Run, checkpoint: Checkpoint) -> None:
+    state = checkpoint["state_dict"]
+    if run.state.fn == "fit":  # it goes on from the trained weights, not from their average
+        state = copy.copy(state)
+        state.update(checkpoint.get("current_model_state", {}))
+        state.update(checkpoint["fitlib"].get("weights", {}))
     try:
-        state, strict = checkpoint["state_dict"], run.module.strict_loading
-        run.strategy.load_module_state(run.module, state, strict)
+        run.strategy.load_module_state(run.module, state, run.module.strict_loading)
     except CheckpointError:
         raise
     except RuntimeError as error:
+        if run.ckpt_path is None:  # a second fit's setup has built other layers, which start anew
+            return
         raise CheckpointError(
             f"{run.ckpt_path} does not fit {type(run.module).__name__}. To start from the weights "
             f"that do, use module.load_weights(path, strict=False).\n{error}"
@@ -71,92 +98,38 @@ def callbacks(run: Run, checkpoint: Checkpoint, only: Container[str] | None = No
             named[key].load_state_dict(snapshot(checkpoint["callbacks"][key]))
 
 
-def copy_containers(checkpoint: Checkpoint | None) -> Any:
-    return map_tensors(checkpoint, lambda tensor: tensor)
-
-
-def training(
-    run: Run, checkpoint: Checkpoint, as_loaded: Checkpoint, reload_loaders: Callable[[], None]
-) -> None:
-    """Restore the rest, just before the loop."""
-    state, rank = checkpoint["fitlib"], run.strategy.data_group.rank
+def progress(run: Run, checkpoint: Checkpoint) -> None:
     if lost := sorted(checkpoint["callbacks"].keys() - callback_keys(run.callbacks).keys()):
         say(f"The saved state of these callbacks is unused, as none is here: {', '.join(lost)}.")
     foreign.adapter.finish_resume(checkpoint, run)
-    agenda = [Task(*task) for task in state["progress"]["agenda"]]
-    run.progress = progress = Progress(**state["progress"] | {"agenda": agenda})
-    run.metrics.stamp = progress.windows - 1
-    if progress.loaded_in_epoch and run.settings.reload_dataloaders_every_n_epochs:
-        epoch, progress.epoch = progress.epoch, progress.loaded_in_epoch
-        reload_loaders()
-        progress.epoch = epoch
-    _optimizers(run, checkpoint)
+    saved = snapshot(checkpoint["fitlib"]["progress"])
+    run.progress = Progress(**saved | {"agenda": [Task(*task) for task in saved["agenda"]]})
+    run.metrics.stamp = run.progress.windows - 1
+    precision = run.strategy.precision_plugin
+    precision.load_state_dict(checkpoint.get(type(precision).__qualname__, {}))
 
-    # A rank that did not exist before keeps the stream that was split off for it.
-    mine = state["ranks"][rank] if rank < len(state["ranks"]) else {}
-    random = mine.get("random") or seeds.capture(run.strategy)
-    run.training.random_at["epoch"] = mine.get("random_at_epoch") or random
-    _repeat_opening_hooks(run, as_loaded)
-    (feed,) = run.data.feeds["train"]
+
+def rest(run: Run, checkpoint: Checkpoint) -> None:
+    """Restore the metrics so far and the place in the data, once no hook is left to run."""
+    state, (feed,) = checkpoint["fitlib"], run.data.feeds["train"]
+    run.requests.end_epoch |= any(each.get("end_epoch") for each in state["ranks"])
     if state["ranks"]:
         run.metrics.resume(run.module, [each["metrics"] for each in state["ranks"]])
+    if not state["ranks"] or state.get("lost_window"):  # all that is known is the batches done
+        if run.progress.in_epoch:
+            feed.begin(run.progress.epoch)
+            feed.skip(run.progress.batches)
+    elif not _has_its_place(run, state):
         feed.resume([each["data"][0] for each in state["ranks"]])
-    elif progress.in_epoch:  # a converted checkpoint knows only how many batches were done
-        feed.begin(progress.epoch)
-        feed.skip(progress.batches)
     reasons = run.strategy.group.gather(feed.options.resume_warnings, "the place in the data")
     if (reason := next((each for rank in reasons for each in rank), None)) is not None:
         warn(f"The resumed run may differ from the unbroken one: {reason}")
-    seeds.restore(random, run.strategy)
 
 
-def _repeat_opening_hooks(run: Run, checkpoint: Checkpoint) -> None:
-    """Call `on_train_start`, and `on_train_epoch_start` if an epoch is under way.
-
-    They may build what no checkpoint holds. What they do to the things that it does hold is in
-    there already, and so is undone. The exception is a learning rate set in `on_train_start`.
-    """
-    receivers, progress = run.hooks.receivers, run.progress
-    run.hooks.call("on_train_start")
-    settings = snapshot([param_group_settings(optimizer) for optimizer in run.training.optimizers])
-    schedulers = snapshot([config.scheduler.state_dict() for config in run.training.schedulers])
-
-    called = set(receivers["on_train_start"])
-    seeds.restore(run.training.random_at["epoch"], run.strategy)
-    for key, hook in receivers["on_train_epoch_start"].items() if progress.in_epoch else ():
-        if Task("on_train_epoch_start", key) not in progress.agenda:
-            called.add(key)
-            hook()
-    if not called:
-        return
-    run.module.on_load_checkpoint(checkpoint)
-    weights_and_datamodule(run, checkpoint)
-    callbacks(run, checkpoint, only=called)
-    for optimizer, groups in zip(run.training.optimizers, settings, strict=True):
-        for group, values in zip(optimizer.param_groups, groups, strict=False):
-            group.update(values)
-    for config, saved in zip(run.training.schedulers, schedulers, strict=True):
-        config.scheduler.load_state_dict(saved)
-
-
-def _optimizers(run: Run, checkpoint: Checkpoint) -> None:
-    optimizers, schedulers = checkpoint["optimizer_states"], checkpoint["lr_schedulers"]
-    counts = len(run.training.optimizers), len(run.training.schedulers)
-    if (len(optimizers), len(schedulers)) != counts:
-        raise CheckpointError(
-            f"{run.ckpt_path} has {len(optimizers)} optimizer(s) and {len(schedulers)} "
-            f"scheduler(s), but configure_optimizers returned {counts[0]} and "
-            f"{counts[1]}. To start anew from its weights, use module.load_weights(path)."
-        )
-    for config, state in zip(run.training.schedulers, schedulers, strict=True):
-        config.scheduler.load_state_dict(state)
-    for optimizer, state in zip(run.training.optimizers, optimizers, strict=True):
-        try:
-            run.strategy.load_optimizer_state(optimizer, state)
-        except ValueError as error:
-            raise CheckpointError(f"{run.ckpt_path} does not fit the optimizer: {error}") from None
-        # Or a scheduler that is due next would warn that it steps before its optimizer.
-        vars(optimizer)["_opt_called"] = run.progress.global_step > 0
-    precision = run.strategy.precision_plugin
-    precision.load_state_dict(checkpoint.get(type(precision).__qualname__, {}))
-    run.strategy.load_gradient_state(run.module, checkpoint["fitlib"].get("gradients", {}))
+def _has_its_place(run: Run, state: dict[str, Any]) -> bool:
+    """Whether a second `fit` begins an epoch with the first one's loader, or with other data."""
+    if run.ckpt_path is not None or (run.progress.in_epoch and not run.progress.data_ended):
+        return False
+    loader, length = state["loader"]
+    is_same: bool = loader == id(run.data.loaders["train"])
+    return is_same or length != run.data.feeds["train"][0].length()

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from datetime import timedelta
 
-from fitlib.checkpoint import contents
+from fitlib.checkpoint import contents, replay
 from fitlib.data.feed import require_one_order
 from fitlib.loops import loaders, schedulers
 from fitlib.loops.evaluate import evaluate
@@ -38,6 +38,8 @@ def run_due_tasks(run: Run, until: int = 0) -> None:
         elif not receiver:  # one task for each, so that a save knows who has not been called yet
             agenda[:0] = [Task(name, key) for key in run.hooks.receivers[name]]
         elif (hook := run.hooks.receivers[name].get(receiver)) is not None:
+            if name == "on_validation_end":  # what it draws must not change the training
+                hook = seeds.preserved(run.strategy)(hook)
             hook()
 
 
@@ -47,6 +49,7 @@ def plan(run: Run, *names: str) -> None:
 
 def plan_epoch_start(run: Run) -> None:
     progress, every = run.progress, run.settings.reload_dataloaders_every_n_epochs
+    replay.note_epoch_start(run)
     if every and progress.epoch - progress.loaded_in_epoch >= every:
         loaders.reload(run)
     progress.in_epoch = True
@@ -145,19 +148,33 @@ def _agree(run: Run) -> None:
 
 
 def _validate(run: Run) -> None:
+    progress = run.progress
     run.training.nonfinite.check(run.strategy.group)
     if run.module.automatic_optimization:
         run.module.zero_grad()  # the next window would, and validation can use the memory
     run.hooks.call("on_validation_model_zero_grad")
 
     def finish() -> None:
-        progress, later = run.progress, len(run.progress.agenda)
+        later = len(progress.agenda)
         progress.validated_at, run.busy_with = progress.total_batches, None
         progress.agenda.insert(0, Task("on_validation_end"))
         run_due_tasks(run, until=later)
 
+    # `evaluate` leaves eval mode itself. The task is for a run that resumes from in between.
+    progress.in_eval = [name for name, each in run.module.named_modules() if not each.training]
+    progress.agenda.insert(0, Task("leave_validation"))
     run.busy_with = "validation"
     evaluate(run, "validate", finish)
+    progress.agenda.remove(Task("leave_validation"))
+    progress.in_eval = []
+
+
+def _leave_validation(run: Run) -> None:
+    in_eval, run.progress.in_eval = set(run.progress.in_eval), []
+    for name, layer in run.module.named_modules():  # parents first, through overrides of `train`
+        if layer.training == (name in in_eval):
+            layer.train(name not in in_eval)
+    run.hooks.call("on_validation_model_train")
 
 
 def _read_epoch(run: Run) -> None:
@@ -190,6 +207,7 @@ _TASKS: dict[str, Callable[[Run], None]] = {
     "log_steps": _log_steps,
     "agree": _agree,
     "validate": _validate,
+    "leave_validation": _leave_validation,
     "epoch_schedulers": functools.partial(schedulers.step, interval="epoch"),
     "step_plateau_schedulers": functools.partial(schedulers.step_on_scores, interval="step"),
     "read_epoch": _read_epoch,

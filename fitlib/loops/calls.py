@@ -1,34 +1,51 @@
 """`fit`, `validate`, `test` and `predict`, as each rank runs them."""
 
-import dataclasses
+import itertools
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch.optim import LBFGS
 
 from fitlib.bases.modules import ModuleBase
-from fitlib.checkpoint import restore
-from fitlib.loops import agenda, loaders
+from fitlib.callback import Checkpoint
+from fitlib.checkpoint import numbers, optimizers, replay, restore, settings, stopping
+from fitlib.checkpoint.comparing import copy_containers
+from fitlib.loops import agenda, estimate, loaders
 from fitlib.loops.automatic import AutomaticOptimization
 from fitlib.loops.compiled import compiled_step
 from fitlib.loops.evaluate import evaluate
 from fitlib.loops.graphed import capture_training
 from fitlib.loops.manual import ManualOptimization
-from fitlib.loops.session import log_hyperparameters, prepare, session, set_up, split_streams
-from fitlib.loops.train import Optimization, reason_to_stop, train
+from fitlib.loops.session import (
+    log_hyperparameters,
+    open_logs,
+    prepare,
+    session,
+    set_up,
+    split_streams,
+)
+from fitlib.loops.train import (
+    Optimization,
+    frozen_on_error,
+    limit_at,
+    may_stop,
+    reason_to_stop,
+    train,
+)
 from fitlib.metrics.epoch import EpochMetrics
 from fitlib.process import seeds
 from fitlib.process.console import say, some_of, warn
 from fitlib.process.signals import exception_for
 from fitlib.progress import Progress
-from fitlib.state.hooks import overrides
+from fitlib.state.hooks import callback_keys, overrides
 from fitlib.state.optimizers import read_configuration
-from fitlib.state.run import Run
+from fitlib.state.run import Pace, Run
 from fitlib_strategies.base import RunFacts
 from fitlib_strategies.io.storage import Location
 from fitlib_strategies.parameters import parameters_of
 
-__all__ = ["check_methods", "run_evaluation", "run_fit"]
+__all__ = ["check_methods", "limit_reached", "run_evaluation", "run_fit"]
 
 DATA = {"fit": "train", "validate": "val", "test": "test", "predict": "predict"}
 
@@ -56,14 +73,10 @@ def run_fit(run: Run, ckpt_path: Location | None, weights_only: bool) -> None:
         session(run) as cleanup,
         torch.enable_grad(),
     ):
-        run.progress = _counting_on(run.progress if ckpt_path is None else Progress())
-        _leave_eval_mode(run.module)
         checkpoint = prepare(run, ckpt_path, weights_only)
-        as_loaded = restore.copy_containers(checkpoint)  # hooks may edit the other
-        set_up(run, checkpoint)
-        if checkpoint is not None:
-            restore.callbacks(run, checkpoint)
-        run.optimization = optimization = _set_up_optimizers(run)
+        as_loaded = copy_containers(checkpoint)  # hooks may edit the other
+        _set_up_training(run, checkpoint, cleanup)
+        run.optimization = optimization = _optimization(run)
         if isinstance(optimization, ManualOptimization):
             cleanup.enter_context(optimization.seeing_bare_calls())
         run.hooks.call("on_fit_start")
@@ -71,22 +84,28 @@ def run_fit(run: Run, ckpt_path: Location | None, weights_only: bool) -> None:
 
         if loaders.feeds(run, "train"):
             run.strategy.check(_facts(run))
-            if loaders.feeds(run, "val"):
-                loaders.validation_interval(run)
-                if checkpoint is None and run.settings.num_sanity_val_steps:
-                    _sanity_check(run)
             _start_training(run, checkpoint, as_loaded)
             del checkpoint, as_loaded  # as large as the model and its optimizer together
+            trains = _finish_what_was_due(run)
             reason = train(run, optimization)
             if run.module.automatic_optimization:
                 run.module.zero_grad()
             with run.metrics.closed():
                 run.hooks.call("on_train_end")
-            say(f"Training stopped: {reason}.")
+            say(f"Training stopped: {reason}." if trains else f"Nothing was trained: {reason}.")
+        else:
+            say("Nothing was trained: limit_train_batches is 0.")
         run.state.stage = run.metrics.epoch = None
         run.hooks.call("on_fit_end")
     if run.requests.signal.number:  # it came when all was done and saved, and is owed its status
         raise exception_for(run.requests.signal.number)
+
+
+def limit_reached(fitted: Run) -> str | None:
+    """Name the limit that leaves a `fit` which has finished nothing more to train."""
+    if (frozen := fitted.training.frozen) is None or not fitted.state.finished:
+        return None
+    return limit_at(fitted.settings, frozen.loop["epoch"], frozen.loop["global_step"])
 
 
 def run_evaluation(
@@ -94,7 +113,10 @@ def run_evaluation(
 ) -> list[Any]:
     fn = str(run.state.fn)
     with session(run):
-        set_up(run, prepare(run, ckpt_path, weights_only))
+        if (checkpoint := prepare(run, ckpt_path, weights_only)) is not None:
+            stopping.keep_weights(run)
+        set_up(run, checkpoint)
+        del checkpoint
         run.strategy.setup_optimizers([], manual=False)
         if fn != "predict":
             log_hyperparameters(run)
@@ -104,10 +126,44 @@ def run_evaluation(
         return evaluate(run, fn, collect=collect)
 
 
-def _counting_on(done: Progress) -> Progress:
-    """A second `fit` counts on from the first. An epoch that was interrupted begins again."""
-    anew: dict[str, Any] = {"batches": 0, "in_epoch": False, "data_ended": False, "agenda": []}
-    return dataclasses.replace(done, **anew, loaded_in_epoch=done.epoch, scores_seen={})
+def _set_up_training(run: Run, checkpoint: dict[str, Any] | None, cleanup: ExitStack) -> None:
+    """Set up the module and its optimizers as the first start did, also if they have been used."""
+    _leave_eval_mode(run.module)
+    if checkpoint is not None:
+        state = checkpoint["fitlib"]
+        run.training.steps_before = state.get("steps_before", 0)
+        if state.get("pace"):
+            run.training.earlier_pace = Pace(*state["pace"]), Progress(**state["progress"])
+        as_left, edited = numbers.capture(run), numbers.rewind(run)
+        cleanup.callback(_put_back_if_refused, run, as_left)
+        for key in edited if run.ckpt_path is None else ():
+            state["numbers"].pop(key, None)
+    run.training.numbers_at["entry"] = numbers.capture(run)
+    set_up(run, checkpoint)
+    if checkpoint is None:
+        _configure_optimizers(run)
+        return
+    restore.callbacks(run, checkpoint)
+    done, run.progress = run.progress, Progress()
+    _configure_optimizers(run)
+    if run.ckpt_path is None and not optimizers.are_alike(run, checkpoint):
+        say("The optimizers are not like those of the last fit, so they start anew.")
+        checkpoint["optimizer_states"], run.progress = None, done
+        run.training.steps_before = done.global_step
+        numbers.put(run, {key: each[0] for key, each in checkpoint["fitlib"]["numbers"].items()})
+        _configure_optimizers(run)
+
+
+def _put_back_if_refused(run: Run, as_left: numbers.Numbers) -> None:
+    if run.training.frozen is None:
+        numbers.put(run, numbers.since(numbers.capture(run), as_left))
+
+
+def _configure_optimizers(run: Run) -> None:
+    manual = not run.module.automatic_optimization
+    run.training.optimizers, run.training.schedulers = read_configuration(
+        run.module.configure_optimizers(), manual
+    )
 
 
 def _leave_eval_mode(module: ModuleBase) -> None:
@@ -123,11 +179,8 @@ def _leave_eval_mode(module: ModuleBase) -> None:
                 layer.train(name not in before)
 
 
-def _set_up_optimizers(run: Run) -> Optimization:
+def _optimization(run: Run) -> Optimization:
     manual = not run.module.automatic_optimization
-    run.training.optimizers, run.training.schedulers = read_configuration(
-        run.module.configure_optimizers(), manual
-    )
     scaled = run.strategy.precision_plugin.loss_scale is not None
     if scaled and any(isinstance(optimizer, LBFGS) for optimizer in run.training.optimizers):
         raise ValueError(
@@ -135,6 +188,7 @@ def _set_up_optimizers(run: Run) -> Optimization:
             'Use precision="bf16-mixed" or "32-true".'
         )
     run.strategy.setup_optimizers(run.training.optimizers, manual)
+    run.training.first = settings.describe(run)
     step = compiled_step(run, "training_step")
     optimization = ManualOptimization(run, step) if manual else AutomaticOptimization(run, step)
     if run.settings.cuda_graph:
@@ -143,12 +197,12 @@ def _set_up_optimizers(run: Run) -> Optimization:
 
 
 def _facts(run: Run) -> RunFacts:
-    settings, loader = run.settings, run.data.loaders["train"]
+    loader = run.data.loaders["train"]
     size = getattr(loader, "batch_size", None)
     return RunFacts(
-        settings.accumulate_grad_batches,
-        settings.gradient_clip_val,
-        settings.gradient_clip_algorithm,
+        run.settings.accumulate_grad_batches,
+        run.settings.gradient_clip_val,
+        run.settings.gradient_clip_algorithm,
         batch_sizes=[] if size is None else [size],
     )
 
@@ -170,19 +224,38 @@ def _sanity_check(run: Run) -> None:
 
 
 def _start_training(run: Run, checkpoint: dict[str, Any] | None, as_loaded: Any) -> None:
+    if validates := bool(loaders.feeds(run, "val")):
+        loaders.validation_interval(run)
+    run.training.numbers_at["given"] = numbers.capture(run)
+    run.training.given, run.training.pace = settings.as_given(run), estimate.pace(run)
+    if validates and checkpoint is None and run.settings.num_sanity_val_steps:
+        _sanity_check(run)
     _warn_of_eval_mode(run)
     split_streams(run)
     run.state.stage, run.metrics.epoch = "train", EpochMetrics()
     if checkpoint is None:
-        if run.progress.windows and reason_to_stop(run):
-            warn(
-                f"This Fitter has trained before, and {reason_to_stop(run)}. "
-                "Raise the limit, or build a new Fitter."
-            )
-        run.hooks.call("on_train_start")
+        replay.start(run)
     else:
-        restore.training(run, checkpoint, as_loaded, lambda: loaders.reload(run))
+        replay.resume(run, checkpoint, as_loaded, lambda: loaders.reload(run))
     agenda.plan(run, "agree")
+
+
+def _finish_what_was_due(run: Run) -> bool:
+    """Work off the agenda that the run starts with, and say whether there is anything to train."""
+    progress, due = run.progress, {task.name for task in run.progress.agenda}
+    limit = limit_at(run.settings, progress.epoch + ("next_epoch" in due), progress.global_step)
+    asked = any(run.strategy.group.gather(run.requests.stop, "the start of training"))
+    stops = limit or (may_stop(run) and (asked or run.requests.reason_to_stop))
+    open_logs(run, trains="validate" in due or not stops)
+    with frozen_on_error(run):
+        agenda.run_due_tasks(run)
+    trains = reason_to_stop(run) is None
+    open_logs(run, trains)
+    if not trains:  # the files hold this state already, or else it is untrained
+        savers = [k for k, c in callback_keys(run.callbacks).items() if isinstance(c, Checkpoint)]
+        for receivers, key in itertools.product(run.hooks.receivers.values(), savers):
+            receivers.pop(key, None)
+    return trains
 
 
 def _warn_of_eval_mode(run: Run) -> None:

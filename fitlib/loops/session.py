@@ -12,18 +12,32 @@ import torch
 from fitlib.bases.hooks import DataHooks
 from fitlib.bases.modules import ModuleBase
 from fitlib.callback import Checkpoint
-from fitlib.checkpoint import restore
+from fitlib.checkpoint import restore, stopping
+from fitlib.checkpoint.comparing import copy_containers
+from fitlib.checkpoint.credentials import remember_from
 from fitlib.checkpoint.finding import load_requested
+from fitlib.logger import Logger
 from fitlib.loops import loaders, logs
 from fitlib.process import seeds
-from fitlib.process.console import say, warn
+from fitlib.process.console import forgiving, say, warn
+from fitlib.run_folder.folder import RunFolder
 from fitlib.state.hooks import overrides
 from fitlib.state.run import Run
 from fitlib_strategies import Strategy
 from fitlib_strategies.io.storage import Location
 from fitlib_strategies.ranks import acting_as
+from fitlib_strategies.secrets import scrub_error
+from fitlib_strategies.sharded.held import as_stored
 
-__all__ = ["log_hyperparameters", "prepare", "prepare_data", "session", "set_up", "split_streams"]
+__all__ = [
+    "log_hyperparameters",
+    "open_logs",
+    "prepare",
+    "prepare_data",
+    "session",
+    "set_up",
+    "split_streams",
+]
 
 
 @contextlib.contextmanager
@@ -35,6 +49,8 @@ def session(run: Run) -> Iterator[contextlib.ExitStack]:
     run.state.status, run.metrics.group = "running", run.strategy.data_group
     outcome = "failed"
     cleanup = contextlib.ExitStack()  # each of its parts runs, even if another one fails
+    remember_from(run.module, run.datamodule, run.settings, *run.callbacks, *run.loggers)
+    cleanup.enter_context(forgiving())
     cleanup.enter_context(acting_as(run.strategy.group.rank))
     cleanup.callback(_free_folders, run)
     cleanup.enter_context(logs.listening(run))
@@ -47,19 +63,20 @@ def session(run: Run) -> Iterator[contextlib.ExitStack]:
         run.state.status, outcome = "finished", "success"
     except BaseException as error:
         run.state.status = "interrupted"
+        scrub_error(error)
         _on_exception(run, error)
         if isinstance(error, KeyboardInterrupt) or run.requests.agreed_signal:
             outcome = "interrupted"
         raise
     finally:
         with cleanup:
-            cleanup.callback(run.strategy.teardown, run.module)
+            cleanup.callback(_hand_back, run)
             cleanup.callback(logs.finish, run, outcome, sys.exception())
             cleanup.callback(run.strategy.checkpoint_io.teardown)
             cleanup.callback(loaders.close_feeds, run)
             for graphs in run.graphs.values():  # they hold memory on the device
                 cleanup.callback(graphs.release)
-            run.steps = {}
+            run.steps, run.loggers_wait = {}, False
             run.state.stage = run.optimization = run.metrics.epoch = run.metrics.batch = None
 
 
@@ -72,11 +89,30 @@ def prepare(run: Run, ckpt_path: Location | None, weights_only: bool) -> dict[st
     prepare_data(run.strategy, run.datamodule, run.module)
 
     checkpoint = load_requested(run, ckpt_path, weights_only)
-    resumed = checkpoint["fitlib"] if checkpoint and run.state.fn == "fit" else None
+    if run.memory is not None:
+        checkpoint = copy_containers(run.memory, lambda part: as_stored(part, run.strategy.group))
+    resumed = run.memory = None
+    if run.state.fn == "fit" and checkpoint is not None:
+        checkpoint = restore.for_this_rank(run, checkpoint)
+        resumed = checkpoint["fitlib"]
     _share_seed(run, resumed)
-    if run.state.fn != "predict":
-        logs.start(run, resumed)
+    if resumed is not None:
+        _choose_logs(run, resumed)
+    if run.state.fn != "predict" and not run.loggers_wait:
+        logs.start(run, None)
     return checkpoint
+
+
+def open_logs(run: Run, trains: bool) -> None:
+    """Open loggers that have waited, unless their run has finished and would only be rewritten."""
+    if not run.loggers_wait:
+        return
+    group = run.strategy.group
+    statuses = (RunFolder(str(logger.log_dir)).status() for logger in run.loggers)
+    if trains or group.broadcast(group.rank == 0 and set(statuses) != {"finished"}, "the logs"):
+        run.loggers_wait = False
+        logs.start(run, None)
+        log_hyperparameters(run)
 
 
 def prepare_data(strategy: Strategy, *owners: DataHooks | None) -> None:
@@ -119,6 +155,29 @@ def log_hyperparameters(run: Run) -> None:
     if values := {name: value for each in owners for name, value in each.hparams.items()}:
         for logger in run.writing_loggers:
             logger.log_hyperparams(values)
+
+
+def _choose_logs(run: Run, resumed: dict[str, Any]) -> None:
+    """Loggers that go on in the run's own folder wait, so that a refused resume leaves no trace."""
+
+    def own_folder(logger: Logger) -> str | None:
+        if not hasattr(logger, "continue_in") or (path := logger.log_dir) is None:
+            return None  # only a Tracker opens by itself if a hook uses it
+        is_own = run.ckpt_path is None or RunFolder.at(path).is_source_of({"fitlib": resumed})
+        return path if is_own else None
+
+    restore.loggers(run, resumed)
+    group = run.strategy.group
+    folders = group.broadcast(list(map(own_folder, run.writing_loggers)), "the loggers' run")
+    run.loggers_wait = bool(folders) and all(folders)
+    if run.loggers_wait and group.rank > 0:
+        for logger, folder in zip(run.loggers, folders, strict=False):
+            getattr(logger, "continue_in", bool)(folder)
+
+
+def _hand_back(run: Run) -> None:
+    with stopping.settling(run):
+        run.strategy.teardown(run.module)
 
 
 def _free_folders(run: Run) -> None:

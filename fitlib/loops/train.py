@@ -7,11 +7,12 @@ holds that agenda, and so a resumed run takes up the very next task.
 `step.py` has what happens to a batch, and `update.py` what happens to the gradients.
 """
 
+import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from fitlib.checkpoint import contents
+from fitlib.checkpoint import stopping
 from fitlib.data.feed import Batch
 from fitlib.data.sources import empty_loader
 from fitlib.data.window import Window, next_window, warn_if_ranks_read_the_same
@@ -19,9 +20,19 @@ from fitlib.loops import agenda, schedulers
 from fitlib.loops.automatic import AutomaticOptimization
 from fitlib.loops.batches import bind_transfer, bind_weigh, discarding_side_effects
 from fitlib.loops.manual import ManualOptimization
+from fitlib.progress import Task
 from fitlib.state.run import Run
+from fitlib.state.settings import Settings
 
-__all__ = ["Optimization", "is_last_batch", "reason_to_stop", "train"]
+__all__ = [
+    "Optimization",
+    "frozen_on_error",
+    "is_last_batch",
+    "limit_at",
+    "may_stop",
+    "reason_to_stop",
+    "train",
+]
 
 Optimization = AutomaticOptimization | ManualOptimization
 
@@ -29,25 +40,39 @@ Optimization = AutomaticOptimization | ManualOptimization
 def train(run: Run, optimization: Optimization) -> str:
     """Train until there is a reason to stop, and return it."""
     progress, weigh, transfer = run.progress, bind_weigh(run), bind_transfer(run)
-    while True:
-        agenda.run_due_tasks(run)
-        if (reason := reason_to_stop(run)) is not None:
-            break
-        if not progress.in_epoch:
-            agenda.plan_epoch_start(run)
-            continue
-        run.window = fetch_window(run, weigh, fill=optimization.needs_fillers or run.lockstep)
-        if run.window.round_weights:
-            train_window(run, optimization, transfer)
-        else:  # a stream shows its end only when it is read again
-            agenda.plan_epoch_end(run)
+    with frozen_on_error(run):
+        while True:
+            agenda.run_due_tasks(run)
+            if (reason := reason_to_stop(run)) is not None:
+                break
+            if not progress.in_epoch:
+                agenda.plan_epoch_start(run)
+                continue
+            run.window = fetch_window(run, weigh, optimization.needs_fillers or run.lockstep)
+            if run.window.round_weights:
+                train_window(run, optimization, transfer)
+            else:  # a stream shows its end only when it is read again
+                agenda.plan_epoch_end(run)
 
     # An epoch that is cut short still gets its closing hooks. A later resume must not see them.
-    contents.freeze(run)
+    stopping.freeze(run)
     if progress.in_epoch:
         agenda.plan_early_end(run)
         agenda.run_due_tasks(run)
     return reason
+
+
+@contextlib.contextmanager
+def frozen_on_error(run: Run) -> Iterator[None]:
+    """If a signal or an error stops the loop, keep that state for a save or a second `fit`."""
+    try:
+        yield
+    except BaseException as error:
+        if run.busy_with == "validation":  # it is still owed
+            run.progress.agenda.insert(1, Task("validate"))
+        with contextlib.suppress(*[] if run.requests.agreed_signal else [Exception]):
+            stopping.freeze(run, error)  # the first error is the one to report
+        raise
 
 
 def train_window(run: Run, optimization: Optimization, transfer: Callable[..., Any]) -> None:
@@ -58,14 +83,14 @@ def train_window(run: Run, optimization: Optimization, transfer: Callable[..., A
     batch_end = None  # the last batch's hook waits for the update
     for batch in window.batches:
         metrics.batch, batch_idx = batch, progress.batches + batch.position
-        data = transfer(batch.data, 0)
+        data = None if batch.filler else transfer(batch.data, 0)
         if not batch.filler and hooks.call("on_train_batch_start", data, batch_idx) == -1:
             drop_rest(run, batch.position, fill=optimization.needs_fillers or run.lockstep)
             if not batch.filler:
                 break
         if batch.filler:
             with discarding_side_effects(run):
-                optimization.train_batch(batch, data)
+                optimization.train_batch(batch, transfer(batch.data, 0))
         elif batch is window.batches[-1]:
             batch_end = (optimization.train_batch(batch, data), data, batch_idx)
         else:
@@ -90,19 +115,27 @@ def train_window(run: Run, optimization: Optimization, transfer: Callable[..., A
 
 def reason_to_stop(run: Run) -> str | None:
     """Apply the limits. All ranks come to the same answer."""
-    settings, progress = run.settings, run.progress
-    if 0 <= settings.max_steps <= progress.global_step:
+    limit = limit_at(run.settings, run.progress.epoch, run.progress.global_step)
+    return limit or (run.requests.reason_to_stop if may_stop(run) else None)
+
+
+def limit_at(settings: Settings, epoch: int, step: int) -> str | None:
+    if 0 <= settings.max_steps <= step:
         return f"max_steps={settings.max_steps} is reached"
-    if settings.max_epochs is not None and 0 <= settings.max_epochs <= progress.epoch:
+    if settings.max_epochs is not None and 0 <= settings.max_epochs <= epoch:
         return f"max_epochs={settings.max_epochs} is reached"
-    too_early = progress.epoch < (settings.min_epochs or 0)
-    too_early |= progress.global_step < (settings.min_steps or 0)
-    return None if too_early else run.requests.reason_to_stop
+    return None
+
+
+def may_stop(run: Run) -> bool:
+    settings, progress = run.settings, run.progress
+    epochs, steps = settings.min_epochs or 0, settings.min_steps or 0
+    return progress.epoch >= epochs and progress.global_step >= steps
 
 
 def fetch_window(run: Run, weigh: Callable[[Batch], float], fill: bool) -> Window:
     progress, (feed,) = run.progress, run.data.feeds["train"]
-    began = time.perf_counter()
+    began, run.busy_with = time.perf_counter(), "window"
     if feed.epoch != progress.epoch:
         feed.begin(progress.epoch)
     window = next_window(feed, run.settings.accumulate_grad_batches, weigh, fill)
@@ -111,6 +144,7 @@ def fetch_window(run: Run, weigh: Callable[[Batch], float], fill: bool) -> Windo
         raise empty_loader(f"In epoch {progress.epoch}, {feed.options.name}")
     if progress.total_batches == 0:
         warn_if_ranks_read_the_same(feed)
+    run.busy_with = None
     return window
 
 

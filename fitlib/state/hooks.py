@@ -8,7 +8,7 @@ from typing import Any
 from fitlib.bases.modules import DataModuleBase, ModuleBase
 from fitlib.callback import CALLBACK_HOOKS, Callback
 
-__all__ = ["Hooks", "callback_keys", "fit_arguments", "overrides"]
+__all__ = ["Hooks", "callback_keys", "fit_arguments", "is_built_in", "overrides"]
 
 
 _EVENTS = [*CALLBACK_HOOKS, "on_validation_model_zero_grad"]
@@ -27,6 +27,13 @@ def overrides(thing: object, name: str) -> bool:
     if not callable(method) or not hasattr(base, name):
         return False
     return getattr(method, "__func__", method) is not getattr(base, name)
+
+
+def is_built_in(thing: Any) -> bool:
+    """Whether a class or a function belongs to one of fitlib's ready-made callbacks."""
+    return str(getattr(thing, "__module__", "")).startswith(
+        ("fitlib.callbacks.", "fitlib.profiling")
+    )
 
 
 def callback_keys(callbacks: Sequence[Callback]) -> dict[str, Callback]:
@@ -66,6 +73,7 @@ class Hooks:
         callbacks: Sequence[Callback],
     ) -> None:
         self.receivers: dict[str, dict[str, Callable[..., Any]]] = {MONITORS_EPOCH_END: {}}
+        self._changing_state: set[str] = set()
         owners = {"datamodule": datamodule, **callback_keys(callbacks), "module": module}
         for name in _EVENTS:
             self.receivers[name] = {}
@@ -82,9 +90,15 @@ class Hooks:
                 result = returned
         return result
 
+    def may_change_state(self, *names: str) -> bool:
+        """Whether any of these hooks has a receiver that may touch the module or its optimizers."""
+        return not self._changing_state.isdisjoint(names)
+
     def _bind(self, name: str, key: str, owner: Any, leading: tuple[object, ...]) -> None:
         is_callback = isinstance(owner, Callback)
         function = getattr(owner, name)
+        if not is_built_in(function) or name in getattr(owner, "_swaps_weights_in", ()):
+            self._changing_state.add(name)
         base = Callback if is_callback else ModuleBase if key == "module" else DataModuleBase
         expected = list(inspect.signature(getattr(base, name)).parameters)[1:]
         taken = fit_arguments(function, len(expected))

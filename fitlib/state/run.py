@@ -4,7 +4,7 @@ import time
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -26,7 +26,7 @@ from fitlib_strategies import Strategy
 from fitlib_strategies.cuda_graphs.steps import GraphedStep
 from fitlib_strategies.parameters import parameters_of
 
-__all__ = ["Data", "Requests", "Run", "State", "Training"]
+__all__ = ["Data", "Frozen", "Pace", "Requests", "Run", "State", "Training"]
 
 
 @dataclass
@@ -57,6 +57,29 @@ class Data:
     being_weighed: Batch | None = None
 
 
+class Pace(NamedTuple):
+    """An epoch's length on one rank, as a call of `fit` finds it at its start."""
+
+    batches: int
+    windows: int
+    #: How many more updates the run has made than it would have at this length.
+    surplus: int = 0
+
+
+@dataclass
+class Frozen:
+    """The state in which the loop has stopped. `checkpoint.stopping` owns it."""
+
+    #: The counters and `checkpoint["fitlib"]`.
+    loop: dict[str, Any]
+    #: What the closing hooks may change, by its path in a checkpoint. In the end, what they have.
+    parts: dict[tuple[Any, ...], Any]
+    #: The parameters' shapes, which the optimizers' state has too.
+    shapes: dict[str, tuple[int, ...]]
+    #: Once the call has ended, a fingerprint of what it has left in the place of each part.
+    left: dict[tuple[Any, ...], int] | None = None
+
+
 @dataclass
 class Training:
     """What a `fit` trains with. Evaluations after it keep this, so that they can still save it."""
@@ -64,10 +87,22 @@ class Training:
     optimizers: list[Optimizer] = field(default_factory=list)
     schedulers: list[SchedulerConfig] = field(default_factory=list)
     nonfinite: NonFiniteWatch = field(default_factory=NonFiniteWatch)
-    #: The generators before `setup` and before this epoch, so that a resume can repeat both.
+    #: The generators and plain numbers at those points of the start and of this epoch whose hooks
+    #: a resume repeats, and the number of each optimizer's groups at the last.
     random_at: dict[str, Any] = field(default_factory=dict)
-    #: The parts of a checkpoint that were fixed when the loop stopped.
-    frozen: dict[str, Any] | None = None
+    numbers_at: dict[str, Any] = field(default_factory=dict)
+    groups_at_epoch: list[int] = field(default_factory=list)
+    #: The optimizers' settings as the user's code has given them, and what checkpoints say of that.
+    given: dict[Any, Any] = field(default_factory=dict)
+    first: dict[str, Any] = field(default_factory=dict)
+    frozen: Frozen | None = None
+    #: The updates that other optimizers had made when these began.
+    steps_before: int = 0
+    pace: Pace | None = None
+    #: Those of the checkpoint that it resumes from.
+    earlier_pace: tuple[Pace, Progress] | None = None
+    #: The file that was best when the `fit` ended.
+    best_path: str = ""
     #: When `progress.seconds` was last brought up to date.
     clock: float = field(default_factory=lambda: time.monotonic())
 
@@ -113,12 +148,16 @@ class Run:
     requests: Requests = field(default_factory=Requests, init=False)
     seed: int = field(default=0, init=False)
     ckpt_path: str | None = field(default=None, init=False)
+    #: Whether the loggers stay closed for now, since the run that they continue may not train.
+    loggers_wait: bool = field(default=False, init=False)
+    #: For a second `fit`, the checkpoint in memory that it goes on from, until it has started.
+    memory: dict[str, Any] | None = field(default=None, init=False)
 
     # Only while the call runs
     #: What trains on the batches, automatically or by the module's own calls.
     optimization: Any = field(default=None, init=False)
     window: Window = field(default_factory=lambda: Window([], [], [], last=False), init=False)
-    #: "window", "window end" or "validation" while one is under way and a save has to wait.
+    #: "window", "window end", "validation" or "resume" while one is under way and a save must wait.
     busy_with: str | None = field(default=None, init=False)
     #: The evaluation steps as they are called, and each step's graphs, by the method's name.
     steps: dict[str, Callable[..., Any]] = field(default_factory=dict, init=False)
@@ -137,7 +176,7 @@ class Run:
 
     @property
     def writing_loggers(self) -> list[Logger]:
-        return self.loggers if self.strategy.group.rank == 0 else []
+        return self.loggers if self.strategy.group.rank == 0 and not self.loggers_wait else []
 
     @property
     def awaits_first_validation(self) -> bool:

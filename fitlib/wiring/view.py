@@ -12,7 +12,7 @@ from fitlib.callback import Callback, Checkpoint
 from fitlib.callbacks import EarlyStopping, ProgressBar
 from fitlib.datamodule import FitDataModule
 from fitlib.logger import Logger, Loggers
-from fitlib.loops import loaders
+from fitlib.loops.estimate import estimated_updates
 from fitlib.loops.train import is_last_batch
 from fitlib.module import FitModule
 from fitlib.state.optimizers import SchedulerConfig
@@ -74,7 +74,7 @@ class RunView:
         """The number of updates that the limits allow, or infinity. It may build the loader."""
         if self._run.state.fn is None:
             raise RuntimeError("estimated_stepping_batches is known from configure_optimizers on.")
-        return loaders.estimated_windows(self._run)
+        return estimated_updates(self._run)
 
     @property
     def is_last_batch(self) -> bool:

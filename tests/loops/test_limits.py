@@ -154,7 +154,7 @@ def test_a_second_fit_counts_on():
     assert (fitter.current_epoch, fitter.global_step, len(module.seen["train"])) == (3, 12, 12)
 
 
-def test_a_fit_after_an_error_keeps_its_count_and_begins_that_epoch_again():
+def test_a_fit_after_an_error_goes_on_where_it_stood():
     def fail_once(fitter):
         if len(module.seen["train"]) == 6:
             raise KeyError("once")
@@ -163,8 +163,8 @@ def test_a_fit_after_an_error_keeps_its_count_and_begins_that_epoch_again():
     with pytest.raises(KeyError):
         fitter.fit(module, loader())
     fitter.fit(module, loader())
-    assert (fitter.current_epoch, fitter.global_step) == (2, 10)
-    assert torch.equal(torch.cat(module.seen["train"][6:]), torch.cat(module.seen["train"][:4]))
+    assert (fitter.current_epoch, fitter.global_step) == (2, 8)
+    assert torch.equal(torch.cat(module.seen["train"][4:]), torch.cat(module.seen["train"][:4]))
 
 
 def test_fast_dev_run_touches_every_stage_and_writes_nothing():

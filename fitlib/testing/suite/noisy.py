@@ -60,6 +60,41 @@ class Noisy(Regression):
         ]
 
 
+class Changing(Noisy):
+    """Its hooks also change the kinds of state that are given, which it has no hook to save."""
+
+    KINDS = ("numbers", "frozen", "modes", "rate", "metric")
+
+    def __init__(self, manual=False, kinds=KINDS):
+        super().__init__(manual)
+        self.kinds, self.temperature, self.own_total = kinds, 1.0, 0.0
+        self.kept = {"seen": [torchmetrics.SumMetric(sync_on_compute=False)]}
+
+    def loss(self, batch):
+        if "numbers" in self.kinds and self.training and batch[0].is_cpu:
+            self.own_total += batch[1].sum().item() / 100  # each rank has its own
+        return super().loss(batch) * (self.temperature + self.own_total)
+
+    def on_train_start(self):
+        if "rate" in self.kinds:
+            self.optimizers().param_groups[0]["lr"] *= 1.5
+
+    def on_window_end(self):
+        if "frozen" in self.kinds and self.global_step in (1, 5):
+            self.net[0].bias.requires_grad = self.global_step == 5
+        if "modes" in self.kinds and self.global_step in (2, 6):
+            self.net[2].train(self.global_step == 6)
+        if "metric" in self.kinds:
+            self.kept["seen"][0].update(0.01)
+
+    def on_train_epoch_end(self):
+        super().on_train_epoch_end()
+        if "numbers" in self.kinds:
+            self.temperature *= 0.8
+        if "metric" in self.kinds:
+            self.temperature += self.kept["seen"][0].compute().item()
+
+
 class Diary(Callback):
     """Notes the hooks that all ranks get, so that one that is lost or doubled shows."""
 

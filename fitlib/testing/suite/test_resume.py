@@ -9,9 +9,9 @@ from torch.utils.data import DataLoader, IterableDataset
 from fitlib import seed_everything
 from fitlib.callbacks import EarlyStopping, ModelCheckpoint
 from fitlib.testing.suite.noisy import (
+    Changing,
     ContinuedLogger,
     Diary,
-    Noisy,
     SaveEverywhere,
     outcome,
 )
@@ -27,12 +27,19 @@ from fitlib.testing.suite.toys import (
 from fitlib_strategies import MixedPrecision
 
 
-def train(on, data, seed=0, ckpt_path=None, callbacks=(), manual=False, **options):
+def train(
+    on, data, seed=0, ckpt_path=None, callbacks=(), manual=False, kinds=(), stops=(), **options
+):
+    """`stops` are the steps at which a call ends, and the same Fitter is called again."""
     seed_everything(seed, verbose=False)
-    module, callbacks = Noisy(manual), [*callbacks, Diary()]
+    module, callbacks = Changing(manual, kinds), [*callbacks, Diary()]
     options = {"max_epochs": 3, "log_every_n_steps": 2} | options
     fitter = on.fitter(logger=ContinuedLogger(), callbacks=callbacks, **options)
-    fitter.fit(module, data(), DataLoader(Augmented(7), 3), ckpt_path=ckpt_path)
+    for limit in (*stops, fitter.max_steps):
+        fitter.max_steps = limit
+        fitter.fit(module, data(), DataLoader(Augmented(7), 3), ckpt_path=ckpt_path)
+        ckpt_path = None
+        noise()  # as other code between the calls draws
     return outcome(fitter, module)
 
 
@@ -58,11 +65,14 @@ def test_any_stop_workers_accumulation_and_validation_interval(on, seed):
         "check_val_every_n_epoch": draw.choice([1, 1, 2]),
         "limit_train_batches": draw.choice([None, None, 3]),
         "manual": draw.random() < 0.3,
+        "kinds": draw.sample(Changing.KINDS, draw.randint(1, len(Changing.KINDS))),
     }
     saver = SaveEverywhere()
     unbroken = train(on, data, callbacks=[saver], **options)
-    for path in draw.sample(saver.paths, 3):
+    for path in draw.sample(saver.paths, 2):
         assert_same(train(on, data, 99, path, **options), unbroken, path)
+    stops = sorted(draw.sample(range(1, unbroken["counters"][1]), 2))
+    assert_same(train(on, data, stops=stops, **options), unbroken, f"calls until {stops}")
 
 
 @pytest.mark.parametrize("manual", [False, True])

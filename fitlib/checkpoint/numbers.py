@@ -1,0 +1,173 @@
+"""The plain numbers of a run's objects, which come back with no hook to write.
+
+A layer's mode (`training`) and a parameter's `requires_grad` are such numbers too. A checkpoint
+holds those that training has changed, each with the values that it had at the start. If the user's
+code now gives another value than those, that is a deliberate change, and it stays.
+"""
+
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fitlib.checkpoint.comparing import ABSENT, fingerprint
+from fitlib.metrics.objects import is_metric
+from fitlib.state.hooks import callback_keys, is_built_in
+from fitlib.state.run import Run
+
+__all__ = ["Numbers", "capture", "changes", "merged", "put", "remember", "rewind", "since"]
+
+#: The module, data module, a callback or an optimizer; the path to a part of it; an attribute.
+Key = tuple[str, str, str]
+#: A number, None, or a scalar tensor with whether it lies on the device. Text stands for the rest.
+Numbers = dict[Key, Any]
+
+#: On each object: what its last `fit` has changed, as (the value before, the value after).
+_MEMORY = "_numbers_of_last_fit"
+#: The attributes that are not the user's.
+INTERNAL = {*vars(nn.Module()), _MEMORY}
+
+
+def capture(run: Run) -> Numbers:
+    return {
+        (root, path, name): _value(value)
+        for (root, path), owner in _owners(run).items()
+        for name, value in _attributes(owner, path)
+    }
+
+
+def put(run: Run, numbers: Numbers) -> None:
+    """Set the attributes of those owners that are here."""
+    owners = _owners(run) if numbers else {}
+    for (root, path, name), value in numbers.items():
+        if (owner := owners.get((root, path))) is None:
+            continue
+        present = getattr(owner, name, None)
+        if isinstance(value, str):
+            if value == ABSENT and not isinstance(_value(present), str):
+                vars(owner).pop(name, None)
+        elif not isinstance(value, tuple):
+            setattr(owner, name, value)
+        elif present is not None and _is_trained(present):  # an optimizer may have this very tensor
+            present.detach().copy_(value[0])
+        else:
+            setattr(
+                owner, name, value[0].to(run.strategy.root_device if value[1] else "cpu").clone()
+            )
+
+
+def since(earlier: Numbers, now: Numbers) -> Numbers:
+    """Return the numbers that differ from earlier ones."""
+    changed = {k: v for k, v in now.items() if not _same(v, earlier.get(k, ABSENT))}
+    # A layer that has built something, such as a table of positions, notes its size or that it is
+    # there. No checkpoint holds the thing, so with the note alone it would never be built again.
+    builders = {key[:2] for key, value in changed.items() if key[1] and isinstance(value, str)}
+
+    def is_note(key: Key, value: Any) -> bool:
+        noted = key[:2] in builders or "cache" in key[2].lower()
+        return noted and isinstance(value, int) and key[2] != "training"
+
+    return {k: v for k, v in changed.items() if not (isinstance(v, str) or is_note(k, v))}
+
+
+def changes(run: Run) -> dict[Key, list[Any]]:
+    """For a checkpoint: the value now, and those before and after `on_train_start`."""
+    now, at = capture(run), run.training.numbers_at
+    before = at.get("given", now)
+    after = at.get("start", before)
+    weights = {key: now[key] for key in _weights(run, now)}
+    changed = since(before, now) | since(after, now) | weights
+    return {k: [v, before.get(k, ABSENT), after.get(k, ABSENT)] for k, v in changed.items()}
+
+
+def merged(run: Run, saved: dict[Key, list[Any]], given: Numbers) -> Numbers:
+    """Return the saved numbers, but for those that the user's code now gives differently."""
+    weights = _weights(run, given)
+    return {
+        key: value
+        for key, (value, *first) in saved.items()
+        if key in weights or any(_same(given.get(key, ABSENT), each) for each in first)
+    }
+
+
+def remember(run: Run) -> None:
+    """Note on each object what this `fit` has changed, for `rewind`."""
+    at = run.training.numbers_at
+    left, memories = capture(run), dict[str, dict[tuple[str, str], Any]]()
+    # Amounts go back to before `setup`, which may scale them. A flag may say that it has run.
+    amounts = {k: v for k, v in at["entry"].items() if not isinstance(v, (bool, str, type(None)))}
+    before = at["given"] | amounts
+    for key, value in since(before, left).items():
+        memories.setdefault(key[0], {})[key[1:]] = (before.get(key, ABSENT), value)
+    for (root, path), owner in _owners(run).items():
+        if not path and (root in memories or _MEMORY in vars(owner)):
+            vars(owner)[_MEMORY] = memories.get(root, {})
+
+
+def rewind(run: Run) -> Collection[Key]:
+    """Make used objects look as the user's code gave them, and say what was set by hand since."""
+    memories: dict[Key, Any] = {
+        (root, part, name): values
+        for (root, path), owner in _owners(run).items()
+        for (part, name), values in ({} if path else vars(owner).get(_MEMORY, {})).items()
+    }
+    now = capture(run) if memories else {}
+    edited = {k for k, (_, left) in memories.items() if not _same(now.get(k, ABSENT), left)}
+    put(run, {key: before for key, (before, _) in memories.items() if key not in edited})
+    return edited
+
+
+def _owners(run: Run) -> dict[tuple[str, str], Any]:
+    owners: dict[tuple[str, str], Any] = {}
+    for parts in (run.module.named_modules(), run.module.named_parameters()):
+        owners |= {("module", path): part for path, part in parts}
+    others: dict[str, Any] = {"datamodule": run.datamodule, **callback_keys(run.callbacks)}
+    others |= {f"optimizer {i}": each for i, each in enumerate(run.training.optimizers)}
+    return owners | {(root, ""): each for root, each in others.items() if each is not None}
+
+
+def _weights(run: Run, found: Numbers) -> list[Key]:
+    """List the tensors that are trained. Like any weight they may start at random."""
+    owners, tensors = _owners(run), (k for k, v in found.items() if isinstance(v, tuple))
+    return [key for key in tensors if _is_trained(getattr(owners.get(key[:2]), key[2], None))]
+
+
+def _attributes(owner: Any, path: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(owner, Tensor):
+        yield "requires_grad", owner.requires_grad
+        return
+    if isinstance(owner, nn.Module):
+        yield "training", owner.training
+        if path and (is_metric(owner) or isinstance(owner, torch.jit.ScriptModule)):
+            return
+        unsaved = owner._non_persistent_buffers_set
+        yield from ((name, owner._buffers[name]) for name in unsaved & owner._buffers.keys())
+    # Those of fitlib's callbacks and of torch's optimizers are clocks and flags of one process.
+    hidden = isinstance(owner, torch.optim.Optimizer) or any(map(is_built_in, type(owner).__mro__))
+    for name, value in vars(owner).items():
+        if isinstance(name, str) and name not in INTERNAL and not (hidden and name[0] == "_"):
+            yield name, value
+
+
+def _value(value: Any) -> Any:
+    if value is None or type(value) in (bool, int, float):
+        return value
+    if isinstance(value, (np.number, np.bool_)):
+        return value
+    if type(value) not in (Tensor, nn.Parameter) or value.is_nested:
+        return type(value).__name__
+    if value.numel() != 1 or value.is_meta:
+        return str(value.shape)
+    return value.detach().to("cpu", copy=True), not value.is_cpu
+
+
+def _same(one: Any, other: Any) -> bool:
+    if isinstance(one, tuple) and isinstance(other, tuple):
+        return fingerprint(one[0]) == fingerprint(other[0])  # on whichever device
+    return one is other or repr(one) == repr(other)
+
+
+def _is_trained(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.requires_grad and value.is_leaf

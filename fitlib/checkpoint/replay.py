@@ -1,0 +1,161 @@
+"""Call the opening hooks: `on_train_start`, and on a resume in mid-epoch `on_train_epoch_start`.
+
+A resume repeats them since they may build what no checkpoint holds. They get the random state and
+the numbers that they had. What they do to the things that a checkpoint does hold is in there
+already, and so is undone.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from fitlib.checkpoint import numbers, optimizers, restore, settings
+from fitlib.checkpoint.comparing import ABSENT
+from fitlib.checkpoint.settings import Settings, differs, plain
+from fitlib.process import seeds
+from fitlib.progress import Task
+from fitlib.state.run import Run
+from fitlib_strategies.nested import map_tensors
+
+__all__ = ["note_epoch_start", "resume", "start"]
+
+
+def start(run: Run) -> None:
+    """Call `on_train_start`, and note what it starts from and leaves."""
+    training = run.training
+    training.random_at["start"] = seeds.capture(run.strategy)
+    training.first["before"] = plain(training.given)
+    run.hooks.call("on_train_start")
+    training.first["after"] = plain(settings.capture(run))
+    training.numbers_at["start"] = numbers.capture(run)
+
+
+def note_epoch_start(run: Run) -> None:
+    """Keep the numbers and groups that an epoch's loaders and opening hooks are about to see."""
+    reloads = run.settings.reload_dataloaders_every_n_epochs
+    if reloads or run.hooks.may_change_state("on_train_epoch_start"):
+        run.training.numbers_at["epoch"] = numbers.capture(run)
+        run.training.groups_at_epoch = [len(o.param_groups) for o in run.training.optimizers]
+
+
+def resume(
+    run: Run, checkpoint: dict[str, Any], as_loaded: dict[str, Any], reload: Callable[[], None]
+) -> None:
+    """Restore all that is left just before the loop. `as_loaded` is what no hook has edited."""
+    restore.progress(run, checkpoint)
+    state, training, mine = checkpoint["fitlib"], run.training, restore.own_entry(run, checkpoint)
+    # A rank that did not exist before keeps the stream that was split off for it.
+    random = mine.get("random") or seeds.capture(run.strategy)
+    keeps_optimizers = checkpoint["optimizer_states"] is not None
+    undoes = run.hooks.may_change_state("on_train_start", "on_train_epoch_start")
+    first = state.get("first") or _guess_first(run, checkpoint)
+    run.busy_with = "resume"
+
+    if keeps_optimizers:  # the hooks get copies to change
+        copies = map_tensors(checkpoint["optimizer_states"], torch.clone) if undoes else None
+        optimizers.load(run, checkpoint | {"optimizer_states": copies} if undoes else checkpoint)
+    seeds.restore(mine.get("random_at_start") or random, run.strategy)
+    given, set_anew = _repeat_train_start(run, first) if keeps_optimizers else ({}, {})
+    if not keeps_optimizers:
+        start(run)
+    saved = numbers.merged(run, state.get("numbers", {}), training.numbers_at["start"])
+    training.random_at["epoch"] = mine.get("random_at_epoch") or random
+    called = _repeat_epoch_start(run, state, saved, reload, regroup=undoes and keeps_optimizers)
+
+    if "numbers" in state:
+        wanted = training.numbers_at["start"] | saved
+        undone = numbers.since(wanted, numbers.capture(run))
+        numbers.put(run, {key: wanted.get(key, ABSENT) for key in undone} | saved)
+    if undoes:
+        run.module.on_load_checkpoint(as_loaded)
+        restore.weights_and_datamodule(run, as_loaded)
+    restore.callbacks(run, as_loaded, only=called | run.hooks.receivers["on_train_start"].keys())
+    if keeps_optimizers:
+        if undoes:
+            optimizers.load(run, checkpoint)
+        changed = settings.apply_changes(run, first, given)
+        settings.put(run, set_anew)
+        training.first["after"] = plain(given) | first["after"] | plain(changed | set_anew)
+    run.busy_with = None
+    restore.rest(run, checkpoint)
+    seeds.restore(random, run.strategy)
+
+
+def _repeat_train_start(run: Run, first: dict[str, Any]) -> tuple[Settings, Settings]:
+    """Return the settings as the user's code gives them, and those that the hook sets only now.
+
+    It sees the saved settings, but for those that it has changed at the first start.
+    """
+    before, after, given = first["before"], first["after"], run.training.given
+    its_own = {key for key in after if differs(after[key], before.get(key, ABSENT))}
+    if (counts := _group_counts(before)) != _group_counts(after):
+        _limit_groups(run, counts)
+    settings.put(run, {key: given.get(key, ABSENT) for key in its_own})
+    seen = plain(settings.capture(run))
+    start(run)
+    left, made = settings.capture(run), run.training.first["after"]
+    set_anew = {
+        key: left[key]
+        for key in made.keys() & after.keys() & seen.keys() - its_own
+        if differs(made[key], seen[key]) and differs(made[key], after[key])
+        if not isinstance(made[key], bool)  # a flag goes with the weights, which are loaded again
+    }
+    return given | {key: left[key] for key in its_own & left.keys()}, set_anew
+
+
+def _repeat_epoch_start(
+    run: Run,
+    state: dict[str, Any],
+    saved: numbers.Numbers,
+    reload: Callable[[], None],
+    regroup: bool,
+) -> set[str]:
+    """Ask for the loaders and call the hooks as this epoch did. Return who was called."""
+    progress, training = run.progress, run.training
+    deliberate = state.get("numbers", {}).keys() - saved.keys()
+    numbers.put(
+        run, {k: v for k, v in state.get("numbers_at_epoch", {}).items() if k not in deliberate}
+    )
+    if regroup and progress.in_epoch:
+        _limit_groups(run, dict(enumerate(state.get("groups_at_epoch", ()))))
+    note_epoch_start(run)
+    if progress.loaded_in_epoch and run.settings.reload_dataloaders_every_n_epochs:
+        epoch, progress.epoch = progress.epoch, progress.loaded_in_epoch
+        reload()
+        progress.epoch = epoch
+    seeds.restore(training.random_at["epoch"], run.strategy)
+    hooks = run.hooks.receivers["on_train_epoch_start"] if progress.in_epoch else {}
+    called = [key for key in hooks if Task("on_train_epoch_start", key) not in progress.agenda]
+    for key in called:
+        hooks[key]()
+    return set(called)
+
+
+def _group_counts(found: Settings) -> dict[int, int]:
+    return {i: group + 1 for kind, i, group, _ in sorted(found) if kind == "group"}
+
+
+def _limit_groups(run: Run, counts: dict[int, int]) -> None:
+    """Take out the groups that a hook is about to add again."""
+    for i, count in counts.items():
+        del run.training.optimizers[i].param_groups[count:]
+
+
+def _guess_first(run: Run, checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """For a file that does not say how its run started, go by the settings that never move."""
+    first, old = plain(run.training.given), checkpoint.get("hyper_parameters")
+    states = {("scheduler", i, 0): each for i, each in enumerate(checkpoint["lr_schedulers"])}
+    for i, optimizer in enumerate(checkpoint["optimizer_states"] or ()):
+        states |= {("group", i, n): group for n, group in enumerate(optimizer["param_groups"])}
+    rates = {
+        new: old[name]
+        for name, new in run.module.hparams.items()
+        if type(new) is float and isinstance(old, dict) and type(old.get(name)) is float
+    }
+    for key, value in first.items():
+        if key[3] in ("initial_lr", "max_lr", "total_steps", "T_max"):
+            first[key] = plain({key: states.get(key[:3], {}).get(key[3], value)})[key]
+        elif key[3] == "lr":
+            first[key] = rates.get(value, value)
+    return run.training.first | {"before": first, "after": first}

@@ -1,25 +1,34 @@
 """The files of a `ModelCheckpoint`: their names, their ranking and `last.ckpt`."""
 
+import contextlib
+import dataclasses
 import itertools
-from collections.abc import Callable, Mapping
-from typing import Any
+import os
+import posixpath
+from collections.abc import Callable, Collection, Mapping
+from pathlib import PurePath
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from fitlib.bases.view import FitterView
 from fitlib.callback import Checkpoint
-from fitlib.callbacks import monitoring
-from fitlib.callbacks.file_names import fill_template, folder_depth
-from fitlib.run_folder.files import free_name, written_at
-from fitlib.run_folder.folder import RunFolder
+from fitlib.callbacks.file_names import fill_template, folder_depth, shortened
+from fitlib.callbacks.monitoring import Monitoring
+from fitlib.module import FitModule
+from fitlib.run_folder.files import Shelf, checkpoints_in, free_name, written_at
+from fitlib.run_folder.folder import Place
 from fitlib_strategies import Group
-from fitlib_strategies.io import shard_folder, storage
+from fitlib_strategies.io import archive, shard_folder, storage
+from fitlib_strategies.io.storage import Location
 
 __all__ = ["CheckpointFiles"]
 
+T = TypeVar("T")
 
-class CheckpointFiles(Checkpoint):
+
+class CheckpointFiles(Monitoring, Checkpoint):
     """Knows a folder and the files that are kept in it. `ModelCheckpoint` decides when to save."""
 
     CHECKPOINT_NAME_LAST = "last"
@@ -28,10 +37,8 @@ class CheckpointFiles(Checkpoint):
     STARTING_VERSION = 1
     FILE_EXTENSION = ".ckpt"
 
-    dirpath: str | None
     filename: str | None
     monitor: str | None
-    mode: str
     save_last: bool | str | None
     auto_insert_metric_name: bool
     enable_version_counter: bool
@@ -41,8 +48,23 @@ class CheckpointFiles(Checkpoint):
     _kept: dict[str, float | None]
     #: Whether this run has had a `last.ckpt`, which must then not fall behind its other files.
     _keeps_last: bool
-    _resumed_from: str | None
-    _group: Group
+    #: Those of them that have been seen in the folder. Others may still be on their way.
+    _arrived: set[str]
+    _resumed_from: str | None = None
+    _group = Group()
+    _given_folder: str | None = None
+    _run_checkpoints: str | None = None
+    _place: Place | None = None
+
+    @property
+    def dirpath(self) -> str | None:
+        """The folder that was given, or else from `fit` on that of the run."""
+        return self._given_folder or self._run_checkpoints
+
+    @dirpath.setter
+    def dirpath(self, folder: Location | None) -> None:
+        self._given_folder = None if folder is None else storage.absolute(folder)
+        self._run_checkpoints = None
 
     @property
     def folder_depth(self) -> int:
@@ -59,17 +81,25 @@ class CheckpointFiles(Checkpoint):
 
     @property
     def best_model_score(self) -> Tensor | None:
-        return self.best_k_models.get(self.best_model_path)
+        score = self._kept.get(self.best_model_path)
+        return None if score is None else torch.tensor(score)
 
     @property
     def kth_best_model_path(self) -> str:
         return next(reversed(self._best_first(self._kept)), "")
 
     def resume_folders(self, fitter: FitterView) -> list[str]:
-        if self.dirpath is not None:
-            return [self.dirpath]
-        runs = fitter.logger.run_folders() if fitter.logger else []
-        return [RunFolder(run).checkpoint_folder for run in runs or [fitter.default_root_dir]]
+        return [] if self.dirpath is None else [self.dirpath]
+
+    def on_save_checkpoint(
+        self, fitter: FitterView, module: FitModule, checkpoint: dict[str, Any]
+    ) -> None:
+        """Let a file name its experiment, and one of weights alone the best checkpoint."""
+        if self._place is not None:
+            checkpoint["fitlib"]["identity"] = dataclasses.asdict(self._place.identity)
+        if "callbacks" not in checkpoint:
+            ranking = {"monitor": self.monitor, "best_model_path": self.best_model_path}
+            checkpoint["fitlib"].setdefault("rankings", {})[self.state_key] = ranking
 
     def format_checkpoint_name(
         self, metrics: Mapping[str, Any], filename: str | None = None, ver: int | None = None
@@ -77,17 +107,75 @@ class CheckpointFiles(Checkpoint):
         """Return the path for some values, which include `epoch` and `step`."""
         join, equals = self.CHECKPOINT_JOIN_CHAR, self.CHECKPOINT_EQUALS_CHAR
         template = filename or self.filename or "{epoch}" + join + "{step}"
-        name = fill_template(template, metrics, self.auto_insert_metric_name, False, equals)
+        name = shortened(
+            fill_template(template, metrics, self.auto_insert_metric_name, False, equals)
+        )
         name += ("" if ver is None else f"{join}v{ver}") + self.FILE_EXTENSION
         return storage.join(self.dirpath, name) if self.dirpath else name
+
+    # The folder
+
+    def _shelf(self, folder: str) -> Shelf:
+        return Shelf(folder, self.folder_depth, self.FILE_EXTENSION)
+
+    @property
+    def _needs_folder(self) -> bool:
+        return self.dirpath is None
+
+    def _settle(self, place: Place) -> None:
+        self._place = place
+        self._run_checkpoints = self._run_checkpoints or place.checkpoint_folder
+
+    def _prepare_folder(self, folder: str) -> None:
+        """Rank 0 calls it, and holds the folder."""
+        storage.check_writable(folder, "checkpoints")
+        shard_folder.clear_unfinished(folder, self.folder_depth)
+        if self._continues_folder():
+            storage.remove_partial_files(folder, self.folder_depth)
+        archive.come_after(max(checkpoints_in(*self._shelf(folder)).values(), default=0))
+
+    def _record_identity(self, fitter: FitterView) -> None:
+        """Let the run's folder say whose checkpoints follow, and where they are."""
+        if self._place and self._place.run_folder and fitter.is_global_zero:
+            savers = fitter.checkpoint_callbacks
+            shelves = [each._shelf(at) for each in savers for at in each.resume_folders(fitter)]
+            with contextlib.suppress(Exception):  # a full log disk must not cost a checkpoint
+                self._place.run_folder.set_identity(self._place.identity, shelves)
+
+    def _take_over(self, kept: Mapping[str, float | None]) -> None:
+        """Keep those files that are checkpoints in this folder, whatever else a state may list."""
+
+        def present() -> set[str]:
+            listed = [path for path in kept if path.endswith(self.FILE_EXTENSION)]
+            return _existing(listed, str(self.dirpath))
+
+        self._arrived = self._on_rank_zero(present) if kept else set()
+        self._kept = {path: score for path, score in kept.items() if path in self._arrived}
+
+    def _note_arrival(self, path: str) -> None:
+        with contextlib.suppress(Exception):
+            if storage.exists(path):  # a CheckpointIO may keep it elsewhere
+                self._arrived.add(path)
+
+    def _lost_files(self) -> set[str]:
+        """Find those that somebody has deleted. Every rank must call it."""
+
+        def look() -> set[str]:
+            seen = self._arrived.copy()  # before the listing, as one may arrive during it
+            with contextlib.suppress(Exception):  # a failed listing is no sign of a loss
+                lost = seen - _existing(seen, str(self.dirpath))
+                self._arrived -= lost
+                return lost
+            return set()
+
+        return self._on_rank_zero(look)
+
+    # Names and ranks
 
     def _best_first(self, scores: dict[str, float | None]) -> list[str]:
         if self.monitor is None:
             return list(reversed(scores))
-        return sorted(scores, key=lambda path: monitoring.badness(scores[path] or 0.0, self.mode))
-
-    def _aliases(self, path: str) -> list[str]:
-        return ["best"] if self.monitor and path == self.best_model_path else []
+        return sorted(scores, key=lambda path: self._badness(scores[path] or 0.0))
 
     def _free_name(self, values: Mapping[str, float], taken: set[str]) -> str:
         versions = itertools.chain([None], itertools.count(self.STARTING_VERSION))
@@ -135,7 +223,17 @@ class CheckpointFiles(Checkpoint):
     def _exists(self, path: str) -> bool:
         return self._on_rank_zero(lambda: storage.exists(path))
 
-    def _on_rank_zero(self, question: Callable[[], bool]) -> bool:
+    def _on_rank_zero(self, question: Callable[[], T]) -> T:
         """Ask rank 0, as other machines may not see its disk."""
-        answer = self._group.rank == 0 and question()
-        return self._group.broadcast(answer, "a look into the checkpoint folder")
+        answer: Any = question() if self._group.rank == 0 else None
+        return self._group.broadcast(answer, "a look into the checkpoint folder")  # type: ignore[no-any-return]
+
+
+def _existing(paths: Collection[str], folder: str) -> set[str]:
+    """Return those that are there and really lie in the folder, with a listing a subfolder."""
+    real = os.path.realpath if storage.is_local(folder) else posixpath.normpath
+    parents = {os.path.dirname(path) for path in paths}
+    inside = (each for each in parents if PurePath(real(each)).is_relative_to(real(folder)))
+    return {storage.join(each, name) for each in inside for name in storage.children(each)} & {
+        *paths
+    }

@@ -15,13 +15,14 @@ from fitlib.process.console import say
 __all__ = ["EarlyStopping"]
 
 
-class EarlyStopping(Callback):
+class EarlyStopping(monitoring.Monitoring, Callback):
     """Stops after `patience` checks in a row in which `monitor` gained no more than `min_delta`.
 
     It also stops on a value that is not finite, one better than `stopping_threshold`, or one
-    worse than `divergence_threshold`. A run that it has stopped stays stopped when it is resumed,
-    unless these settings have changed. All ranks decide alike, so only rank 0 speaks, which is
-    what `log_rank_zero_only=True` asks for.
+    worse than `divergence_threshold`.
+    A run that it has stopped stays stopped when it is resumed, unless these
+    settings have changed. All ranks decide alike, so only rank 0 speaks, which is what
+    `log_rank_zero_only=True` asks for.
     """
 
     monitors = True
@@ -32,7 +33,7 @@ class EarlyStopping(Callback):
         min_delta: float = 0.0,
         patience: int = 3,
         verbose: bool = False,
-        mode: str = "min",
+        mode: str | None = None,
         strict: bool = True,
         check_finite: bool = True,
         stopping_threshold: float | None = None,
@@ -42,7 +43,6 @@ class EarlyStopping(Callback):
     ) -> None:
         if not isinstance(monitor, str):
             raise TypeError(f'monitor={monitor!r} must be a logged name, such as "val_loss".')
-        monitoring.check_mode(mode)
         check_count("patience", patience, 0)
         self.monitor = monitor
         self.min_delta = abs(min_delta)
@@ -55,14 +55,16 @@ class EarlyStopping(Callback):
         self.divergence_threshold = divergence_threshold
         self.check_on_train_epoch_end = check_on_train_epoch_end
 
-        self.best_score = torch.tensor(math.inf if mode == "min" else -math.inf)
-        self.wait_count = 0
-        self.stopped_epoch = 0
+        self._begin()
+
+    def _begin(self) -> None:
+        self.best_score = torch.tensor(math.inf if self.mode == "min" else -math.inf)
+        self.wait_count = self.stopped_epoch = 0
         self._latest: float | None = None
 
     @property
     def state_key(self) -> str:
-        return f"{type(self).__qualname__}{ {'monitor': self.monitor, 'mode': self.mode} }"
+        return self._key()
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -70,6 +72,7 @@ class EarlyStopping(Callback):
             "wait_count": self.wait_count,
             "stopped_epoch": self.stopped_epoch,
             "latest": self._latest,
+            "mode": self._metric_mode,
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -77,13 +80,14 @@ class EarlyStopping(Callback):
         self.wait_count = state_dict["wait_count"]
         self.stopped_epoch = state_dict["stopped_epoch"]
         self._latest = state_dict.get("latest")
+        self._metric_mode = state_dict.get("mode", "min")
 
     def on_sanity_check_end(self, fitter: FitterView, module: FitModule) -> None:
         monitoring.warn_of_near_miss(fitter, self, self.monitor)
 
     def on_train_start(self, fitter: FitterView, module: FitModule) -> None:
-        if fitter.ckpt_path is not None:
-            self._stop_if_due(fitter)
+        if fitter.global_step > 0:
+            self._decide(fitter)
 
     def on_validation_end(self, fitter: FitterView, module: FitModule) -> None:
         during_fit = fitter.state.fn == "fit" and not fitter.sanity_checking
@@ -108,12 +112,10 @@ class EarlyStopping(Callback):
                 say(f"{self.monitor} has improved to {score:.6g}.")
         else:
             self.wait_count += 1
-        if self._stop_if_due(fitter):
-            self.stopped_epoch = fitter.current_epoch
+        self.stopped_epoch = fitter.current_epoch if self._decide(fitter) else 0
 
-    def _stop_if_due(self, fitter: FitterView) -> bool:
-        reason = self._reason()
-        if reason is not None and not fitter.should_stop:
+    def _decide(self, fitter: FitterView) -> bool:
+        if (reason := self._reason()) is not None and not fitter.should_stop:
             say(f"EarlyStopping: {self.monitor} {reason}.")
             fitter.should_stop = True
         return reason is not None
@@ -131,6 +133,3 @@ class EarlyStopping(Callback):
         if self.wait_count >= max(self.patience, 1):
             return f"has not improved on {float(self.best_score):.6g} in {self.wait_count} check(s)"
         return None
-
-    def _badness(self, score: float) -> float:
-        return monitoring.badness(score, self.mode)

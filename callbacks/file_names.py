@@ -1,20 +1,28 @@
 """Fill in a checkpoint's name template, such as `{epoch}-{val/loss:.2f}`."""
 
+import hashlib
 import math
+import os
 import re
 import string
 from collections.abc import Mapping
 
 from fitlib_strategies.advice import did_you_mean
 
-__all__ = ["check_template", "fill_template", "folder_depth"]
+__all__ = ["check_template", "fill_template", "folder_depth", "shortened"]
 
 _UNSAFE = re.compile(r'[\\/:*?"<>|\x00-\x1f]')
 _COUNTERS = ("epoch", "step")
+#: File systems take 255 bytes. The rest is left for a version, the extension and `.shards`.
+_LONGEST = 230
 
 
 def check_template(template: str) -> None:
     try:
+        if os.path.isabs(template) or ".." in re.split(r"[\\/]", template):
+            raise ValueError("it leads out of dirpath")
+        if re.search(r"[\x00\ud800-\udfff]", template):
+            raise ValueError("it has a character that no file name can")
         for _, name, spec, _ in string.Formatter().parse(template):
             if name == "":
                 raise ValueError("a field has no name")
@@ -30,6 +38,18 @@ def check_template(template: str) -> None:
 def folder_depth(template: str) -> int:
     """Count the folders that a template puts its files in."""
     return sum(text.count("/") for text, *_ in string.Formatter().parse(template))
+
+
+def shortened(name: str) -> str:
+    """Cut each part of a path that is too long for a file system. Different ones stay different."""
+
+    def cut(part: str) -> str:
+        if len(data := part.encode()) <= _LONGEST:
+            return part
+        digest = hashlib.sha256(data).hexdigest()[:8]
+        return f"{data[: _LONGEST - 9].decode(errors='ignore')}~{digest}"
+
+    return "/".join(map(cut, name.split("/")))
 
 
 def fill_template(

@@ -10,6 +10,12 @@ from torch.optim import Optimizer
 
 from fitlib.bases.view import FitterView
 from fitlib.callback import Callback
+from fitlib.callbacks.parameter_groups import (
+    add_group,
+    groups_within,
+    schedulers_following,
+    separate,
+)
 from fitlib.callbacks.whole_parameters import require_whole_parameters
 from fitlib.module import FitModule
 from fitlib.process.arguments import check_count
@@ -20,11 +26,6 @@ from fitlib_strategies.parameters import parameters_of
 __all__ = ["BackboneFinetuning", "BaseFinetuning", "UnfreezeSchedule"]
 
 Modules = nn.Module | Iterable[Any]
-
-#: What torch's schedulers keep for each parameter group, and whether it is a rate.
-_PER_GROUP = {"base_lrs": True, "max_lrs": True, "_last_lr": True, "min_lrs": False}
-_PER_GROUP |= dict.fromkeys(["lr_lambdas", "base_momentums", "max_momentums"], False)
-_RATES = ("initial_lr", "max_lr", "min_lr")
 
 
 class BaseFinetuning(Callback):
@@ -98,18 +99,14 @@ class BaseFinetuning(Callback):
         initial_denom_lr: float = 10.0,
         train_bn: bool = True,
     ) -> None:
-        """Train these layers too, at `lr`, or else at the first group's over `initial_denom_lr`."""
+        """Train these layers too, at `lr`, or else at the rest's rate over `initial_denom_lr`.
+
+        Those of their parameters that the optimizer has already move to a group of their own.
+        """
         layers = BaseFinetuning.flatten_modules(modules)
-        BaseFinetuning.make_trainable(layers)
-        wanted = list(BaseFinetuning.filter_params(layers, train_bn))
-        if new := BaseFinetuning.filter_on_optimizer(optimizer, wanted):
-            rate = optimizer.param_groups[0]["lr"] / initial_denom_lr if lr is None else lr
-            optimizer.add_param_group({"params": new, "lr": rate})
-        elif wanted:
-            warn(
-                "The optimizer has these parameters already, so they get no rate of their own. "
-                "Build it from only the parameters whose requires_grad is True."
-            )
+        rate = _rate_of_rest([optimizer], layers) / initial_denom_lr if lr is None else lr
+        if not _thaw(layers, {optimizer: rate}, train_bn) and _parameters(layers):
+            warn("These layers are being trained already, so they keep the rate that they have.")
 
     def setup(self, fitter: FitterView, module: FitModule, stage: str) -> None:
         if stage == "fit":
@@ -126,20 +123,18 @@ class BaseFinetuning(Callback):
             parameter.requires_grad = name in self._saved["trainable"]
         for name, tracking in self._saved["tracking"].items():
             vars(layers[name])["track_running_stats"] = tracking
-        for optimizer, groups in zip(fitter.optimizers, self._saved["groups"], strict=False):
-            known = len(optimizer.param_groups)
-            for names in groups[known:]:
-                optimizer.add_param_group({"params": [parameters[name] for name in names]})
-            _schedule_new_groups(fitter, optimizer, known)
+        with schedulers_following(fitter):
+            for optimizer, groups in zip(fitter.optimizers, self._saved["groups"], strict=False):
+                for names in groups[len(optimizer.param_groups) :]:
+                    add_group(optimizer, [parameters[name] for name in names])
 
     def on_train_epoch_start(self, fitter: FitterView, module: FitModule) -> None:
         if fitter.current_epoch == self._epoch:  # a resumed run enters this epoch again
             return
         self._epoch = fitter.current_epoch
-        for optimizer in fitter.optimizers:
-            known = len(optimizer.param_groups)
-            self.finetune_function(module, fitter.current_epoch, optimizer)
-            _schedule_new_groups(fitter, optimizer, known)
+        with schedulers_following(fitter):
+            for optimizer in fitter.optimizers:
+                self.finetune_function(module, fitter.current_epoch, optimizer)
 
     def state_dict(self) -> dict[str, Any]:
         if self._fitter is None or (module := self._fitter.model) is None:
@@ -195,7 +190,7 @@ class UnfreezeSchedule(BaseFinetuning):
         for each in module.fitter.optimizers:
             new = self.filter_on_optimizer(each, new)
         if new:
-            optimizer.add_param_group({"params": new, "lr": optimizer.param_groups[0]["lr"] * 1})
+            add_group(optimizer, new, lr=optimizer.param_groups[0]["lr"] * 1)
 
 
 def _doubled(epoch: int) -> float:
@@ -236,22 +231,27 @@ class BackboneFinetuning(BaseFinetuning):
         self.previous_backbone_lr = None
 
     def finetune_function(self, module: FitModule, epoch: int, optimizer: Optimizer) -> None:
-        if epoch < self.unfreeze_backbone_at_epoch:
+        """Serve all optimizers in the call for the first, as several may share the backbone."""
+        optimizers = module.fitter.optimizers
+        if epoch < self.unfreeze_backbone_at_epoch or optimizer is not optimizers[0]:
             return
-        backbone, current = module.get_submodule("backbone"), float(optimizer.param_groups[0]["lr"])
+        layers = self.flatten_modules(module.get_submodule("backbone"))
+        part = _parameters(layers)
+        holders = [each for each in optimizers if not part.isdisjoint(parameters_of(each))]
+        rests = {o: _rate_of_rest([o, *optimizers], layers) for o in holders or [optimizer]}
+        current = next(iter(rests.values()))
         if self.previous_backbone_lr is None:
             rate = self.backbone_initial_lr
             rate = current * self.backbone_initial_ratio_lr if rate is None else rate
-            known = len(optimizer.param_groups)
-            self.unfreeze_and_add_param_group(
-                backbone, optimizer, rate, self.initial_denom_lr, self.train_bn
-            )
-            if len(optimizer.param_groups) == known:
-                return
         else:
             rate = self.previous_backbone_lr * self.lambda_func(epoch + 1)
             rate = min(rate, current) if self.should_align else rate
-            optimizer.param_groups[-1]["lr"] = rate
+        rates = {each: rate * (rest / current if current else 1) for each, rest in rests.items()}
+        if self.previous_backbone_lr is None:
+            _thaw(layers, rates, self.train_bn)
+        for each in rates:
+            for group in groups_within(each, part):
+                group["lr"] = rates[each]
         self.previous_backbone_lr = rate
         if self.verbose:
             rate, current = round(rate, self.rounding), round(current, self.rounding)
@@ -264,6 +264,36 @@ class BackboneFinetuning(BaseFinetuning):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
         self.previous_backbone_lr = state_dict["previous_backbone_lr"]
+
+
+def _parameters(layers: list[nn.Module]) -> set[Tensor]:
+    return {parameter for layer in layers for parameter in layer.parameters(recurse=False)}
+
+
+def _rate_of_rest(optimizers: list[Optimizer], layers: list[nn.Module]) -> float:
+    """Return the rate of the first group that trains anything besides these layers."""
+    part, groups = _parameters(layers), [g for each in optimizers for g in each.param_groups]
+    return float(next((g for g in groups if not part.issuperset(g["params"])), groups[0])["lr"])
+
+
+def _thaw(layers: list[nn.Module], rates: dict[Optimizer, float], train_bn: bool) -> bool:
+    """Train the layers at each optimizer's rate, and say whether any of them is new to training.
+
+    The first optimizer takes the parameters that none has.
+    """
+    part = _parameters(layers)
+    frozen = {parameter for parameter in part if not parameter.requires_grad}
+    BaseFinetuning.make_trainable(layers)
+    wanted = dict.fromkeys(BaseFinetuning.filter_params(layers, train_bn))
+    for parameter in frozen - wanted.keys():  # or an optimizer that has it would train it
+        parameter.requires_grad = False
+    held = set(parameters_of(*rates))
+    for optimizer, rate in rates.items():
+        separate(optimizer, frozen & wanted.keys(), part, rate)
+    first = next(iter(rates))
+    if new := [parameter for parameter in wanted if parameter not in held]:
+        add_group(first, new, lr=rates[first])
+    return bool(new or frozen)
 
 
 def _set_trainable(layer: nn.Module, trainable: bool) -> None:
@@ -281,19 +311,3 @@ def _build_statistics(norm: Any, inputs: tuple[Any, ...]) -> None:
         tracking, norm.track_running_stats = norm.track_running_stats, True
         norm.initialize_parameters(*inputs)
         norm.track_running_stats = tracking
-
-
-def _schedule_new_groups(fitter: FitterView, optimizer: Optimizer, known: int) -> None:
-    """Give the optimizer's schedulers an entry for each group after the first `known`."""
-    schedulers = [config.scheduler for config in fitter.lr_scheduler_configs]
-    for scheduler in schedulers:  # it grows: a chain has others inside
-        schedulers += getattr(scheduler, "_schedulers", ())
-    first = optimizer.param_groups[0]
-    for count, group in enumerate(optimizer.param_groups[known:], known):
-        ratio = float(group["lr"] / first["lr"]) if first["lr"] else 1.0
-        for key in first.keys() - group.keys() - {"name", "param_names"}:
-            group[key] = first[key] * ratio if key in _RATES else first[key]
-        for scheduler in (s for s in schedulers if getattr(s, "optimizer", None) is optimizer):
-            for name, is_rate in _PER_GROUP.items():
-                if len(values := getattr(scheduler, name, [])) == count:
-                    setattr(scheduler, name, [*values, values[0] * ratio if is_rate else values[0]])

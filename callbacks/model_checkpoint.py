@@ -1,27 +1,43 @@
 """Save checkpoints as training goes, and keep the best and the last."""
 
+import contextlib
+import errno
+import functools
 import itertools
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
 from torch import Tensor
 
 from fitlib.bases.view import FitterView
+from fitlib.callback import Checkpoint
 from fitlib.callbacks import monitoring, uploads
 from fitlib.callbacks.checkpoint_files import CheckpointFiles
 from fitlib.callbacks.file_names import check_template, fill_template
 from fitlib.module import FitModule
 from fitlib.process.arguments import check_count, check_flag, duration
-from fitlib.process.console import say, shorten, warn
-from fitlib.run_folder.folder import RunFolder
-from fitlib_strategies import Group
-from fitlib_strategies.io import storage
+from fitlib.process.console import say, shorten, some_of, warn
 from fitlib_strategies.io.storage import Location
 from fitlib_strategies.nested import tensors_in
 
 __all__ = ["ModelCheckpoint"]
+
+#: How file systems refuse a name.
+_BAD_NAME = (errno.ENAMETOOLONG, errno.EINVAL, errno.EILSEQ, errno.ENOTDIR, errno.EEXIST)
+
+
+@dataclass
+class _Call:
+    """What holds for one `fit` only, and so is no part of a run's state."""
+
+    saved_at: float = 0.0
+    last_is_current: bool = False
+    io_is_prepared: bool = False
+    has_recorded: bool = False
+    lacked_monitor: bool = False
 
 
 class ModelCheckpoint(CheckpointFiles):
@@ -43,7 +59,7 @@ class ModelCheckpoint(CheckpointFiles):
         *,
         save_on_exception: bool = False,
         save_weights_only: bool = False,
-        mode: str = "min",
+        mode: str | None = None,
         auto_insert_metric_name: bool = True,
         every_n_train_steps: int | None = None,
         train_time_interval: timedelta | None = None,
@@ -51,7 +67,6 @@ class ModelCheckpoint(CheckpointFiles):
         save_on_train_epoch_end: bool | None = None,
         enable_version_counter: bool = True,
     ) -> None:
-        monitoring.check_mode(mode)
         check_template(filename or "")
         save_last = True if save_last == "link" else save_last  # a link could fall behind
         check_flag("save_last", save_last)
@@ -62,7 +77,7 @@ class ModelCheckpoint(CheckpointFiles):
             train_time_interval = duration("train_time_interval", train_time_interval)
         if every_n_epochs is None:
             every_n_epochs = int(every_n_train_steps is None and train_time_interval is None)
-        self.dirpath = None if dirpath is None else storage.absolute(dirpath)
+        self.dirpath = dirpath
         self.filename = filename
         self.monitor = monitor
         self.verbose = verbose
@@ -79,13 +94,15 @@ class ModelCheckpoint(CheckpointFiles):
         self.enable_version_counter = enable_version_counter
 
         self._forget_files()
-        self._last_is_current = self._io_is_prepared = self._lacked_monitor = False
-        self._saved_at = 0.0
-        self._resumed_from = None
-        self._group = Group()
+        self._call = _Call()
+
+    def _leave_run(self) -> None:
+        self._forget_files()
+        self._run_checkpoints = self._place = self._resumed_from = None
 
     def _forget_files(self) -> None:
         self.last_model_path, self._kept, self._keeps_last = "", {}, False
+        self._arrived = set()
         #: The steps at which a score was last ranked, and last asked for by step or by time.
         self._ranked_at_step = self._due_at_step = 0
         #: The step of the last validation, if the monitor comes from validation.
@@ -93,13 +110,13 @@ class ModelCheckpoint(CheckpointFiles):
 
     @property
     def state_key(self) -> str:
-        names = ("monitor", "mode", "every_n_train_steps", "every_n_epochs", "train_time_interval")
-        return f"{type(self).__qualname__}{ {name: getattr(self, name) for name in names} }"
+        return self._key("every_n_train_steps", "every_n_epochs", "train_time_interval")
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "dirpath": self.dirpath,
             "monitor": self.monitor,
+            "mode": self._metric_mode,
             "best_model_path": self.best_model_path,
             "best_model_score": self.best_model_score,
             "last_model_path": self.last_model_path,
@@ -114,10 +131,10 @@ class ModelCheckpoint(CheckpointFiles):
         self._ranked_at_step = state_dict["ranked_at_step"]
         self._due_at_step = state_dict["due_at_step"]
         self._scored_at_step = state_dict["scored_at_step"]
+        self._metric_mode = state_dict.get("mode", "min")
         then, now = state_dict["dirpath"], self.dirpath
         if then and now and (then == now or self._continues_folder()):
-            kept = {now + path.removeprefix(then): v for path, v in state_dict["kept"].items()}
-            self._kept = {path: score for path, score in kept.items() if self._exists(path)}
+            self._take_over({now + p.removeprefix(then): v for p, v in state_dict["kept"].items()})
             self._keeps_last |= bool(state_dict["last_model_path"])
 
     # When to save
@@ -129,16 +146,12 @@ class ModelCheckpoint(CheckpointFiles):
             raise ValueError("CHECKPOINT_NAME_LAST is one fixed name, so it takes no fields.")
         if self.save_on_exception and fitter.world_size > 1:
             warn("save_on_exception saves only at a signal here: an error puts ranks out of step.")
-        self.dirpath = self.dirpath or storage.absolute(RunFolder(fitter.log_dir).checkpoint_folder)
         if fitter.global_step == 0:  # a new run, or a resumed one whose state comes next
             self._forget_files()
         self._resumed_from, self._group = fitter.ckpt_path, fitter.strategy.group
-        self._last_is_current = self._io_is_prepared = False
-        self._saved_at = time.monotonic()
+        self._call = _Call(saved_at=time.monotonic())
         if fitter.is_global_zero:
-            storage.check_writable(self.dirpath, "checkpoints")
-            if self._continues_folder():
-                storage.remove_partial_files(self.dirpath, self.folder_depth)
+            self._prepare_folder(str(self.dirpath))
         if self._continues_folder() and self._exists(self._last_path()):
             self._keeps_last = True
             if self._on_rank_zero(self._supersedes_last):
@@ -148,27 +161,29 @@ class ModelCheckpoint(CheckpointFiles):
         monitoring.warn_of_near_miss(fitter, self, self.monitor)
 
     def on_window_end(self, fitter: FitterView, module: FitModule) -> None:
-        self._last_is_current = False
+        self._call.last_is_current = False
         step, every = fitter.global_step, self.every_n_train_steps
         due = bool(every) and step % every == 0 and step != self._due_at_step
         if self.train_time_interval is not None:
-            late = time.monotonic() - self._saved_at >= self.train_time_interval.total_seconds()
+            late = (
+                time.monotonic() - self._call.saved_at >= self.train_time_interval.total_seconds()
+            )
             due = fitter.strategy.broadcast(late) or due
         if due:
             self._due_at_step = step
             self._save(fitter, rank=True)
-        elif not self._io_is_prepared and fitter.is_global_zero and not fitter.dry_run:
+        elif not self._call.io_is_prepared and fitter.is_global_zero and not fitter.dry_run:
             fitter.strategy.checkpoint_io.prepare(self._large_tensors(fitter, module))
-        self._io_is_prepared = True
+        self._call.io_is_prepared = True
 
     def on_validation_start(self, fitter: FitterView, module: FitModule) -> None:
         if self.monitor and self._scored_at_step is None and _validates_in_training(fitter):
-            self._lacked_monitor = self.monitor not in fitter.reduced_metrics()
+            self._call.lacked_monitor = self.monitor not in fitter.reduced_metrics()
 
     def on_validation_end(self, fitter: FitterView, module: FitModule) -> None:
         if not _validates_in_training(fitter):
             return
-        lacked, self._lacked_monitor = self._lacked_monitor, False
+        lacked, self._call.lacked_monitor = self._call.lacked_monitor, False
         known = self._scored_at_step is not None
         if known or (lacked and self.monitor in fitter.reduced_metrics()):
             self._scored_at_step = fitter.global_step
@@ -179,17 +194,23 @@ class ModelCheckpoint(CheckpointFiles):
     def on_train_epoch_end(self, fitter: FitterView, module: FitModule) -> None:
         if self._epoch_is_due(fitter):
             self._save(fitter, rank=self._saves_at_epoch_end(fitter))
-            self._last_is_current = True
+            self._call.last_is_current = True
 
     def on_train_end(self, fitter: FitterView, module: FitModule) -> None:
-        if not self._last_is_current:
+        if fitter.dry_run:
+            return
+        self._drop_lost_files()
+        if self.save_top_k and not any(map(_has_files, fitter.checkpoint_callbacks)):
+            self._save(fitter, rank=False, force_last=True)  # or the weights would be in no file
+        elif not self._call.last_is_current:
             self._save(fitter, rank=False)
+        best = self.best_model_path if self.monitor else None
         for path in self._kept:
-            uploads.offer(fitter, path, True, *self._aliases(path))
+            uploads.offer(fitter, path, True, *["best"] * (path == best))
         if self.last_model_path:
             uploads.offer(fitter, self.last_model_path, True, "last")
             uploads.offer(fitter, self.last_model_path, "all", "last")
-        if self.monitor and self.save_top_k and not self._kept and not fitter.dry_run:
+        if self.monitor and self.save_top_k and not (self._kept or self._ranked_at_step):
             warn(
                 f'No best checkpoint was saved: training ended before "{self.monitor}" was checked.'
             )
@@ -227,6 +248,8 @@ class ModelCheckpoint(CheckpointFiles):
 
     def _save(self, fitter: FitterView, rank: bool, force_last: bool = False) -> None:
         """Write the new files, and only then remove those that they displace."""
+        if rank and self.monitor and self._kept:
+            self._drop_lost_files()
         before = (self._kept, self._ranked_at_step, self.last_model_path)
         try:
             path = self._admit(fitter) if rank else None
@@ -236,22 +259,17 @@ class ModelCheckpoint(CheckpointFiles):
         if fitter.dry_run:
             return
         try:
-            paths = [] if path is None else [path]
-            if paths and self.save_weights_only:
-                fitter.save_checkpoint(paths.pop(), weights_only=True, background=True)
-            # Of callbacks that share a folder, each brings the others' `last.ckpt` up to date.
-            owners = self._neighbours(fitter) if paths else [self]
-            if force_last or any(each.save_last or each._keeps_last for each in owners):
-                paths.append(self._claim_last(fitter))
-            if paths:
-                fitter.save_checkpoint(list(dict.fromkeys(paths)), background=True)
-            self._keeps_last |= force_last
-        except BaseException:
+            self._write(fitter, path, force_last)
+        except BaseException as error:
             self._kept, self._ranked_at_step, self.last_model_path = before
+            if getattr(error, "errno", None) in _BAD_NAME and path and fitter.world_size == 1:
+                with contextlib.suppress(OSError):  # keep the work that is done
+                    self._save(fitter, rank=False, force_last=True)
             raise
-        self._saved_at = time.monotonic()
+        self._call.saved_at = time.monotonic()
         if path is not None:
-            uploads.offer(fitter, path, "all", *self._aliases(path))
+            is_best = self.monitor is not None and path == self.best_model_path
+            uploads.offer(fitter, path, "all", *["best"] * is_best)
             if self.verbose:
                 say(f"Saved {shorten(path)}.")
         displaced = (
@@ -259,6 +277,32 @@ class ModelCheckpoint(CheckpointFiles):
         )
         for old in sorted(displaced) if fitter.is_global_zero else ():
             fitter.strategy.checkpoint_io.remove_checkpoint(old)
+            self._arrived.discard(old)
+
+    def _write(self, fitter: FitterView, path: str | None, force_last: bool) -> None:
+        full = [] if path is None or self.save_weights_only else [path]
+        # Of callbacks that share a folder, each brings the others' `last.ckpt` up to date.
+        owners = self._neighbours(fitter) if full else [self]
+        with_last = force_last or any(each.save_last or each._keeps_last for each in owners)
+        if (path or with_last) and not self._call.has_recorded:
+            self._record_identity(fitter)
+            self._call.has_recorded = True
+        if path is not None and not full:
+            fitter.save_checkpoint(path, weights_only=True, background=True)
+        full += [self._claim_last(fitter)] if with_last else []
+        if full:
+            fitter.save_checkpoint(list(dict.fromkeys(full)), background=True)
+        self._keeps_last |= force_last
+        for each in filter(None, {path, *full}) if fitter.is_global_zero else ():
+            fitter.strategy.checkpoint_io.then(functools.partial(self._note_arrival, each))
+
+    def _drop_lost_files(self) -> None:
+        """Take files that somebody has deleted out of the ranking."""
+        lost = self._lost_files()
+        self._call.last_is_current &= self._last_path() not in lost
+        if gone := sorted(lost & self._kept.keys()):
+            self._kept = {path: score for path, score in self._kept.items() if path not in lost}
+            say(f"These are gone, and leave the ranking: {some_of([*map(shorten, gone)], 3)}.")
 
     def _admit(self, fitter: FitterView) -> str | None:
         """Give the present state its place among the kept files, and return its path, if any."""
@@ -281,7 +325,7 @@ class ModelCheckpoint(CheckpointFiles):
 
         self._ranked_at_step = fitter.global_step
         ranked = self._best_first(self._kept | {"": score})
-        staying = ranked if self.save_top_k == -1 else ranked[: self.save_top_k]
+        staying = set(ranked if self.save_top_k == -1 else ranked[: self.save_top_k])
         if "" not in staying:
             return None
         path = self._free_name(values, (self._in_use(fitter) - self._kept.keys()).union(staying))
@@ -292,6 +336,13 @@ class ModelCheckpoint(CheckpointFiles):
 def _values(fitter: FitterView) -> dict[str, float]:
     """A monitor or a file's name may use the counters too, unless their names are logged."""
     return {"epoch": fitter.current_epoch, "step": fitter.global_step} | fitter.reduced_metrics()
+
+
+def _has_files(saver: Checkpoint) -> bool:
+    """Whether it keeps a checkpoint, or is about to write one as training ends."""
+    return any(
+        getattr(saver, name, None) for name in ("best_model_path", "last_model_path", "save_last")
+    )
 
 
 def _validates_in_training(fitter: FitterView) -> bool:

@@ -3,25 +3,45 @@
 import difflib
 import math
 from collections.abc import Mapping
+from typing import Any
 
 from fitlib.bases.view import FitterView
 from fitlib.metrics.logged import never_logged
 from fitlib.process.console import warn
 from fitlib_strategies.advice import unknown_choice
 
-__all__ = ["badness", "check_mode", "decides_at_epoch_end", "read_monitor", "warn_of_near_miss"]
+__all__ = ["Monitoring", "decides_at_epoch_end", "read_monitor", "warn_of_near_miss"]
 
 
-def check_mode(mode: str) -> None:
-    if mode not in ("min", "max"):
-        raise unknown_choice("mode", mode, ["min", "max"])
+class Monitoring:
+    """Knows which way `monitor` is better: as given, else as its metric says, else lower."""
 
+    monitor: Any
+    _given_mode: str | None = None
+    _metric_mode = "min"
 
-def badness(score: float, mode: str) -> float:
-    """Order scores from best to worst. NaN is the worst."""
-    if math.isnan(score):
-        return math.inf
-    return score if mode == "min" else -score
+    @property
+    def mode(self) -> str:
+        return self._given_mode or self._metric_mode
+
+    @mode.setter
+    def mode(self, mode: str | None) -> None:
+        if mode not in (None, "min", "max"):
+            raise unknown_choice("mode", mode, ["min", "max"])
+        self._given_mode = mode
+
+    def _key(self, *names: str) -> str:
+        """Return a `state_key`, which must not change when the metric is first seen."""
+        settings = {"monitor": self.monitor, "mode": self._given_mode or "min"}
+        return (
+            f"{type(self).__qualname__}{settings | {name: getattr(self, name) for name in names}}"
+        )
+
+    def _badness(self, score: float) -> float:
+        """Order scores from best to worst. NaN is the worst."""
+        if math.isnan(score):
+            return math.inf
+        return score if self.mode == "min" else -score
 
 
 def decides_at_epoch_end(fitter: FitterView, chosen: bool | None) -> bool:

@@ -15,7 +15,7 @@ gc.disable()
 try:
     from fitlib import callbacks, loggers, plugins, strategies, utilities
     from fitlib.callback import Callback
-    from fitlib.checkpoint.weights import WeightsReport, load_weights
+    from fitlib.checkpoint.warm_start import WeightsReport, load_weights
     from fitlib.compat import adapter as _adapter
     from fitlib.data.padding import PadToLengths
     from fitlib.datamodule import FitDataModule

@@ -6,6 +6,8 @@ from typing import Any, TypeAlias
 from torch import Tensor
 from torch.optim import Optimizer
 
+from fitlib.run_folder.files import Shelf
+from fitlib.run_folder.folder import Place
 from fitlib_strategies.advice import did_you_mean
 
 __all__ = ["CALLBACK_HOOKS", "Callback", "Checkpoint", "FunctionCallback"]
@@ -39,6 +41,9 @@ class Callback:
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take back the result of `state_dict`."""
+
+    def _leave_run(self) -> None:
+        """Drop what ties it to its last run, beyond `state_dict` and plain numbers."""
 
     def setup(self, fitter: AnyFitter, module: AnyModule, stage: str) -> None:
         """Before the module is placed. `stage` is "fit", "validate", "test" or "predict"."""
@@ -225,6 +230,18 @@ class Checkpoint(Callback):
     def resume_folders(self, fitter: AnyFitter) -> list[str]:
         """List the folders that `ckpt_path="last"` tries, in order. Called before `setup`."""
         return []
+
+    def _shelf(self, folder: str) -> Shelf:
+        """Say which files in one of its folders are its checkpoints."""
+        return Shelf(folder)
+
+    @property
+    def _needs_folder(self) -> bool:
+        """Whether it saves into the run's folder, and has not yet been told which that is."""
+        return False
+
+    def _settle(self, place: Place) -> None:
+        """Hear on every rank where a `fit` runs, before `setup`."""
 
 
 class FunctionCallback(Callback):

@@ -15,7 +15,7 @@ from tqdm import tqdm
 from fitlib.bases.modules import ModuleBase
 from fitlib.bases.scripting import Scriptable
 from fitlib.bases.view import FitterView
-from fitlib.checkpoint import weights
+from fitlib.checkpoint import warm_start, weights
 from fitlib.logger import Logger, Loggers
 from fitlib.loops import gathering
 from fitlib.loops.manual import ManualOptimization
@@ -188,10 +188,15 @@ class FitModule(ModuleBase, Scriptable):
         return module if map_location is None else module.to(weights.device_for(map_location))
 
     def load_weights(
-        self, source: Location | Mapping[str, Any], strict: bool = True, weights_only: bool = True
-    ) -> weights.WeightsReport:
+        self,
+        source: Location | Mapping[str, Any],
+        strict: bool = True,
+        weights_only: bool = True,
+        *,
+        prefix: str = "",
+    ) -> warm_start.WeightsReport:
         """Start from other weights. See `fitlib.load_weights`."""
-        return weights.load_weights(self, source, strict, weights_only)
+        return warm_start.load_weights(self, source, strict, weights_only, prefix=prefix)
 
     def train(self, mode: bool = True) -> Self:
         """Switch all layers. After `eval()`, `fit` gives each the mode that it had before."""

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from fitlib.checkpoint.credentials import require_revealed, revealed
 from fitlib.checkpoint.plain import unloaded_in, unpack
 from fitlib.state import foreign
 from fitlib_strategies import CheckpointError, CheckpointIO, DamagedCheckpointError
@@ -40,6 +41,7 @@ def open_file(
                 f"Cannot load {path}: it has the newer format {ours['format_version']}, and this "
                 f"release reads formats up to {FORMAT_VERSION}. Upgrade fitlib."
             )
+        contents |= {k: revealed(v) for k, v in contents.items() if k not in HYPERPARAMETERS}
         contents = unpack(contents, weights_only)
         if "shards" in contents:
             contents = read_shards(contents, path, io, lazy, check)
@@ -61,6 +63,7 @@ def open_checkpoint(
 
 def require_loaded(value: Any, name: str, path: str, advice: str = "") -> None:
     """Raise if a part of a checkpoint that is needed holds an object that was not rebuilt."""
+    require_revealed(value, name, path)
     for where, missing in unloaded_in(value, name):
         if missing.pickled:
             cause = "loading it could run any code. If you trust the file, pass weights_only=False."

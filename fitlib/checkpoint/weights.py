@@ -1,122 +1,33 @@
-"""Load weights outside a run: build a module from a checkpoint, or give one a warm start."""
+"""Build a module or a data module from a checkpoint."""
 
 import argparse
-import collections
 import inspect
-import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields, is_dataclass
+from dataclasses import fields, is_dataclass
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
 
+from fitlib.checkpoint.choosing import checkpoint_at
 from fitlib.checkpoint.credentials import remember_from, revealed
-from fitlib.checkpoint.opening import HYPERPARAMETERS, open_checkpoint, open_file, require_loaded
+from fitlib.checkpoint.opening import HYPERPARAMETERS, open_checkpoint, require_loaded
 from fitlib.checkpoint.plain import Unloaded, snapshot
+from fitlib.checkpoint.warm_start import WeightsReport
 from fitlib.hparams import AttributeDict
 from fitlib.process.console import say, some_of
 from fitlib.recording.parameters import as_given
 from fitlib.recording.secrets import is_hidden
-from fitlib_strategies import CheckpointError, DamagedCheckpointError, TorchCheckpointIO
-from fitlib_strategies.advice import did_you_mean, require
-from fitlib_strategies.io import storage
+from fitlib_strategies import CheckpointError, TorchCheckpointIO
+from fitlib_strategies.advice import did_you_mean
 from fitlib_strategies.io.storage import Location
 from fitlib_strategies.parameters import load_state
 from fitlib_strategies.secrets import scrubbed_errors
 
-__all__ = ["WeightsReport", "build_datamodule", "build_module", "device_for", "load_weights"]
+__all__ = ["build_datamodule", "build_module", "device_for"]
 
 M = TypeVar("M", bound=nn.Module)
 T = TypeVar("T")
-
-
-@dataclass
-class WeightsReport:
-    """What a warm start loaded and what it left out, by name."""
-
-    loaded: list[str] = field(default_factory=list)
-    #: In the module only. These keep their values.
-    missing: list[str] = field(default_factory=list)
-    #: In the source only.
-    unexpected: list[str] = field(default_factory=list)
-    #: In both, with the shape in the source and the shape in the module.
-    mismatched: dict[str, tuple[tuple[int, ...], tuple[int, ...]]] = field(default_factory=dict)
-
-    @property
-    def complete(self) -> bool:
-        return not (self.missing or self.unexpected or self.mismatched)
-
-    def __str__(self) -> str:
-        shapes = [f"{name} {old} for {new}" for name, (old, new) in self.mismatched.items()]
-        lines = [f"{len(self.loaded)} tensor(s) match."]
-        for title, names in (
-            ("Not in the source", self.missing),
-            ("Not in the module", self.unexpected),
-            ("Of another shape", shapes),
-        ):
-            if names:
-                lines.append(f"{title}: {some_of(names)}.")
-        return "\n".join(lines)
-
-
-@scrubbed_errors()
-def load_weights(
-    module: nn.Module,
-    source: Location | Mapping[str, Any],
-    strict: bool = True,
-    weights_only: bool = True,
-) -> WeightsReport:
-    """Load weights alone: from a checkpoint, a state dict, a saved one or a safetensors file.
-
-    With `strict=False`, load the tensors whose name and shape match, and print what was left out.
-    On an error the module is unchanged.
-    """
-    name = "the state dict" if isinstance(source, Mapping) else storage.absolute(source)
-    state = source if isinstance(source, Mapping) else _read(name, weights_only)
-    if isinstance(state.get("state_dict"), Mapping):
-        state = state["state_dict"]
-    report = _compare(state, module.state_dict(keep_vars=True))
-    if not report.loaded or (strict and not report.complete):
-        advice = "\nPass strict=False to load just those that match." if report.loaded else ""
-        raise CheckpointError(f"{name} does not fit {type(module).__name__}. {report}{advice}")
-    matching: Any = collections.OrderedDict((k, state[k]) for k in report.loaded if k in state)
-    matching._metadata = getattr(state, "_metadata", None)  # the versions of the layers
-    require_loaded(matching, "state_dict", name)
-    module.load_state_dict(matching, strict=False)
-    if not report.complete:
-        say(f"Loaded a part of {name}. {report}")
-    return report
-
-
-def _compare(state: Mapping[str, Any], own: Mapping[str, Any]) -> WeightsReport:
-    report = WeightsReport(unexpected=[key for key in state if key not in own])
-    # safetensors keeps one name of a tied weight, and loading that loads them all.
-    offered = {id(own[key]): value for key, value in state.items() if key in own}
-    for key, target in own.items():
-        if key not in state and not (isinstance(target, Tensor) and id(target) in offered):
-            report.missing.append(key)
-            continue
-        value = state[key] if key in state else offered[id(target)]
-        sized = isinstance(target, Tensor) and not is_lazy(target)
-        if sized and getattr(value, "shape", None) != target.shape:
-            report.mismatched[key] = (tuple(getattr(value, "shape", ())), tuple(target.shape))
-        else:
-            report.loaded.append(key)
-    return report
-
-
-def _read(path: str, weights_only: bool) -> Mapping[str, Any]:
-    if not path.partition("?")[0].endswith(".safetensors"):
-        return open_file(TorchCheckpointIO(), path, weights_only)
-    safetensors = require("safetensors.torch", "safetensors")
-    with storage.reading(path) as file:
-        try:
-            tensors: dict[str, Tensor] = safetensors.load_file(os.fspath(file.name))
-        except Exception as error:
-            raise DamagedCheckpointError(f"Cannot load {path}: {error}") from error
-        return tensors
 
 
 @scrubbed_errors()
@@ -124,7 +35,7 @@ def build_module(
     kind: type[M], path: Location, strict: bool | None, weights_only: bool, given: dict[str, Any]
 ) -> M:
     """Do the work of `FitModule.load_from_checkpoint`."""
-    path = storage.absolute(path)
+    path = checkpoint_at(path, weights_only=weights_only is not False)
     checkpoint = open_checkpoint(TorchCheckpointIO(), path, weights_only is not False)
     module: Any = _construct(kind, checkpoint, path, given)
     require_loaded(checkpoint["state_dict"], "state_dict", path)
@@ -150,7 +61,7 @@ def build_module(
 @scrubbed_errors()
 def build_datamodule(kind: type[T], path: Location, weights_only: bool, given: dict[str, Any]) -> T:
     """Do the work of `FitDataModule.load_from_checkpoint`."""
-    path, key = storage.absolute(path), kind.__qualname__
+    path, key = checkpoint_at(path, weights_only=weights_only is not False), kind.__qualname__
     checkpoint = open_checkpoint(TorchCheckpointIO(mapped=True), path, weights_only is not False)
     datamodule = _construct(kind, checkpoint, path, given, prefix="datamodule_")
     if key in checkpoint:

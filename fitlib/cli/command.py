@@ -15,9 +15,10 @@ import torch
 
 import fitlib
 from fitlib import cli
+from fitlib.checkpoint.choosing import checkpoint_at
 from fitlib.cli import doctor, export, inspection
 from fitlib.cli.mistakes import ConfigError, reporting
-from fitlib.cli.stored import Stored, checkpoint_at, open_stored
+from fitlib.cli.stored import Stored, open_stored
 from fitlib_strategies.advice import did_you_mean
 
 __all__ = ["main"]
@@ -89,8 +90,11 @@ def _parser() -> argparse.ArgumentParser:
     }
     for name, run in (("inspect", _inspect), ("export", _export), ("doctor", _doctor)):
         parsers[name].set_defaults(run=run)
-    for each in (parsers["inspect"], parsers["export"]):
-        each.add_argument("checkpoint", help="A file or a URL. A folder stands for its newest.")
+    for each, which in (
+        (parsers["inspect"], "last"),
+        (parsers["export"], "best, or else its last"),
+    ):
+        each.add_argument("checkpoint", help=f"A file or a URL. A folder stands for its {which}.")
         each.add_argument(
             "--weights_only",
             type=str.lower,
@@ -109,19 +113,20 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _opened(options: argparse.Namespace) -> Stored:
-    return open_stored(checkpoint_at(options.checkpoint), options.weights_only == "true")
+def _opened(options: argparse.Namespace, best: bool) -> Stored:
+    safe = options.weights_only == "true"
+    return open_stored(checkpoint_at(options.checkpoint, best, safe), safe)
 
 
 def _inspect(options: argparse.Namespace) -> str:
-    facts = inspection.describe(_opened(options))
+    facts = inspection.describe(_opened(options, best=False))
     return _as_json(facts) if options.json else inspection.as_text(facts, options.tensors)
 
 
 def _export(options: argparse.Namespace) -> str:
     export.check_target(options.checkpoint, options.output, options.overwrite)
     dtype = options.dtype and getattr(torch, options.dtype)
-    return export.export(_opened(options), options.output, options.prefix, dtype)
+    return export.export(_opened(options, best=True), options.output, options.prefix, dtype)
 
 
 def _doctor(options: argparse.Namespace) -> str:

@@ -4,9 +4,10 @@ import os
 
 import torch
 
+from fitlib.checkpoint.warm_start import below
 from fitlib.cli.stored import Stored, whole
 from fitlib.process.console import shorten
-from fitlib_strategies.advice import did_you_mean, require
+from fitlib_strategies.advice import require
 from fitlib_strategies.io import storage
 
 __all__ = ["check_target", "export"]
@@ -24,15 +25,10 @@ def check_target(source: str, target: str, overwrite: bool) -> None:
 def export(stored: Stored, target: str, prefix: str = "", dtype: torch.dtype | None = None) -> str:
     """Write the tensors whose names begin with `prefix`, without it. Return what to tell."""
     safetensors = require("safetensors.torch", "safetensors")
-    prefix = f"{prefix.removesuffix('.')}." if prefix else ""
-    names = [name for name in map(str, stored.contents["state_dict"]) if name.startswith(prefix)]
-    chosen = {name: each for name, each in stored.tensors.items() if name.startswith(prefix)}
+    part = Stored(stored.files, {"state_dict": below(stored.contents["state_dict"], prefix)})
+    names, chosen = list(part.contents["state_dict"]), part.tensors
     if not chosen:
-        parts = sorted({name.partition(".")[0] for name in stored.tensors})
-        raise ValueError(
-            f'No tensor\'s name begins with "{prefix}".{did_you_mean(prefix, parts)} '
-            f"They begin with: {', '.join(parts[:20])}."
-        )
+        raise ValueError(f"There is no tensor to export, but only {', '.join(names) or 'nothing'}.")
 
     tensors, used = {}, set()
     for name, each in chosen.items():
@@ -41,7 +37,7 @@ def export(stored: Stored, target: str, prefix: str = "", dtype: torch.dtype | N
         if (memory := tensor.untyped_storage().data_ptr()) in used:
             tensor = tensor.clone()
         used.add(memory)
-        tensors[name.removeprefix(prefix)] = tensor
+        tensors[name] = tensor
     facts = {"format": "pt"}
     facts |= {k: str(v) for k, v in stored.contents.items() if k in ("epoch", "global_step")}
     with storage.explained(f"Cannot write {target}"), storage.writing(target) as file:

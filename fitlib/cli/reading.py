@@ -12,6 +12,7 @@ from typing import Any
 
 from jsonargparse import ArgumentError, Namespace
 
+from fitlib.checkpoint.choosing import checkpoint_at, is_folder
 from fitlib.cli import complaints, yaml_values
 from fitlib.cli.command import RUNS, unknown_command
 from fitlib.cli.config_file import ConfigFile, read_config
@@ -20,7 +21,7 @@ from fitlib.cli.parser import FitArgumentParser
 from fitlib.cli.saved_run import SavedRun
 from fitlib.cli.saving import is_hidden, resolved_values
 from fitlib.cli.sources import Sources
-from fitlib.cli.stored import is_folder, open_stored
+from fitlib.cli.stored import open_stored
 from fitlib.process.console import say, warn
 from fitlib_strategies import CheckpointError
 from fitlib_strategies.io import storage
@@ -124,7 +125,7 @@ def _from_checkpoint(values: dict[str, Any], sources: Sources) -> dict[str, Any]
     if path in (None, "last", "best") or not left_open:
         return {}
     try:
-        saved = open_stored(path).contents.get("hyper_parameters")
+        saved = open_stored(checkpoint_at(path, best=False)).contents.get("hyper_parameters")
     except (CheckpointError, OSError):  # the Fitter says why, or opens it with weights_only=False
         return {}
     other = {

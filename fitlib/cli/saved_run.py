@@ -6,14 +6,12 @@ import sys
 from collections.abc import Iterator
 
 from fitlib.callbacks import ModelCheckpoint
+from fitlib.checkpoint.choosing import files_of, light_opener
 from fitlib.cli.mistakes import ConfigError
-from fitlib.cli.stored import open_stored
 from fitlib.fitter import Fitter
 from fitlib.loggers import Tracker
 from fitlib.process.console import say, shorten
-from fitlib.run_folder.files import checkpoints_in
 from fitlib.run_folder.folder import Origin, RunFolder
-from fitlib_strategies import CheckpointError
 from fitlib_strategies.io import storage
 
 __all__ = ["SavedRun"]
@@ -71,20 +69,18 @@ class SavedRun:
     def checkpoint(self, fitter: Fitter, training: bool) -> str:
         """Return the `ckpt_path` to use if the user gives none."""
         savers = _savers(fitter)
-        monitored = None if training else next((each for each in savers if each.monitor), None)
-        files: dict[str, float] = {}
-        for saver in savers:
-            files |= checkpoints_in(str(saver.dirpath), saver.folder_depth, saver.FILE_EXTENSION)
-        if self._run.id and not all(storage.is_inside(path, self.folder) for path in files):
-            # Other runs may share the `dirpath`, so its newest file need not be this run's.
-            for path in sorted(files, key=files.__getitem__, reverse=True):
-                with contextlib.suppress(CheckpointError):
-                    if self._run.is_source_of(checkpoint := open_stored(path).contents):
-                        states = checkpoint["callbacks"]
-                        state = states.get(monitored.state_key, {}) if monitored else {}
-                        return str(state.get("best_model_path") or path)
-        elif files or len(savers) < len(fitter.checkpoint_callbacks):
+        monitored = [] if training else [each for each in savers if each.monitor]
+        if len(savers) < len(fitter.checkpoint_callbacks):  # only they know where their files are
             return "best" if monitored else "last"
+        known = [each._shelf(str(each.dirpath)) for each in savers]
+        # Without an id, nothing but the config says that a `dirpath` elsewhere is this run's.
+        for folder in [
+            self.folder,
+            *(str(s.dirpath) for s in monitored + savers if not self._run.id),
+        ]:
+            with contextlib.suppress(FileNotFoundError):
+                files_of(folder, light_opener(), known)
+                return folder
         raise ConfigError(
             f"{shorten(self.folder)}: This run has no checkpoint. To start it anew, use "
             f"fit --config {shorten(self.config)}"

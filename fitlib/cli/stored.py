@@ -8,15 +8,12 @@ from typing import Any
 from torch import Tensor
 
 from fitlib.checkpoint.opening import open_file
-from fitlib.process.console import shorten
-from fitlib.run_folder.files import checkpoints_in
-from fitlib.run_folder.folder import RunFolder
 from fitlib_strategies import DamagedCheckpointError, TorchCheckpointIO
 from fitlib_strategies.advice import require
-from fitlib_strategies.io import shard_folder, storage
+from fitlib_strategies.io import storage
 from fitlib_strategies.sharded.shard import StoredTensor
 
-__all__ = ["Stored", "checkpoint_at", "is_folder", "open_stored", "whole"]
+__all__ = ["Stored", "open_stored", "whole"]
 
 
 @dataclass
@@ -62,25 +59,6 @@ def whole(tensor: Tensor | StoredTensor) -> Tensor:
     if isinstance(tensor, StoredTensor):
         return tensor.whole()
     return tensor.detach().dequantize() if tensor.is_quantized else tensor.detach().to_dense()
-
-
-def checkpoint_at(path: str) -> str:
-    """Return a file as it is, and for a folder the newest checkpoint in it or its `checkpoints`."""
-    if not is_folder(path):
-        return path
-    if path.rstrip("/").endswith(shard_folder.SUFFIX):
-        return path.rstrip("/").removesuffix(shard_folder.SUFFIX)
-    if found := list(checkpoints_in(path)) or RunFolder(path).checkpoints():
-        return found[0]
-    raise FileNotFoundError(f"There is no .ckpt file in {shorten(path)} or in its checkpoints.")
-
-
-def is_folder(path: str) -> bool:
-    if storage.is_http(path):
-        return False
-    with storage.explained(f"Cannot read {path}"):
-        found, name = storage.filesystem(path)
-        return bool(found.isdir(name))
 
 
 def _safetensors(path: str) -> dict[str, Tensor]:

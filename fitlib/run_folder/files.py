@@ -2,11 +2,26 @@
 
 import itertools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 from fitlib_strategies.io import archive, storage
 
-__all__ = ["checkpoints_in", "free_name", "written_at"]
+__all__ = ["Shelf", "checkpoints_in", "checkpoints_on", "free_name", "written_at"]
+
+
+class Shelf(NamedTuple):
+    """Where one callback keeps checkpoints. Folders below `depth` belong to other runs."""
+
+    folder: str
+    depth: int = 0
+    extension: str = ".ckpt"
+
+
+def checkpoints_on(shelves: Iterable[Shelf]) -> list[str]:
+    """List the checkpoints of all of them, newest first."""
+    times = {p: at for shelf in dict.fromkeys(shelves) for p, at in checkpoints_in(*shelf).items()}
+    return sorted(times, key=times.__getitem__, reverse=True)
 
 
 def checkpoints_in(folder: str, depth: int = 0, extension: str = ".ckpt") -> dict[str, float]:

@@ -4,17 +4,23 @@ import contextlib
 import json
 import math
 import os
+import re
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from fitlib.run_folder import files
+from fitlib.recording.secrets import scrub
+from fitlib.run_folder import files, lease
+from fitlib.run_folder.files import Shelf
+from fitlib.run_folder.identity import Identity
 from fitlib_strategies.io import storage
 
-__all__ = ["Origin", "RunFolder"]
+__all__ = ["Origin", "Place", "RunFolder"]
 
-_ID, _ORIGIN, _STATUS = ".run_id", ".origin.json", "status.txt"
+_ID, _IDENTITY, _ORIGIN, _STATUS = ".run_id", ".identity.json", ".origin.json", "status.txt"
+#: How deep to look in a run's `checkpoint_folder`, if it has not recorded that.
+_DEPTH = 3
 
 
 @dataclass(frozen=True)
@@ -61,6 +67,35 @@ class RunFolder:
             return RunFolder(self.path, drawn)
         return found
 
+    def is_live(self) -> bool:
+        """Whether a `fit` is running in it now."""
+        return lease.is_held(self.path)
+
+    def identity(self) -> Identity | None:
+        """Return which experiment its newest checkpoint is of, if it has recorded that."""
+        return Identity.read(record) if (record := self._record()) else None
+
+    def set_identity(self, identity: Identity, shelves: Iterable[Shelf]) -> None:
+        """Record that, and where the run keeps checkpoints. The record survives a move."""
+        inside = storage.join(self.path, "x").removesuffix("x")
+        listed = [
+            ("" if folder == self.path else scrub(folder.removeprefix(inside)), depth, extension)
+            for folder, depth, extension in dict.fromkeys(shelves)
+        ]
+        if (text := json.dumps(asdict(identity) | {"shelves": listed})) != self.read(_IDENTITY):
+            self.write(_IDENTITY, text)
+
+    def first_module(self) -> str | None:
+        """Name the class that the run began with. This serves where it has no `identity`."""
+        found = re.search(r'^module: "?([^"\n]+)', self.read("run.yaml") or "", re.MULTILINE)
+        return found[1] if found else None
+
+    def _record(self) -> dict[str, Any]:
+        try:
+            return dict(json.loads(self.read(_IDENTITY) or "{}"))
+        except ValueError:  # the checkpoints have the same
+            return {}
+
     def is_source_of(self, checkpoint: Mapping[str, Any]) -> bool:
         """Whether this run wrote the checkpoint, wherever that lies."""
         loggers = checkpoint.get("fitlib", {}).get("loggers", ())
@@ -97,9 +132,22 @@ class RunFolder:
         """Where checkpoints go, unless their callback names a folder."""
         return self.file("checkpoints")
 
+    def shelves(self) -> list[Shelf]:
+        """List where the run keeps checkpoints. Others may share a place outside this folder."""
+        shelves = [Shelf(*each) for each in self._record().get("shelves", ())]
+        return [
+            each._replace(folder=storage.absolute(self.file(each.folder)))
+            if storage.is_local(each.folder) and not os.path.isabs(each.folder)
+            else each
+            for each in shelves or [Shelf("checkpoints", _DEPTH)]
+        ]
+
+    def contains(self, path: str) -> bool:
+        return storage.is_inside(storage.join(path, "x"), self.path)
+
     def checkpoints(self) -> list[str]:
-        """List those in `checkpoint_folder`, newest first."""
-        return list(files.checkpoints_in(self.checkpoint_folder))
+        """List those that lie in this folder, newest first."""
+        return files.checkpoints_on(each for each in self.shelves() if self.contains(each.folder))
 
     def file(self, name: str) -> str:
         return storage.join(self.path, name)
@@ -133,3 +181,14 @@ class RunFolder:
         Dumper.add_representer(str, represent)
         text = yaml.dump(values, Dumper=Dumper, sort_keys=False, allow_unicode=True, width=math.inf)
         self.write(name, text)
+
+
+@dataclass(frozen=True)
+class Place:
+    """What a `fit` tells the callbacks that save."""
+
+    #: For those that name no folder. None if all do.
+    checkpoint_folder: str | None
+    #: None without a logger that has one.
+    run_folder: RunFolder | None
+    identity: Identity

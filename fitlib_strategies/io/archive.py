@@ -13,12 +13,24 @@ from typing import IO, Any, cast
 
 import torch
 
-__all__ = ["SEAL_SIZE", "CheckpointError", "DamagedCheckpointError", "read", "sealed_at", "write"]
+__all__ = [
+    "SEAL_SIZE",
+    "CheckpointError",
+    "DamagedCheckpointError",
+    "come_after",
+    "read",
+    "sealed_at",
+    "write",
+]
 
 _SEAL = re.compile(rb"fitlib time=(\d{20}) crc32=([0-9a-f]{8})")
 SEAL_SIZE = len("fitlib time= crc32=") + 20 + 8
 _LENGTH_FIELD = SEAL_SIZE.to_bytes(2, "little")
 _END_RECORD = b"PK\x05\x06"  # 22 bytes long; the last two give the length of the comment
+
+
+#: The latest time, in nanoseconds, that this process has put into a seal or been told of.
+_latest = 0
 
 
 class CheckpointError(RuntimeError):
@@ -55,6 +67,18 @@ class _Summing:
         self.file.flush()
 
 
+def come_after(seconds: float) -> None:
+    """Let all further seals be later than this, so that their order holds if a clock is behind."""
+    global _latest
+    _latest = max(_latest, int(seconds * 1e9))
+
+
+def _next_time() -> int:
+    global _latest
+    _latest = max(time.time_ns(), _latest + 1000)  # as seconds in a float, less would be lost
+    return _latest
+
+
 def write(contents: Any, file: IO[bytes]) -> None:
     """Write a sealed archive into an empty, seekable file."""
     summing = _Summing(file)
@@ -63,7 +87,7 @@ def write(contents: Any, file: IO[bytes]) -> None:
     except RuntimeError as error:
         # torch reports a full disk or a Ctrl-C as an "unexpected pos" in its zip writer.
         raise summing.error or error from None
-    head = _LENGTH_FIELD + b"fitlib time=%020d crc32=" % time.time_ns()
+    head = _LENGTH_FIELD + b"fitlib time=%020d crc32=" % _next_time()
     file.seek(-2, os.SEEK_END)
     file.write(head + b"%08x" % zlib.crc32(head, summing.checksum))
 

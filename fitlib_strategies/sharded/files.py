@@ -4,6 +4,7 @@ The ranks' files get new names for each save, and the index is written last. So 
 cut off, the old checkpoint is whole.
 """
 
+import contextlib
 import copy
 import functools
 import math
@@ -50,13 +51,22 @@ def write_shards(
     index = _replace(checkpoint, _is_shard, lambda s: {_MARK: numbers.setdefault(s, len(numbers))})
     if not numbers:
         return checkpoint
-    token = group.broadcast(uuid.uuid4().hex[:12], "a sharded checkpoint")
+    token = uuid.uuid4().hex[:12]
+    for path in paths if group.rank == 0 and options is None else ():
+        with storage.explained(f"Cannot write the checkpoint {path}"):
+            shard_folder.begin(path, token)
+    token = group.broadcast(token, "a sharded checkpoint")
     names = [f"{token}-rank{rank}.pt" for rank in range(group.size)]
     places = [[storage.join(path + shard_folder.SUFFIX, name) for path in paths] for name in names]
-    io.save_copies({"values": [_alone(s.values) for s in numbers]}, places[group.rank], options)
-
     mine = [(tuple(s.shape), s.values.dtype, s.start, s.stop) for s in numbers]
-    ranks = group.gather(mine, "the ranks' files of a checkpoint")
+    try:
+        io.save_copies({"values": [_alone(s.values) for s in numbers]}, places[group.rank], options)
+        ranks = group.gather(mine, "the ranks' files of a checkpoint")
+    except BaseException:
+        with contextlib.suppress(Exception):  # the next run clears what stays, by the mark
+            for place in places[group.rank] if options is None else ():
+                storage.remove(place)
+        raise
     for place in (each[0] for each in places) if group.rank == 0 and options is None else ():
         if not storage.exists(place):
             raise CheckpointError(

@@ -134,3 +134,74 @@ def test_bad_settings_are_refused():
     ]:
         with pytest.raises(ValueError, match=words):
             quiet_fitter(max_steps=1, callbacks=callback).fit(Regression(), loader())
+
+
+def by_size(module, optimizer=SGD):
+    return [optimizer([p for p in module.parameters() if (p.dim() > 1) == big]) for big in (1, 0)]
+
+
+#: Ways to write `configure_optimizers` that all mean one SGD over the whole module.
+BUILDS = {
+    "all": lambda module: SGD(module.parameters()),
+    "named": lambda module: SGD(module.named_parameters()),
+    "backbone first": lambda module: SGD(
+        [{"params": part.parameters()} for part in (module.backbone, module.net)]
+    ),
+    "by size": lambda module: SGD([{"params": group} for group in by_size(module, list)]),
+}
+
+
+def built(build, scheduler=None):
+    class Built(TwoParts):
+        def configure_optimizers(self):
+            optimizer = build(self)
+            if scheduler is None:
+                return optimizer
+            return [optimizer], [{"scheduler": scheduler(optimizer), "interval": "step"}]
+
+    module = Built()
+    module.net[2].p = 0
+    return module
+
+
+@pytest.mark.parametrize("name", BUILDS)
+@pytest.mark.parametrize("kind", ["backbone", "scheduled"])
+def test_thawed_layers_get_their_rate_however_the_optimizer_was_built(name, kind):
+    def train(build):
+        module = built(build, SCHEDULERS["lambda"] if kind == "scheduled" else None)
+        callback = AddsAGroup() if kind == "scheduled" else BackboneFinetuning(1, train_bn=False)
+        quiet_fitter(max_epochs=3, callbacks=callback).fit(module, loader())
+        return module
+
+    expected = train(lambda module: SGD([p for p in module.parameters() if p.requires_grad]))
+    assert_same_weights(train(BUILDS[name]), expected, within=1e-6)
+
+
+def test_a_backbone_that_two_optimizers_share_keeps_their_options_and_proportion():
+    class Two(TwoParts):
+        automatic_optimization = False
+
+        def training_step(self, batch):
+            for optimizer in self.optimizers():
+                self.minimize(self.loss(batch), optimizer)
+
+        def configure_optimizers(self):
+            big, small = by_size(self, list)
+            return torch.optim.SGD(big, 0.1, weight_decay=0.5), torch.optim.Adam(small, 0.01)
+
+    module, fitter = Two(), quiet_fitter(max_epochs=3, callbacks=BackboneFinetuning(1))
+    fitter.fit(module, loader())
+    groups = {p: g for o in fitter.optimizers for g in o.param_groups for p in g["params"]}
+    layers = (module.net[0], module.backbone[0])
+    rates = [groups[p]["lr"] for layer in layers for p in (layer.weight, layer.bias)]
+    assert rates == pytest.approx([0.1, 0.01, 0.02, 0.002])
+    assert groups[module.backbone[0].weight]["weight_decay"] == 0.5
+
+
+@pytest.mark.parametrize("name", ["by size", "backbone first"])
+def test_groups_that_the_thaw_has_changed_resume_exactly(on, name):
+    def build():
+        module = built(BUILDS[name], SCHEDULERS["cycle"])
+        return module, [loader(16, shuffle=True)], [BackboneFinetuning(1)]
+
+    assert_resumes_exactly(on, build, every=3, max_epochs=3)

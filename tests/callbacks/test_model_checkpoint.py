@@ -57,6 +57,8 @@ def test_last_goes_on_when_the_monitor_stops_improving():
         ({"save_top_k": -1, "every_n_train_steps": 6}, [6, 12, 18]),
         ({"save_top_k": -1, "every_n_train_steps": 6, "every_n_epochs": 3}, [6, 12, 18]),
         ({"save_top_k": 0}, []),
+        ({"every_n_train_steps": 50}, [20]),
+        ({"every_n_epochs": 6}, [20]),
         ({"save_top_k": 0, "save_last": True}, [20]),
         ({"every_n_train_steps": 6, "save_last": True}, [18, 20]),
     ],
@@ -185,9 +187,25 @@ def test_an_unknown_name_is_an_error_that_keeps_the_work(options):
     assert steps_in("out") == {"last.ckpt": 4}
 
 
-def test_a_run_that_ends_before_its_first_score_says_so():
+def test_a_run_that_ends_before_its_first_score_says_so_and_leaves_its_weights():
     with pytest.warns(UserWarning, match="No best checkpoint was saved"):
         fit(ModelCheckpoint("out", monitor="score"), [1.0], max_steps=2)
+    assert steps_in("out") == {"last.ckpt": 2}
+
+
+def test_a_name_that_is_too_long_is_shortened():
+    saver = ModelCheckpoint("out", "é" * 150 + "/" + "x" * 300 + "{step}", save_top_k=-1)
+    fit(saver, max_epochs=2)
+    assert sorted(steps_in("out").values()) == [4, 8]
+    assert not any("-v1" in name for name in steps_in("out"))
+
+
+def test_a_name_that_the_disk_refuses_leaves_last():
+    os.mkdir("out")
+    Path("out/taken").touch()
+    with pytest.raises(OSError, match="taken/epoch=0.ckpt"):
+        fit(ModelCheckpoint("out", "taken/{epoch}"), max_epochs=2)
+    assert step_of("out/last.ckpt") == 4
 
 
 @pytest.mark.parametrize(
@@ -200,6 +218,8 @@ def test_a_run_that_ends_before_its_first_score_says_so():
         ({"save_last": "yes"}, "True or False"),
         ({"train_time_interval": 30}, "no duration"),
         ({"filename": "{epoch"}, "no valid template"),
+        ({"filename": "../{epoch}"}, "out of dirpath"),
+        ({"filename": "a\0"}, "no file name can"),
         ({"filename": "{}"}, "has no name"),
         ({"filename": "{loss:.2q}"}, "no valid template"),
     ],

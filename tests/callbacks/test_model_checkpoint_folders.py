@@ -6,11 +6,14 @@ import threading
 from pathlib import Path
 
 import pytest
+import torch
 
 from fitlib.callbacks import ModelCheckpoint
+from fitlib.testing.pool import run_on
 from fitlib.testing.suite.toys import Regression, loader, quiet_fitter
+from fitlib.testing.target import Target
 from fitlib_strategies import AsyncCheckpointIO, TorchCheckpointIO
-from tests.checkpoint.runs import fit, step_of, steps_in
+from tests.checkpoint.runs import Scored, fit, step_of, steps_in
 
 
 def best_two(folder="out"):
@@ -113,6 +116,65 @@ def test_resuming_clears_half_written_files_of_this_run_alone():
     theirs.touch()
     fit(best_two(), [1.0, 2.0], ckpt_path="last")
     assert (ours.exists(), theirs.exists()) == (False, True)
+
+
+@pytest.mark.parametrize("name", ["../a.ckpt", "link/a.ckpt", "notes.txt"])
+def test_pruning_stays_among_the_folders_checkpoints(name):
+    fit(ModelCheckpoint("out", save_last=True), max_epochs=1)
+    os.symlink("..", "out/link")
+    (path := Path("out", name)).touch()
+    checkpoint = torch.load("out/last.ckpt")
+    (state,) = checkpoint["callbacks"].values()
+    state["kept"] = {f"{state['dirpath']}/{name}": None}
+    torch.save(checkpoint, "out/last.ckpt")
+    fit(ModelCheckpoint("out"), max_epochs=3, ckpt_path="out/last.ckpt")
+    assert path.exists()
+
+
+@pytest.mark.parametrize(
+    ("hook", "expected"),
+    [("on_window_end", {"epoch=1.ckpt": 2, "last.ckpt": 3}), ("on_train_end", {"last.ckpt": 3})],
+)
+def test_files_of_a_deleted_folder_leave_the_ranking(on, hook, expected):
+    def delete(fitter):
+        fitter.strategy.checkpoint_io.teardown()
+        if fitter.is_global_zero and (fitter.global_step == 2 or hook == "on_train_end"):
+            shutil.rmtree("out")
+
+    saver, module = ModelCheckpoint("out", "{epoch}", "score", save_last=True), Scored()
+    module.scores = [1.0, 2.0, 3.0]
+    fitter = on.fitter(max_epochs=3, callbacks=[{hook: delete}, saver], plugins=AsyncCheckpointIO())
+    fitter.fit(module, loader(4 * on.ranks), loader(4))
+    assert {path.name: step_of(path) for path in Path("out").glob("*.ckpt")} == expected
+    assert [Path(path).name for path in saver.best_k_models] == list(expected)[:-1]
+
+
+class LosesAnIndex(TorchCheckpointIO):
+    """Does what a kill between the shards and the index of step 2 would."""
+
+    def save_checkpoint(self, checkpoint, path, storage_options=None):
+        if checkpoint.get("global_step") != 2:
+            super().save_checkpoint(checkpoint, path, storage_options)
+
+
+def fail_and_start_again(on):
+    saver = ModelCheckpoint("out", "{step}", save_top_k=-1, every_n_train_steps=1)
+    on.fitter(max_steps=2, callbacks=saver, plugins=LosesAnIndex()).fit(Regression(), loader())
+    if on.rank == 0:
+        assert len(os.listdir("out/step=2.ckpt.shards")) > on.ranks
+        os.rename("out/step=1.ckpt", "out/renamed.pt")
+    on.fitter(max_epochs=1, callbacks=ModelCheckpoint("out", "new")).fit(Regression(), loader())
+    assert {path.name for path in Path("out").glob("*.shards")} == {
+        "step=1.ckpt.shards",
+        "new.ckpt.shards",
+    }
+    assert len(os.listdir("out/new.ckpt.shards")) == on.ranks
+    Regression.load_from_checkpoint("out/renamed.pt")
+
+
+def test_shards_of_a_failed_save_are_cleared_and_those_of_a_renamed_checkpoint_stay():
+    on = Target("fsdp", 2)
+    run_on(on, fail_and_start_again, {"on": on}, "shards")
 
 
 def test_a_folder_that_cannot_be_made_is_an_error_before_step_one():

@@ -5,9 +5,12 @@ import shutil
 from pathlib import Path
 
 import pytest
+import safetensors.torch
 
 from fitlib import CheckpointError
 from fitlib.callbacks import ModelCheckpoint
+from fitlib.cli.command import main
+from fitlib.loggers import CSVLogger
 from fitlib.testing.suite.toys import Regression, assert_same_weights, loader, quiet_fitter
 from tests.checkpoint.runs import fit, plain_weights, steps_in
 
@@ -120,7 +123,7 @@ def test_fit_resumes(ckpt_path, new):
     ("ckpt_path", "kind", "message"),
     [
         ("nothing.ckpt", FileNotFoundError, "no checkpoint at .*nothing.ckpt"),
-        (".", IsADirectoryError, "is a folder"),
+        (".", FileNotFoundError, "no .ckpt file in"),
         ("best", ValueError, "found no best checkpoint"),
         ("last", FileNotFoundError, "no checkpoint to test with"),
     ],
@@ -134,6 +137,63 @@ def test_best_by_another_monitor_is_not_taken():
     fit(monitoring("out"), [1.0])
     with pytest.raises(ValueError, match="found no best checkpoint"):
         weights_used(quiet_fitter(callbacks=[ModelCheckpoint("out", monitor="other")]), "best")
+
+
+# A run's folder in the place of a file
+
+
+@pytest.fixture(params=["default", "subfolders", "weights only", "inside", "elsewhere"])
+def run_folder(request):
+    """A moved run whose best is of step 8 and last of step 12. Another may share its dirpath."""
+
+    def saver(version):
+        return {
+            "default": monitoring(),
+            "subfolders": monitoring(filename="{epoch}/model"),
+            "weights only": monitoring(save_weights_only=True),
+            "inside": monitoring(f"lightning_logs/version_{version}/own"),
+            "elsewhere": monitoring("shared"),
+        }[request.param]
+
+    logger = CSVLogger(".", version=0)
+    fit(saver(0), [2.0, 1.0, 3.0], logger=logger)
+    fit(saver(1), [0.0], logger=CSVLogger(".", version=1))
+    return shutil.move(logger.log_dir, "moved")
+
+
+def test_a_folder_stands_for_its_best_checkpoint_and_in_fit_for_its_last(run_folder):
+    warm = Regression()
+    warm.load_weights(Path(run_folder))
+    main(["export", run_folder, "out.safetensors"])
+    for loaded in (
+        warm,
+        Regression.load_from_checkpoint(run_folder),
+        weights_used(quiet_fitter(), run_folder),
+        safetensors.torch.load_file("out.safetensors"),
+    ):
+        assert_same_weights(loaded, plain_weights(8))
+    starts = []
+    hooks = {"on_train_start": lambda fitter: starts.append(fitter.global_step)}
+    fitter = fit([hooks], max_epochs=4, ckpt_path=run_folder)
+    assert starts == [12]
+    assert_same_weights(fitter.model, plain_weights(16))
+
+
+def test_without_a_monitor_a_folder_stands_for_its_last():
+    fit(ModelCheckpoint("out", every_n_train_steps=3, save_last=True), max_epochs=2)
+    assert_same_weights(Regression.load_from_checkpoint("out"), plain_weights(8))
+
+
+def test_files_of_weights_alone_know_which_is_best():
+    saver = ModelCheckpoint("out", monitor="score", save_top_k=2, save_weights_only=True)
+    fit(saver, [1.0, 2.0])
+    assert_same_weights(Regression.load_from_checkpoint("out"), plain_weights(4))
+
+
+def test_a_folder_of_runs_is_no_run():
+    fit([], max_epochs=1, logger=True)
+    with pytest.raises(FileNotFoundError, match="Name one run, such as lightning_logs/version_0"):
+        Regression.load_from_checkpoint("lightning_logs")
 
 
 def test_last_is_refused_with_checkpointing_off():

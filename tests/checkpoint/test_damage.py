@@ -9,7 +9,7 @@ import torch
 
 from fitlib import CheckpointError
 from fitlib.callbacks import ModelCheckpoint
-from fitlib.testing.suite.toys import Regression, assert_same_weights
+from fitlib.testing.suite.toys import Regression, assert_same_weights, loader, quiet_fitter
 from tests.checkpoint.runs import fit, plain_weights
 
 LAST = Path("out/last.ckpt")
@@ -91,3 +91,13 @@ def test_last_does_not_start_fresh_when_every_file_is_damaged():
         os.truncate(path, 999)
     with pytest.raises(CheckpointError, match="best.ckpt.*leave out ckpt_path"):
         fit(saver(), [1.0], ckpt_path="last")
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[:999], backdated])
+@pytest.mark.parametrize("ckpt_path", ["last", "out"])
+def test_only_fit_falls_back(damage, ckpt_path):
+    LAST.write_bytes(damage(LAST.read_bytes()))
+    with pytest.raises(CheckpointError, match="Cannot load .*last.ckpt"):
+        quiet_fitter(callbacks=[saver()]).test(Regression(), loader(), ckpt_path=ckpt_path)
+    with pytest.warns(UserWarning, match="Falling back"):
+        assert fit(saver(), [1.0, 2.0], ckpt_path=ckpt_path).ckpt_path.endswith("best.ckpt")

@@ -21,6 +21,7 @@ from fitlib.testing.suite.toys import (
     quiet_fitter,
 )
 from tests.checkpoint.runs import fit, plain_weights, step_of, steps_in
+from tests.checkpoint.signalled_run import Pausing
 from tests.paths import ROOT
 
 RUN = Path("lightning_logs/version_0")
@@ -54,9 +55,10 @@ def await_line(process, text):
 
 
 def assert_resumes_to_the_plain_loop():
-    module = Regression()
+    module = Pausing()
     fitter = quiet_fitter(max_epochs=2, enable_checkpointing=True, logger=True)
     fitter.fit(module, loader(48), loader(48), ckpt_path="last")
+    assert fitter.ckpt_path is not None
     assert_same_weights(module, plain_weights(24, count=48))
 
 

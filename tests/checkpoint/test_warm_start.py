@@ -104,3 +104,63 @@ def test_a_truncated_source_is_named(kind):
     os.truncate(path, os.path.getsize(path) - 9)
     with pytest.raises(CheckpointError, match=r"Cannot load .*/w\b"):
         Regression().load_weights(path)
+
+
+@pytest.mark.parametrize("prefix", ["net", "net."])
+def test_a_prefix_takes_one_submodule_of_the_source(prefix):
+    module = Regression()
+    assert fitlib.load_weights(module.net, source_of("checkpoint"), prefix=prefix).complete
+    assert_same_weights(module, plain_weights(4))
+    inner = Regression()
+    inner.load_weights(nn.ModuleDict({"teacher": module}).state_dict(), prefix="teacher")
+    assert_same_weights(inner, module)
+
+
+def test_a_wrong_or_missing_prefix_is_named():
+    with pytest.raises(ValueError, match='begins with "nett.". Did you mean "net"'):
+        Regression().load_weights(plain_weights(0), prefix="nett")
+    with pytest.raises(CheckpointError, match='pass prefix="net"'):
+        fitlib.load_weights(Regression().net, plain_weights(0))
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+@pytest.mark.parametrize("prefix", ["", "part"])
+def test_it_takes_what_load_state_dict_takes(prefix):
+    class Growing(nn.Embedding):
+        def _load_from_state_dict(self, state, prefix, *rest):
+            state[f"{prefix}weight"] = state[f"{prefix}weight"].repeat(2, 1)
+            super()._load_from_state_dict(state, prefix, *rest)
+
+    def build():
+        normed = nn.utils.parametrizations.weight_norm(nn.Linear(4, 3))
+        net = nn.Sequential(normed, Growing(4, 2), nn.BatchNorm1d(2))
+        net.register_load_state_dict_post_hook(lambda net, keys: keys.unexpected_keys.clear())
+        return net
+
+    old = nn.Sequential(nn.utils.weight_norm(nn.Linear(4, 3)), nn.Embedding(2, 2))
+    old.extend([nn.BatchNorm1d(2), nn.Linear(1, 1)])
+    ours, torchs = build(), build()
+    torchs.load_state_dict(old.state_dict())
+    source = nn.ModuleDict({prefix: old}) if prefix else old
+    report = fitlib.load_weights(ours, source.state_dict(), prefix=prefix)
+    assert report == fitlib.WeightsReport(loaded=list(ours.state_dict()))
+    assert_same_weights(ours, torchs)
+
+
+def test_a_refusal_undoes_what_hooks_have_done():
+    module = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))
+    module.register_load_state_dict_post_hook(
+        lambda net, _: net[0].bias.data.add_(1).all() and None
+    )
+    before = weights(module)
+    for state in ({"0.weight": torch.ones(2, 2)}, {"other": torch.ones(1)}):
+        with pytest.raises(CheckpointError, match=f"{int('0.weight' in state)} tensor"):
+            fitlib.load_weights(module, state)
+        assert_same_weights(module, before)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_module_loads():
+    saved, module = nn.Linear(2, 2), torch.jit.script(nn.Linear(2, 2))
+    assert fitlib.load_weights(module, saved.state_dict()).complete
+    assert_same_weights(module, saved)

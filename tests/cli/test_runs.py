@@ -44,7 +44,7 @@ def test_fit_with_overrides_matches_python_and_the_saved_config_repeats_it(fitli
     assert_same_weights(last()["state_dict"], in_python(0.05, accumulate_grad_batches=2))
     values = saved()
     assert values["model"]["init_args"] == {"lr": 0.05, "dropout": 0.2, "note": None}
-    assert values["fitter"]["callbacks"][1]["init_args"]["mode"] == "min"
+    assert values["fitter"]["callbacks"][1]["init_args"]["min_delta"] == 0
     fitlib(f"fit {RUN}/config.yaml")
     assert_same_weights(last("lightning_logs/version_1")["state_dict"], last()["state_dict"])
 

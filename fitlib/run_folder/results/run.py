@@ -182,7 +182,8 @@ class LoggedRun:
             status = self._folder.status() or "unknown"
             if status not in ("running", "finished", "failed", "interrupted", "unknown"):
                 raise ValueError("it names no status")
-            # is_live
+            if status == "running" and not self._folder.is_live():
+                return "killed"
             if status == "failed" and str(self._yaml(outcome.FILE).get("error")).startswith(
                 "TrialPruned"  # Optuna's
             ):

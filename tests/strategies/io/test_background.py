@@ -31,7 +31,7 @@ class Gated(TorchCheckpointIO):
 def test_training_goes_on_and_the_file_holds_one_step():
     def release(fitter):
         if fitter.global_step == 7:
-            assert os.listdir("out") == []
+            assert not any(name.endswith(".ckpt") for name in os.listdir("out"))
             disk.gate.set()
 
     disk = Gated()

@@ -11,7 +11,7 @@ from datetime import timedelta
 from typing import Any
 
 from fitlib.callback import Checkpoint
-from fitlib.checkpoint import folders, restore
+from fitlib.checkpoint import restore
 from fitlib.process import console, seeds
 from fitlib.recording.transcript import Transcript
 from fitlib.run_folder.folder import RunFolder
@@ -56,7 +56,6 @@ def start(run: Run, resumed: dict[str, Any] | None) -> None:
         if not run.writing_loggers:
             for logger, state in zip(run.loggers, states, strict=False):
                 logger.load_state_dict(state)
-    folders.settle(run)
     if folder := next((logger.log_dir for logger in run.loggers if logger.log_dir), None):
         _transcripts[run].path = storage.join(folder, f"rank_{group.rank}.log")
     console.note(

@@ -12,7 +12,7 @@ import torch
 from fitlib.bases.hooks import DataHooks
 from fitlib.bases.modules import ModuleBase
 from fitlib.callback import Checkpoint
-from fitlib.checkpoint import restore, stopping
+from fitlib.checkpoint import folders, restore, stopping
 from fitlib.checkpoint.comparing import copy_containers
 from fitlib.checkpoint.credentials import remember_from
 from fitlib.checkpoint.finding import load_requested
@@ -100,6 +100,7 @@ def prepare(run: Run, ckpt_path: Location | None, weights_only: bool) -> dict[st
         _choose_logs(run, resumed)
     if run.state.fn != "predict" and not run.loggers_wait:
         logs.start(run, None)
+    folders.settle(run)
     return checkpoint
 
 

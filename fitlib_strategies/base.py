@@ -21,6 +21,7 @@ from fitlib_strategies.parameters import (
     sparse_weights,
 )
 from fitlib_strategies.precision import Precision
+from fitlib_strategies.sharded.graph import adding_zeros, walk
 from fitlib_strategies.transfer import copy_ahead
 
 __all__ = ["RunFacts", "Strategy"]
@@ -140,6 +141,14 @@ class Strategy:
         """Call one of the module's step methods."""
         with self.precision_plugin.forward_context(self.root_device):
             return step(*args)
+
+    def weigh(self, loss: Tensor, factor: float | Tensor) -> Tensor:
+        """Multiply a loss by its share of the update, right before its backward pass."""
+        return (loss * factor).to(loss.dtype)
+
+    def weightless(self, loss: Tensor) -> contextlib.AbstractContextManager[Any]:
+        """Surround the backward pass of a loss whose share is 0, and which may be 0 / 0."""
+        return adding_zeros(walk([loss.grad_fn])[0])
 
     def backward(
         self,

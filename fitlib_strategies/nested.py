@@ -16,6 +16,7 @@ from torch import Tensor
 __all__ = [
     "alone",
     "is_flat",
+    "map_free_tensors",
     "map_leaves",
     "map_tensors",
     "move_to_device",
@@ -87,6 +88,15 @@ def outline(value: Any, plain: tuple[type, ...]) -> Hashable:
     raise TypeError(f"an object of type {type(value).__name__}")
 
 
+def map_free_tensors(value: Any, change: Callable[[Tensor], Any]) -> Any:
+    """As `map_tensors`, but not inside objects that have their own way to move."""
+    if isinstance(value, Tensor):
+        return change(value)
+    if _moves_itself(value):
+        return value
+    return _map_children(value, lambda child: map_free_tensors(child, change))
+
+
 def move_to_device(value: Any, device: torch.device) -> Any:
     """Move tensors, and objects with a `to` method, without waiting where that is safe."""
     if device == _CPU and is_flat(value) and all(map(_is_cpu, value)):
@@ -97,7 +107,7 @@ def move_to_device(value: Any, device: torch.device) -> Any:
     def move(item: Any) -> Any:
         if isinstance(item, Tensor):
             return item.to(device, non_blocking=non_blocking)
-        if isinstance(item, type) or not callable(getattr(type(item), "to", None)):
+        if not _moves_itself(item):
             return _map_children(item, move)
         if non_blocking and _takes_non_blocking(type(item).to):
             moved = item.to(device, non_blocking=True)
@@ -106,6 +116,10 @@ def move_to_device(value: Any, device: torch.device) -> Any:
         return item if moved is None else moved  # some `to` methods work in place
 
     return move(value)
+
+
+def _moves_itself(value: Any) -> bool:
+    return not isinstance(value, type) and callable(getattr(type(value), "to", None))
 
 
 @functools.cache

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from fitlib_strategies.hardware import has_float64
-from fitlib_strategies.nested import map_tensors, move_to_device, tensors_in
+from fitlib_strategies.nested import map_free_tensors, map_tensors, move_to_device, tensors_in
 
 __all__ = ["copy_ahead"]
 
@@ -36,7 +36,7 @@ def copy_ahead(batch: Any, device: torch.device) -> Any:
 
     torch.cuda.set_stream(side)
     try:
-        batch = map_tensors(batch, copy)
+        batch = map_free_tensors(batch, copy)
     finally:
         torch.cuda.set_stream(main)
     main.wait_stream(side)

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from fitlib.loops.labels import Labels, labels_of
 from fitlib.state.run import Run
-from fitlib_strategies.sharded.graph import weightless
 
 __all__ = [
     "WEIGHTLESS",
@@ -81,12 +80,12 @@ def backward(
         factor = share.of_batch
         if share.of_label is not None and (labels := labels_of(loss)) is not None:
             factor = labels.counted.to(widened(loss.dtype)) * share.of_label
-        loss = (loss * factor).to(loss.dtype)
+        loss = run.strategy.weigh(loss, factor)
     loss = run.strategy.precision_plugin.scale(loss)
     if run.hooks.receivers["on_before_backward"] and not run.metrics.on_filler:
         run.hooks.call("on_before_backward", loss)
     if share is WEIGHTLESS:
-        with weightless(loss):
+        with run.strategy.weightless(loss):
             run.strategy.backward(loss, propagate, final, only)
     else:
         run.strategy.backward(loss, propagate, final, only)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-__all__ = ["Output", "adding_zeros", "walk", "weightless"]
+__all__ = ["Output", "adding_zeros", "walk"]
 
 
 @dataclass
@@ -44,11 +44,6 @@ def walk(roots: Iterable[Any]) -> tuple[list[Tensor], set[Any]]:
                 nodes.add(child)
                 waiting.append(child)
     return sorted(first_use, key=first_use.__getitem__, reverse=True), nodes
-
-
-def weightless(loss: Tensor) -> contextlib.AbstractContextManager[None]:
-    """Surround the backward pass of a loss that is multiplied by 0, and may be 0 / 0."""
-    return adding_zeros(walk([loss.grad_fn])[0])
 
 
 @contextlib.contextmanager

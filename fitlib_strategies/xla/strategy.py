@@ -19,8 +19,9 @@ from fitlib_strategies.hardware import Hardware
 from fitlib_strategies.launch import start
 from fitlib_strategies.launch.children import started_by_fitlib
 from fitlib_strategies.launch.cluster import launched_placement, precompiling
-from fitlib_strategies.nested import map_tensors
+from fitlib_strategies.nested import map_tensors, tensors_in
 from fitlib_strategies.parameters import keeping_shared_buffers, saved_state, sparse_weights
+from fitlib_strategies.sharded.graph import walk
 from fitlib_strategies.xla import generator, operators, runtime
 from fitlib_strategies.xla.placement import check_fit, find_placement, plan_placement
 from fitlib_strategies.xla.recompiles import RecompileWatch
@@ -68,6 +69,10 @@ class XLAStrategy(Strategy):
         #: Whether a step has been traced, and its graph not started.
         self._traced = self._announced = False
         self._buffers: SharedBuffers | None = None
+        #: What may set this rank's step apart: the shapes of its batch, and a weight of zero.
+        self._shapes, self._weightless = 0, False
+        #: Whether the loss that was last weighed counts, on the device.
+        self._counts: Tensor | None = None
         self._metrics: list[Any] = []
 
     # Setting up
@@ -167,6 +172,9 @@ class XLAStrategy(Strategy):
     def run_step(self, step: Callable[..., T], *args: Any) -> T:
         if self._traced:
             self._run_graph()
+        if self._replicas is not None:
+            self._shapes = hash(tuple(tensor.shape for tensor in tensors_in(args[:1])))
+            self._weightless = False
         with self.precision_plugin.forward_context(self.root_device):
             result = self._watch.run(step, *args)
         self._traced = True
@@ -174,11 +182,41 @@ class XLAStrategy(Strategy):
             self._run_graph()
         return result
 
+    def weigh(self, loss: Tensor, factor: float | Tensor) -> Tensor:
+        """Pass the factor as data. As a number, a 0 or a 1 would give its rank another graph."""
+        if self._replicas is not None:
+            if not isinstance(factor, Tensor):
+                self._weightless = factor == 0
+                wide = torch.promote_types(loss.dtype, torch.float32)
+                factor = torch.full([1], factor, dtype=wide, device="cpu").to(loss.device)[0]
+            self._counts = factor != 0
+        return super().weigh(loss, factor)
+
+    def weightless(self, loss: Tensor) -> contextlib.AbstractContextManager[Any]:
+        return super().weightless(loss) if self._counts is None else contextlib.nullcontext()
+
+    def backward(
+        self,
+        loss: Tensor,
+        propagate: Callable[..., None],
+        final: bool,
+        only: Sequence[Tensor] | None = None,
+    ) -> None:
+        counts, self._counts = self._counts, None
+        with contextlib.ExitStack() as hooks:
+            if counts is not None:  # on every rank, so that a filler's graph is like the others
+                for leaf in walk([loss.grad_fn])[0]:
+                    hooks.enter_context(leaf.register_hook(lambda g: torch.where(counts, g, 0)))
+            super().backward(loss, propagate, final, only)
+
     def sync_gradients(self, parameters: Sequence[Tensor], weight: float) -> float:
         if self._replicas is None:
             return weight
         used = {index for index, p in enumerate(parameters) if p.grad is not None}
-        weights, uses = zip(*self.group.gather((weight, used), "the gradients"), strict=True)
+        mine = weight, used, (self._shapes, self._weightless, used)
+        weights, uses, graphs = zip(*self.group.gather(mine, "the gradients"), strict=True)
+        if any(graph != graphs[0] for graph in graphs):
+            self._run_graph()  # Neuron refuses collectives in graphs that differ between ranks
         gradients = []
         for parameter in (parameters[index] for index in sorted(used.union(*uses))):
             grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad

@@ -55,7 +55,10 @@ _ISSUED = re.compile(
     | (?<=hooks\.slack\.com/services/) [\w/]+ | (?<=discord\.com/api/webhooks/) [\w/-]+
     | (?<=PRIVATE\ KEY-----) [^-]{40,}"""
 )
-_NAME = re.compile(r"""(?<![\w.-])([\w.-]++)["']?(=| = (?=["'])|: ?(?=["'\[{(])|: | )""")
+_NAME = re.compile(
+    r"""(?x) (?<![\w.-]) (?P<name> (?P<option>--)? [\w.-]++ ) ["']?
+    (?P<sign> = | \ =\ (?=["']) | :\ ?(?=["'\[{(]) | :\  | (?(option)\ |(?!)) )"""
+)
 _VALUE = re.compile(r""""[^"]*"|'[^']*'|(?:[^\s&;,]|[&;,](?!\s|$|[\w.-]++=))*+""")
 _LAST_WORD = re.compile(r"""(?m)[^\s,}"']{6,}+(?=$|[,}"'])""")
 _IN_QUERY = re.compile(r"(?i)sig|key|token|.*signature")
@@ -93,7 +96,8 @@ def scrub(text: str, known: Mapping[str, str] | None = None, mark: str = HIDDEN)
 
     `mark` replaces all but the logins, and may have `{}` for a name.
     """
-    text = _without_assigned(LOGIN.sub(rf"{HIDDEN}@\g<host>", text), mark)
+    text = LOGIN.sub(rf"{HIDDEN}@\g<host>", text) if "@" in text else text
+    text = _without_assigned(text, mark)
     text = replace(text, known_secrets() if known is None else known, mark)
     return _ISSUED.sub(mark.format("token"), text)
 
@@ -141,9 +145,9 @@ def _kind(name: str) -> str | None:
 
 
 def _is_random(text: str) -> bool:
-    """Whether a text could have been issued by a service: it is no word, number or path."""
+    """Whether a text could have been issued by a service: it is no word, name, number or path."""
     least = 20 if text.isalpha() else 8 if re.search("[0-9]", text) else 12
-    is_other = text.startswith("/") or _NUMBER.fullmatch(text)
+    is_other = re.fullmatch(r"/.*|[a-z]+(_([a-z]+|[0-9]+))+", text) or _NUMBER.fullmatch(text)
     return len(text) >= least and bool(_OPAQUE.fullmatch(text)) and not is_other
 
 
@@ -151,10 +155,10 @@ def _without_assigned(text: str, mark: str) -> str:
     """Hide the values in `name=value`, `"name": [...]`, `name: value` and `--name value`."""
     parts, done, start = [], 0, 0
     while found := _NAME.search(text, start):
-        name, sign, start = found[1], found[2], found.end()
+        name, sign, start = found["name"], found["sign"], found.end()
         if sign == "=" and text[found.start() - 1 : found.start()] in ("?", "&"):
             name = "secret" if _IN_QUERY.fullmatch(name) else name
-        if not could_be_secret(name) or (sign == " " and not name.startswith("--")):
+        if not could_be_secret(name):
             continue
         begin, start = start, _end_of_value(text, start)
         if _is_assigned_secret(name, sign, text, begin, start):

@@ -34,7 +34,7 @@ def remember_from(*owners: object) -> None:
         attributes = getattr(owner, "__dict__", {})
         values = {k: v for k, v in attributes.items() if isinstance(v, (str, os.PathLike))}
         for name, value in (values | attributes.get("_hparams", {})).items():
-            with contextlib.suppress(Exception):  # as an OmegaConf with a missing value raises
+            with contextlib.suppress(Exception):  # an object's `repr` may raise anything
                 remember({type(owner).__name__: {name: as_given(value)}})
 
 

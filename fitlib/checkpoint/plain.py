@@ -7,6 +7,7 @@ import datetime
 import enum
 import io
 import pathlib
+import re
 import sys
 import types
 from collections.abc import Callable, Iterator, Mapping
@@ -18,8 +19,9 @@ import torch
 from torch import Tensor
 
 from fitlib.hparams import AttributeDict
+from fitlib.recording.secrets import scrub
 
-__all__ = ["Unloaded", "pack", "snapshot", "unloaded_in", "unpack"]
+__all__ = ["Unloaded", "alike", "pack", "snapshot", "unloaded_in", "unpack"]
 
 _TAG = "__fitlib__"
 _AS_THEY_ARE = {type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.Size}
@@ -35,6 +37,8 @@ class Unloaded:
     #: Whether `weights_only=False` would rebuild it.
     pickled: bool
     function: bool
+    #: The start of its `repr`, if that was saved.
+    shown: str = ""
 
 
 def _from_bytes(data: bytes) -> Tensor:
@@ -152,9 +156,30 @@ def pack(value: Any, on_object: Callable[[Any], None] | None = None) -> Any:
             return {_TAG: described[0], "parts": visit(described[1:])}
         if on_object is not None:
             on_object(item)
-        return {_TAG: "object", "parts": (kind.__qualname__, _pickled(item), callable(item))}
+        parts = (kind.__qualname__, _pickled(item), callable(item))
+        return {_TAG: "object", "parts": parts, "shown": _shown(item)}
 
     return visit(value)
+
+
+def _shown(value: Any) -> str:
+    try:
+        return scrub(re.sub(r" at 0x\w+", "", repr(value)))[:1000]
+    except Exception:  # the object's own code may raise anything
+        return ""
+
+
+def alike(saved: Any, value: Any) -> bool:
+    """Whether a value is what `unpack` has given, as far as types and `repr` tell of objects."""
+    if isinstance(saved, Unloaded):
+        return saved.description == type(value).__qualname__ and saved.shown in ("", _shown(value))
+    if isinstance(saved, (argparse.Namespace, types.SimpleNamespace)):
+        return alike(vars(saved), getattr(value, "__dict__", None))
+    if isinstance(saved, dict) and isinstance(value, dict):
+        return saved.keys() == value.keys() and all(alike(saved[k], value[k]) for k in saved)
+    if isinstance(saved, (list, tuple)) and isinstance(value, (list, tuple)):
+        return len(saved) == len(value) and all(map(alike, saved, value))
+    return _shown(saved) == _shown(value)
 
 
 def _pickled(value: Any) -> Tensor | None:
@@ -186,7 +211,9 @@ def unpack(value: Any, weights_only: bool) -> Any:
                 return torch.load(file, map_location="cpu", weights_only=weights_only)
             except Exception:  # unpickling raises whatever the object's own code raises
                 pass
-        return Unloaded(description, data is not None and weights_only, function)
+        return Unloaded(
+            description, data is not None and weights_only, function, item.get("shown", "")
+        )
 
     return visit(value)
 

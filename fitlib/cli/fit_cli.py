@@ -15,7 +15,9 @@ from torch.optim.lr_scheduler import LRScheduler
 from fitlib.callback import Callback
 from fitlib.callbacks import PredictionWriter
 from fitlib.cli import optimizers, reading
+from fitlib.cli.arguments import resolved_values
 from fitlib.cli.command import RUNS
+from fitlib.cli.left_out import objects_in
 from fitlib.cli.mistakes import blaming, reporting
 from fitlib.cli.parser import FitArgumentParser
 from fitlib.cli.reading import ArgsType
@@ -87,9 +89,8 @@ class FitCLI:
             request.gather(self._sources, default_files)
             if request.run is not None:
                 stack.enter_context(request.run.in_its_directory())
-            self.config = self._under_command(
-                reading.parse(self.parser, self._sources, request.run)
-            )
+            config, self._from_checkpoint = reading.parse(self.parser, self._sources, request.run)
+            self.config = self._under_command(config)
             self._build_and_run()
 
     @property
@@ -133,7 +134,8 @@ class FitCLI:
             listed = [options["callbacks"], *forced, self.trainer_defaults.get("callbacks")]
             if self.save_config_callback is not None:
                 config, more = self._own(self.config), self.save_config_kwargs
-                listed.append(self.save_config_callback(self.parser, config, **more))
+                listed.append(saver := self.save_config_callback(self.parser, config, **more))
+                saver.objects_beside = self._objects_beside()
             options["callbacks"] = [each for given in listed for each in _as_list(given)]
         return self.trainer_class(**options)
 
@@ -188,14 +190,22 @@ class FitCLI:
 
     def _build_and_run(self) -> None:
         config, settings = self._own(self.config), self._sources.settings
+        training = self.subcommand in ("fit", None)
         sections = {kind: key for key, kind in self.parser.sections.items()}
         with blaming(settings, sections, building=True):
             if (seed := config["seed_everything"]) is not False and seed is not None:
                 config["seed_everything"] = seed_everything(None if seed is True else seed)
             self.before_instantiate_classes()
+            if self._saved_run is not None:
+                objects = objects_in(
+                    resolved_values(self.parser, self._own(self.config)), self.parser
+                )
+                at_hand = objects | self._objects_beside() | self._sources.overridden
+                self._saved_run.check_objects(at_hand, training)
             self.instantiate_classes()
+        self._from_checkpoint.check(self.model)
         if self._saved_run is not None:
-            self._saved_run.attach(self.fitter, training=self.subcommand in ("fit", None))
+            self._saved_run.attach(self.fitter, training)
         self.after_instantiate_classes()
         if (command := self.subcommand) is None:
             return
@@ -203,6 +213,15 @@ class FitCLI:
         with blaming(settings, sections, building=False):
             self._run(command)
         getattr(self, f"after_{command}", lambda: None)()
+
+    def _objects_beside(self) -> set[str]:
+        """Name the `trainer_defaults` that are in force, and that the config knows nothing of."""
+        config, keys = self._own(self.config)[self.fitter_key], set()
+        for name, value in self.trainer_defaults.items():
+            is_open = config.get(name) == self.parser.get_default(f"{self.fitter_key}.{name}")
+            if value if name == "callbacks" else is_open and not _fits_in_config(value):
+                keys.add(f"fitter.{name}")
+        return keys
 
     def _run(self, command: str) -> None:
         built = self._own(self.config_init)

@@ -1,6 +1,7 @@
 """Say which setting an error is about, and end the program without a traceback."""
 
 import contextlib
+import functools
 import os
 import re
 import sys
@@ -10,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fitlib.compat.configs import FITTER_KEYS
+from fitlib.recording.secrets import HIDDEN, hide, scrub
 from fitlib_strategies import CheckpointError, RankError
 
 __all__ = ["ConfigError", "Setting", "blaming", "is_refusal", "reporting"]
@@ -34,7 +36,7 @@ class Setting:
     #: The class path of the object that it belongs to.
     owner: str = ""
 
-    @property
+    @functools.cached_property
     def names(self) -> tuple[str, ...]:
         return plain_names(self.key)
 
@@ -43,7 +45,11 @@ class Setting:
 
     def mistake(self, cause: str) -> ConfigError:
         parts = (f"[{part}]" if isinstance(part, int) else f".{part}" for part in self.key)
-        return ConfigError(f"{self.place}: {''.join(parts).removeprefix('.')}: {cause}")
+        if not isinstance(self.value, (dict, list)) and self.names:
+            text = str(self.value)  # a message may quote it
+            if text and hide({self.names[-1]: text}) == {self.names[-1]: HIDDEN}:
+                cause = re.sub(rf"(?<!\w){re.escape(text)}(?!\w)", HIDDEN, cause)
+        return ConfigError(scrub(f"{self.place}: {''.join(parts).removeprefix('.')}: {cause}"))
 
 
 def plain_names(key: Sequence[Any]) -> tuple[str, ...]:
@@ -62,7 +68,7 @@ def reporting(program: str) -> Iterator[None]:
         mistaken = isinstance(error, ConfigError)
         if os.environ.get("FITLIB_TRACEBACK", "0") != "0" or not (mistaken or is_refusal(error)):
             raise
-        print(f"{program}: error: {_message(error)}", file=sys.stderr)
+        print(f"{program}: error: {scrub(_message(error))}", file=sys.stderr)
         raise SystemExit(2 if mistaken else 1) from error
 
 

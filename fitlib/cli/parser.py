@@ -21,7 +21,7 @@ from fitlib_strategies import CheckpointIO, Precision, Strategy
 __all__ = ["FitArgumentParser", "LightningArgumentParser"]
 
 jsonargparse.set_loader("fitlib", yaml_values.load_value, (yaml_values.TextError,))
-jsonargparse.set_dumper("fitlib", yaml_values.dump)
+jsonargparse.set_dumper("fitlib", yaml_values.dump_any)
 # Otherwise a class path with a mistake would reach an argument without annotation as a dict.
 jsonargparse.set_parsing_settings(instantiate_subclass_spec_in_any=True)
 long_lists.share_between_items()

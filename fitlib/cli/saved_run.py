@@ -3,14 +3,18 @@
 import contextlib
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from dataclasses import replace
 
 from fitlib.callbacks import ModelCheckpoint
 from fitlib.checkpoint.choosing import files_of, light_opener
+from fitlib.cli.config_file import ConfigFile, read_config
+from fitlib.cli.left_out import LeftOut
 from fitlib.cli.mistakes import ConfigError
 from fitlib.fitter import Fitter
 from fitlib.loggers import Tracker
 from fitlib.process.console import say, shorten
+from fitlib.recording.secrets import with_login
 from fitlib.run_folder.folder import Origin, RunFolder
 from fitlib_strategies.io import storage
 
@@ -23,12 +27,28 @@ class SavedRun:
     def __init__(self, folder: str) -> None:
         self.folder = storage.absolute(folder)
         self._run = RunFolder.at(self.folder)
-        self.origin = self._run.origin() or Origin()
+        origin = self._run.origin() or Origin()
+        self.origin = replace(origin, folder=with_login(origin.folder, self.folder))
+        self.left_out = LeftOut(self._run)
         self.config = self._run.file(self.origin.config)
         if not storage.exists(self.config):
             runs = [name for name in storage.children(self.folder) if name.startswith("version_")]
             hint = f" Name one run, such as {shorten(self._run.file(runs[-1]))}." if runs else ""
             raise ConfigError(f"{folder}: It has no {self.origin.config}, so it is no run.{hint}")
+
+    def read_config(self) -> ConfigFile:
+        file = read_config(self.config)
+        return replace(file, values=with_login(file.values, self.folder))
+
+    def check_objects(self, at_hand: Collection[str], training: bool) -> None:
+        """Raise for a key that would fall back to its default. Only training needs the Fitter's."""
+        lost = [key for key in self.left_out.read() or () if key not in at_hand]
+        if lost := [key for key in lost if training or not key.startswith("fitter.")]:
+            mistake = (
+                f"{shorten(self.config)}: This run had objects that a config cannot hold. "
+                f"Give them again, with --{' and --'.join(lost)}."
+            )
+            raise ConfigError(mistake + self.advice(mistake))
 
     def advice(self, mistake: str) -> str:
         """Say how to go on if the config needs the classes of the script that saved it."""

@@ -3,16 +3,17 @@
 import json
 import os
 import sys
-import warnings
-from typing import Any
+from collections.abc import Collection
 
 from jsonargparse import ArgumentParser, Namespace
 
 from fitlib.callback import Callback
 from fitlib.cli import yaml_values
+from fitlib.cli.arguments import resolved_values
+from fitlib.cli.left_out import LeftOut, for_saving, objects_in
 from fitlib.fitter import Fitter
 from fitlib.module import FitModule
-from fitlib.recording import secrets
+from fitlib.recording.secrets import scrub
 from fitlib.run_folder.files import free_name
 from fitlib.run_folder.folder import Origin, RunFolder
 from fitlib_strategies.io import storage
@@ -26,6 +27,9 @@ class SaveConfigCallback(Callback):
     No file is lost. A `fit` moves the run's earlier config to `config.1.yaml`, or with `overwrite`
     drops it. Any other config that finds the name taken is saved as `config.test.yaml` or the like.
     """
+
+    #: The keys that have got objects past the config, as from `trainer_defaults`.
+    objects_beside: Collection[str] = ()
 
     def __init__(
         self,
@@ -55,7 +59,9 @@ class SaveConfigCallback(Callback):
         """Override it to send `self.config` elsewhere too. It is called once, on rank 0."""
 
     def _write(self, folder: RunFolder, stage: str) -> None:
-        values = secrets.hide(_for_saving(resolved_values(self.parser, self.config)), secrets.MARK)
+        values = resolved_values(self.parser, self.config)
+        objects = {*self.objects_beside, *objects_in(values, self.parser)}
+        values = for_saving(values, self.parser)
         is_json = self.config_filename.endswith(".json")
         text = json.dumps(values, indent=2) + "\n" if is_json else yaml_values.dump(values)
 
@@ -73,30 +79,6 @@ class SaveConfigCallback(Callback):
             name = free_name(f"{stem}.{stage}{extension}", is_taken=holds_other)
         folder.write(name, text)
         if stage == "fit":
-            folder.set_origin(Origin(name, folder.path, os.getcwd(), sys.argv[0]))
-
-
-def resolved_values(parser: ArgumentParser, config: Namespace) -> dict[str, Any]:
-    """Return the config as plain values, with every default written out."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", r"(?s).*Unable to serialize")
-        text = parser.dump(config, "fitlib", skip_unset=False, skip_validation=True)
-    return dict(yaml_values.load(text)[0])
-
-
-def is_hidden(name: object, value: object) -> bool:
-    """Whether this value of a saved config has lost a credential."""
-    return isinstance(value, str) and bool(secrets.is_hidden({name: value}))
-
-
-def _for_saving(value: Any) -> Any:
-    """Leave out the defaults that are objects, which then apply again."""
-    if isinstance(value, dict):
-        return {key: _for_saving(item) for key, item in value.items() if not _is_object(item)}
-    return list(map(_for_saving, value)) if isinstance(value, list) else value
-
-
-def _is_object(value: Any) -> bool:
-    if isinstance(value, list):
-        return any(map(_is_object, value))
-    return isinstance(value, str) and value.startswith("Unable to serialize instance")
+            LeftOut(folder).write(objects)
+            place = folder.path if storage.is_local(folder.path) else scrub(folder.path)
+            folder.set_origin(Origin(name, place, os.getcwd(), sys.argv[0]))

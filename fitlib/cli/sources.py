@@ -33,6 +33,8 @@ class Sources:
     ) -> None:
         self.arguments: list[str] = []
         self.settings: list[Setting] = []
+        #: How many of the settings are a saved run's own. They come first.
+        self.saved = 0
         self._command, self._commands = command, commands
         self._fitter_key = next(key for key in FITTER_KEYS if key in parser.sections)
         #: The keys whose value may be the name of a file that holds it.
@@ -40,7 +42,15 @@ class Sources:
         self._fixed = {plain_names([key]) for key in parser.sections.keys() - parser.choices}
 
     def mentions(self, *key: str) -> bool:
-        return any(setting.names == plain_names(key) for setting in self.settings)
+        """Whether it is given, or any part of it."""
+        names = plain_names(key)
+        return any(setting.names[: len(names)] == names for setting in self.settings)
+
+    @property
+    def overridden(self) -> set[str]:
+        """The keys that are given on top of a saved run's config, and those that hold them."""
+        given = {setting.names for setting in self.settings[self.saved :]}
+        return {".".join(names[: n + 1]) for names in given for n in range(len(names))}
 
     def add_words(self, words: Sequence[str]) -> None:
         """Take the command line after the command."""

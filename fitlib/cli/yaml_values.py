@@ -1,6 +1,8 @@
 """YAML to plain values and back, within limits, with the line of each key."""
 
+import enum
 import math
+import pathlib
 import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -12,12 +14,25 @@ if TYPE_CHECKING or not yaml.__with_libyaml__:
 else:
     from yaml import CSafeLoader as SafeLoader
 
-__all__ = ["MAX_BYTES", "KeyPath", "TextError", "dump", "load", "load_value", "number"]
+__all__ = [
+    "MAX_BYTES",
+    "OBJECT",
+    "KeyPath",
+    "TextError",
+    "dump",
+    "dump_any",
+    "load",
+    "load_value",
+    "number",
+]
 
 MAX_BYTES = 2**20
 MAX_DEPTH = 32
 #: The keys, values and list items of a config, with each alias counted as what it stands for.
 MAX_VALUES = 50_000
+
+#: How jsonargparse begins the text that it writes in the place of an object.
+OBJECT = "Unable to serialize instance"
 
 KeyPath = tuple[Any, ...]
 
@@ -27,6 +42,7 @@ _WORDS |= {"true": True, "yes": True, "on": True, "false": False, "no": False, "
 _INTEGER = re.compile(r"[-+]?(0|[1-9](_?[0-9]){0,99}|0x[0-9a-fA-F]{1,99})")
 _DIGITS = "[0-9]+(_[0-9]+)*"
 _FLOAT = re.compile(rf"[-+]?({_DIGITS}(?=[.eE])(\.({_DIGITS})?)?|\.{_DIGITS})([eE][-+]?[0-9]+)?")
+_STYLE: dict[str, Any] = {"allow_unicode": True, "sort_keys": False, "width": 2**30}
 _TAGS = "tag:yaml.org,2002:"
 _TOO_DEEP = f"It nests deeper than the limit of {MAX_DEPTH} levels."
 #: The likely fix, by a word in PyYAML's error.
@@ -84,7 +100,12 @@ def load_value(text: str) -> Any:
 
 
 def dump(values: Any) -> str:
-    return yaml.dump(values, Dumper=_Dumper, allow_unicode=True, sort_keys=False, width=2**30)
+    """Raise `TypeError` for an object."""
+    return str(yaml.dump(values, Dumper=_Dumper, **_STYLE))
+
+
+def dump_any(values: Any) -> str:
+    return str(yaml.dump(values, Dumper=_ObjectDumper, **_STYLE))
 
 
 def scalar(text: str) -> Any:
@@ -183,5 +204,21 @@ class _Dumper(yaml.SafeDumper):
         stays_text = isinstance(scalar(text), str) and text.isprintable()
         return self.represent_scalar(f"{_TAGS}str", text, None if stays_text else '"')
 
+    def represent_other(self, value: Any) -> yaml.ScalarNode:
+        if isinstance(value, (pathlib.PurePath, enum.Enum)):
+            return self.represent_text(value.name if isinstance(value, enum.Enum) else str(value))
+        return self.describe(value)
+
+    def describe(self, value: Any) -> yaml.ScalarNode:
+        raise TypeError(
+            f"A config cannot hold a {type(value).__name__} object. Give its class_path."
+        )
+
+
+class _ObjectDumper(_Dumper):
+    def describe(self, value: Any) -> yaml.ScalarNode:
+        return self.represent_text(f"{OBJECT} {value}")
+
 
 _Dumper.add_representer(str, _Dumper.represent_text)
+_Dumper.add_representer(None, _Dumper.represent_other)

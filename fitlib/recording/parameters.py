@@ -45,11 +45,18 @@ def as_given(value: Any, inside: tuple[int, ...] = ()) -> Any:
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, Mapping):
-        return {encodable(str(name)): as_given(each, inside) for name, each in value.items()}
+        return {encodable(str(name)): as_given(_entry(value, name), inside) for name in value}
     if isinstance(value, Sequence) and not isinstance(value, (bytes, bytearray, range)):
         return [as_given(each, inside) for each in value]
     text = encodable(repr(value))
     return text if len(text) <= _LONGEST else scrub(text)[:_LONGEST]  # half a secret is not known
+
+
+def _entry(values: Mapping[Any, Any], name: Any) -> Any:
+    try:
+        return values[name]
+    except Exception:  # OmegaConf has no value for what is missing, or cannot be interpolated
+        return "???"
 
 
 def bounded(value: Any) -> Any:

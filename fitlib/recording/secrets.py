@@ -7,7 +7,17 @@ from typing import Any
 from fitlib_strategies import secrets
 from fitlib_strategies.secrets import HIDDEN, could_be_secret, is_secret, known_secrets, scrub
 
-__all__ = ["HIDDEN", "MARK", "MARKED", "hide", "is_hidden", "remember", "scrub", "scrub_command"]
+__all__ = [
+    "HIDDEN",
+    "MARK",
+    "MARKED",
+    "hide",
+    "is_hidden",
+    "remember",
+    "scrub",
+    "scrub_command",
+    "with_login",
+]
 
 #: In a file that is loaded again, this stands for a credential that its place does not give away.
 MARK = HIDDEN + "[hidden {}]"
@@ -65,6 +75,21 @@ def remember(values: Any) -> None:
         return value
 
     _walk(values, (), False, note)
+
+
+def with_login(values: Any, url: str) -> Any:
+    """Put a URL's login back into the texts among plain values that lead to the same server."""
+    if (found := secrets.LOGIN.search(url)) is None:
+        return values
+    server = f"{url[: found.end()]}/"
+
+    def change(value: Any, *_: object) -> Any:
+        if isinstance(value, str) and f"{value}/".startswith(hidden):
+            return server[:-1] + value[len(hidden) - 1 :]
+        return value
+
+    hidden = scrub(server, {})
+    return _walk(values, (), False, change)
 
 
 def scrub_command(words: Sequence[str]) -> list[str]:

@@ -173,3 +173,24 @@ def test_a_terminal_without_a_size_shows_progress(monkeypatch):
         while b"The end" not in text:
             text += screen.read(4096)
     assert "4/4" in shown(text.decode())[0]
+
+
+@pytest.mark.parametrize("kind", ["pipe", "terminal", "full disk"])
+def test_output_that_cannot_be_written_loses_no_training(kind, monkeypatch):
+    class Printing(Talking):
+        def on_train_batch_start(self, batch, batch_idx):
+            print("batch", batch_idx, flush=True)
+            print("batch", batch_idx, file=sys.stderr, flush=True)
+
+    reader, writer = pty.openpty() if kind == "terminal" else os.pipe()
+    os.close(reader)
+    if kind == "full disk":
+        with open("/dev/full", "wb") as full:
+            os.dup2(full.fileno(), writer)
+    stream = io.TextIOWrapper(io.FileIO(writer, "w"))
+    with stream, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", stream)
+        patch.setattr(sys, "stderr", stream)
+        fitter = fit(Printing())
+        fitter.test(dataloaders=loader())
+    assert fitter.global_step == 8

@@ -161,15 +161,14 @@ def test_evaluation_takes_the_best_checkpoint_and_leaves_the_run_as_it_is(fitlib
     assert before == {path: path.read_bytes() for path in RUN.rglob("*") if path.is_file()}
 
 
-def test_a_checkpoints_hyperparameters_stand_in_for_defaults_but_name_no_code(fitlib, config):
+def test_a_checkpoints_hyperparameters_stand_in_for_defaults(fitlib, config):
     fitlib("fit config.yaml")
     checkpoint = last()
     checkpoint["hyper_parameters"]["note"] = "some.Class"
     torch.save(checkpoint, "edited.ckpt")
     words = "test --model tests.cli.parts.Net --data tests.cli.parts.Data --ckpt_path edited.ckpt"
-    with pytest.warns(UserWarning, match="note='some.Class'"):
-        model = FitCLI(args=[*words.split(), "--model.lr=0.7"]).model
-    assert (model.hparams.lr, model.hparams.dropout, model.note) == (0.7, 0.2, None)
+    model = FitCLI(args=[*words.split(), "--model.lr=0.7"]).model
+    assert (model.hparams.lr, model.hparams.dropout, model.note) == (0.7, 0.2, "some.Class")
 
 
 def test_nested_objects_come_back_and_credentials_are_asked_for_again(fitlib, config):

@@ -109,6 +109,8 @@ def test_harmless_values_stay():
         "password": None,
         "use_auth_token": True,
         "hf_token": "${HF_TOKEN}",
+        "embed_tokens": "embedding_rowwise",
+        "sentinel_token": "extra_id_0",
         "password_file": "/run/secrets/db",
     }
     assert plain(values) == values

@@ -1,4 +1,4 @@
-"""Checkpoints in local folders, in memory and on S3, read back with each store's own client."""
+"""Checkpoints in local folders, in memory, on S3 and on FTP, read back without fitlib."""
 
 import contextlib
 import io
@@ -14,6 +14,10 @@ import pytest
 import s3fs
 import torch
 from moto.server import DomainDispatcherApplication, create_backend_app
+from pyftpdlib.authorizers import DummyAuthorizer
+from pyftpdlib.handlers import FTPHandler
+from pyftpdlib.ioloop import IOLoop
+from pyftpdlib.servers import FTPServer
 from werkzeug.serving import make_server
 
 from fitlib.callbacks import ModelCheckpoint
@@ -77,7 +81,25 @@ def bucket(s3_server):
     return f"s3://{name}", files
 
 
-@pytest.fixture(params=["local", "file", "memory", "s3"])
+@pytest.fixture
+def ftp_root(tmp_path):
+    users = DummyAuthorizer()
+    users.add_user("me", "made-up-login", str(tmp_path), perm="elradfmw")
+    handler = type("Handler", (FTPHandler,), {"authorizer": users})
+    server, done = FTPServer(("127.0.0.1", 0), handler, IOLoop()), threading.Event()
+
+    def serve():
+        while not done.is_set():
+            server.ioloop.loop(timeout=0.01, blocking=False)
+        server.close_all()
+
+    (thread := threading.Thread(target=serve)).start()
+    yield f"ftp://me:made-up-login@127.0.0.1:{server.address[1]}"
+    done.set()
+    thread.join()
+
+
+@pytest.fixture(params=["local", "file", "memory", "s3", "ftp"])
 def store(request, tmp_path):
     """A root, and a function that reads all files below it without fitlib."""
     if request.param == "s3":
@@ -89,7 +111,8 @@ def store(request, tmp_path):
             for name, file in held.items()
             if name.startswith(root)
         }
-    return ("file://" if request.param == "file" else "") + str(tmp_path), lambda: {
+    root = ("file://" if request.param == "file" else "") + str(tmp_path)
+    return request.getfixturevalue("ftp_root") if request.param == "ftp" else root, lambda: {
         path.relative_to(tmp_path).as_posix(): path.read_bytes()
         for path in tmp_path.rglob("*")
         if path.is_file()

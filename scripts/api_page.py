@@ -7,7 +7,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 PACKAGES = {
-    "fitlib": "[Fitter](fitter.md), [Hooks](hooks.md) and [Logging](logging.md)",
+    "fitlib": "[Fitter](fitter.md), [Hooks](hooks.md), [Logging](logging.md) and "
+    "[Results](results.md)",
     "fitlib.callbacks": "[Callbacks](callbacks.md) and [Monitors](monitors.md)",
     "fitlib.loggers": "[Loggers](loggers.md) and [Trackers](trackers.md)",
     "fitlib.tasks": "[Ready-made modules](tasks.md) and [Sequences](sequences.md)",

@@ -19,6 +19,8 @@ from fitlib.checkpoint.choosing import checkpoint_at
 from fitlib.cli import doctor, export, inspection
 from fitlib.cli.mistakes import ConfigError, reporting
 from fitlib.cli.stored import Stored, open_stored
+from fitlib.process.console import shorten
+from fitlib.recording.secrets import scrub
 from fitlib_strategies.advice import did_you_mean
 
 __all__ = ["main"]
@@ -30,6 +32,8 @@ RUNS = {
     "predict": "Run predict_step on all batches, and save the results.",
 }
 _TOOLS = {
+    "runs": "List the runs below folders, with their scores and the settings that differ.",
+    "report": "Write one page that compares the runs below folders.",
     "inspect": "Verify a checkpoint, and show what it holds.",
     "export": "Write a checkpoint's weights as a safetensors file.",
     "doctor": "Say which devices, strategies and loggers work here, and why others do not.",
@@ -88,8 +92,15 @@ def _parser() -> argparse.ArgumentParser:
         name: commands.add_parser(name, help=text, description=text)
         for name, text in (RUNS | _TOOLS).items()
     }
-    for name, run in (("inspect", _inspect), ("export", _export), ("doctor", _doctor)):
+    for name, run in zip(_TOOLS, (_runs, _report, _inspect, _export, _doctor), strict=True):
         parsers[name].set_defaults(run=run)
+    for add in (parsers["runs"].add_argument, parsers["report"].add_argument):
+        add("folders", nargs="*", metavar="FOLDER", help="Or a URL. The default is lightning_logs.")
+        add("--sort", metavar="METRIC", help="Rank the runs by their best value of this metric.")
+        add("--mode", choices=["min", "max"], help="Which value of that metric is best.")
+    add = parsers["report"].add_argument
+    add("--output", "-o", default="report.html", help="The page to write. Default: %(default)s.")
+    add("--metrics", nargs="+", default=[], metavar="METRIC", help="Show only these.")
     for each, which in (
         (parsers["inspect"], "last"),
         (parsers["export"], "best, or else its last"),
@@ -111,6 +122,24 @@ def _parser() -> argparse.ArgumentParser:
     add("--dtype", choices=["float32", "bfloat16", "float16"], help="Convert floating tensors.")
     add("--overwrite", action="store_true", help="Replace the output if it exists.")
     return parser
+
+
+def _listed(options: argparse.Namespace) -> fitlib.Runs:
+    if options.mode and not options.sort:
+        raise ConfigError("--mode needs a metric. Name it with --sort.")
+    if not (runs := fitlib.runs(*options.folders)):
+        places = scrub(", ".join(options.folders or ["lightning_logs"]))
+        raise FileNotFoundError(f"There are no training runs in {places}.")
+    return runs.ranked(options.sort, options.mode) if options.sort else runs
+
+
+def _runs(options: argparse.Namespace) -> str:
+    return str(_listed(options))
+
+
+def _report(options: argparse.Namespace) -> str:
+    path = (runs := _listed(options)).report(options.output, options.metrics)
+    return f"Wrote {scrub(shorten(path))}, with {len(runs):,} run{'s' * (len(runs) > 1)}."
 
 
 def _opened(options: argparse.Namespace, best: bool) -> Stored:

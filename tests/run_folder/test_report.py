@@ -14,6 +14,7 @@ import torch
 from PIL import Image
 
 import fitlib
+from fitlib.cli.command import main
 from fitlib.loggers import CSVLogger
 from fitlib.testing.suite.toys import Regression, loader, quiet_fitter
 
@@ -59,7 +60,7 @@ def test_the_report_has_each_runs_curves_settings_media_and_restarts():
     first = train("a", Illustrated(lr=0.0123), 2)
     train("a", Illustrated(lr=0.0123), 12, first.last_checkpoint)
     train("b", Regression(lr=0.0456), 2)
-    fitlib.runs("a", "b").report("out/report.html", ["val_loss"])
+    main(["report", "a", "b", "--output", "out/report.html", "--metrics", "val_loss"])
     page = Page(Path("out/report.html").read_text())
     best = fitlib.runs("a", "b").best("val_loss")
     assert next(text for text in page.texts if "version_" in text) == best.name

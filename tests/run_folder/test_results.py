@@ -1,9 +1,13 @@
 """Runs are listed, compared and read back as they were trained."""
 
+import contextlib
 import math
+import multiprocessing
 import os
 import shutil
+import time
 import uuid
+import warnings
 from pathlib import Path
 
 import pandas
@@ -13,6 +17,7 @@ from matplotlib import pyplot
 
 import fitlib
 from fitlib.callbacks import EarlyStopping, ModelCheckpoint
+from fitlib.cli.command import main
 from fitlib.loggers import CSVLogger
 from fitlib.testing.suite.toys import MemoryLogger, Regression, loader, quiet_fitter
 from tests.docs.pages import documented, read, run_code
@@ -122,6 +127,19 @@ def test_the_best_run_has_the_best_value_at_any_step_in_the_right_direction():
     assert fitlib.runs().best("gain").name == "version_3"
 
 
+def test_a_fit_with_nothing_left_to_do_returns_the_finished_run():
+    def options():
+        return {"callbacks": [ModelCheckpoint(monitor="val_loss", save_last=True)]}
+
+    trainer, module = fitter(**options()), Scripted()
+    first = trainer.fit(module, loader(8), loader(4))
+    best = first.best_checkpoint
+    with warnings.catch_warnings(action="ignore"):  # it is told that the limit is reached
+        later = [trainer.fit(module, loader(8), loader(4)), train(ckpt_path="last", **options())]
+    for run in (*later, *fitlib.runs()):
+        assert (run, run.best_checkpoint, run.restarts, len(run.history)) == (first, best, [], 6)
+
+
 def test_evaluations_pose_as_no_run_and_replace_no_score():
     trainer, module = fitter(), Scripted()
     trainer.validate(module, loader(), verbose=False)
@@ -134,6 +152,83 @@ def test_evaluations_pose_as_no_run_and_replace_no_score():
     assert (run.history[-1]["val_loss"], run.history[-1]["epoch"]) == (2, 2)
     assert run.score("test_loss").value == tested["test_loss"]
     assert run.restarts == []
+
+
+@pytest.mark.parametrize("fit_fails", [False, True])
+def test_an_evaluation_leaves_the_status_as_training_left_it(fit_fails):
+    def fail(trainer):
+        raise KeyError
+
+    trainer = fitter(callbacks={"on_train_end" if fit_fails else "on_test_end": fail})
+    module, seen = Scripted(), []
+    module.on_test_start = lambda: seen.append(fitlib.runs()[0].status)
+    for call in (trainer.fit, trainer.test):
+        with contextlib.suppress(KeyError):
+            call(module, loader())
+    assert [*seen, fitlib.runs()[0].status] == ["failed" if fit_fails else "finished"] * 2
+
+
+def test_a_run_is_running_while_its_process_lives_and_killed_afterwards():
+    def wait(trainer):
+        if trainer.current_epoch == 2:
+            started.set()
+            time.sleep(60)
+
+    started = (forking := multiprocessing.get_context("fork")).Event()
+    callbacks = [ModelCheckpoint(monitor="val_loss"), {"on_train_epoch_start": wait}]
+    (process := forking.Process(target=lambda: train(callbacks=callbacks))).start()
+    try:
+        assert started.wait(60)
+        assert fitlib.runs()[0].status == "running"
+    finally:
+        process.kill()
+        process.join()
+    [run] = fitlib.runs()
+    assert (run.status, run.score("val_loss")) == ("killed", (1, 3))
+    assert run.best_checkpoint.endswith("epoch=1-step=4.ckpt")
+
+
+def test_the_command_prints_only_the_settings_that_differ(capsys):
+    train(Scripted((3, 1, 2), net={"width": 8, "depth": 2}))
+    train(Scripted((0.5,), net={"width": 9, "depth": 2}, note="a\x1b[2J\n"), max_epochs=1)
+    os.rename("lightning_logs/version_0", "lightning_logs/version_10")
+    os.rename("lightning_logs/version_1", "lightning_logs/version_9")
+    os.symlink("version_9", "lightning_logs/latest")
+    capsys.readouterr()
+    main(["runs", "lightning_logs"])
+    heading, rows = table(printed := capsys.readouterr().out)
+    assert printed == f"{fitlib.runs()}\n"
+    assert heading[:5] == ["run", "status", "step", "min val_loss", "max val_acc"]
+    assert heading[7:] == ["net.width", "note", "fitter.max_epochs"]
+    assert rows[0][:4] + rows[0][7:] == [
+        "version_9",
+        "finished",
+        "1",
+        "0.50000",
+        "9",
+        r"a\x1b[2J\n",
+        "1",
+    ]
+    assert rows[1][:5] == ["version_10", "finished", "5", "1.0000", "3.0000"]
+    main(["runs", "--sort", "gain", "--mode", "max"])
+    assert table(capsys.readouterr().out)[1][0][:4] == ["version_10", "finished", "5", "3.0000"]
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["runs", "nowhere"], "nowhere: There is no such folder"),
+        (["report", "."], "no training runs in ."),
+        (["runs", "--mode", "max"], "--sort"),
+        (["report", str(ROOT / "tests/fixtures"), "--output", "last.ckpt"], "must end in .html"),
+        (["report", str(ROOT / "tests/fixtures"), "--metrics", "loss_epoc"], '"loss_epoch"?'),
+    ],
+)
+def test_the_commands_name_a_mistake_and_write_nothing(words, cause, capsys):
+    with pytest.raises(SystemExit, match="1|2"):
+        main(words)
+    assert cause in capsys.readouterr().err
+    assert os.listdir() == []
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,7 @@ class Column(NamedTuple):
 
 def columns(runs: Sequence[LoggedRun], first: Column | None = None) -> list[Column]:
     """List all metrics, first those that say most about which run is best."""
-    monitors = {name: mode for run in reversed(runs) for name, mode in run.monitors.items()}
+    monitors = {n: mode for run in runs for n, mode in run.monitors.items() if n in run.metrics}
     names = dict.fromkeys(name for run in runs for name in run.metrics)
     found = [Column(name, mode_of(name, monitors) or "last") for name in names]
 

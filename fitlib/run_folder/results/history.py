@@ -44,7 +44,8 @@ class History(Sequence[Row]):
         if "step" not in names:
             raise ValueError('it has no column "step"')
         where, columns = names.index("step"), [_Column() for _ in names]
-        while part := list(itertools.islice(rows, 1 + 20_000 // len(names))):
+        size = max(1000 // len(names), 16)  # with more rows alive, the garbage collector slows it
+        while part := list(itertools.islice(rows, size)):
             whole = [row for row in part if where < len(row) <= len(names) and _STEP(row[where])]
             history.unreadable += len(part) - len(whole)
             steps = [int(row[where]) for row in whole]
@@ -52,8 +53,8 @@ class History(Sequence[Row]):
             for place, cells in enumerate(cells_by_column):
                 if place != where:
                     columns[place].extend(steps, cells)
-        for name, column in zip(names, columns, strict=True):
-            if column.steps:
+        for name in names:
+            if (column := columns.pop(0)).steps:  # one at a time, as `by_step` may copy it
                 history._columns[as_logged(name)] = column.by_step()
         return history
 

@@ -48,7 +48,7 @@ class Runs(Sequence[LoggedRun]):
         if mode not in (None, "min", "max"):
             raise unknown_choice("mode", mode, ["min", "max"])
         self._check_logged([metric])
-        modes = {mode_of(metric, run.monitors) for run in self if metric in run.monitors}
+        modes = {run.monitors.get(metric) for run in self if metric in run.metrics} - {None}
         if mode is None and len(modes) > 1:
             raise ValueError(f'These runs monitored "{metric}" in different modes. Give a mode.')
         order = Column(metric, mode or next(iter(modes), mode_of(metric, {})) or "min")

@@ -23,10 +23,12 @@ class Outcome:
     #: The time in each file's seal tells it from a later run's file of the same name.
     checkpoints: dict[str, float | None] = field(default_factory=dict)
     best_checkpoint: str | None = None
+    #: Each monitored metric's mode. A metric object may have told it in mid-run.
+    monitors: dict[str, str] = field(default_factory=dict)
     error: str | None = None
 
     @classmethod
-    def of(cls, states: Iterable[dict[str, Any]], error: BaseException | None = None) -> "Outcome":
+    def of(cls, states: Iterable[dict[str, Any]], error: BaseException | None) -> "Outcome":
         """Take the files from the states of the callbacks that save."""
         states = list(states)
         paths = [p for s in states for p in (*s.get("kept", ()), s.get("last_model_path")) if p]
@@ -34,7 +36,7 @@ class Outcome:
         with contextlib.suppress(Exception):  # training is done, whatever the store says now
             times = {path: files.written_at(path) for path in times}
         cause = None if error is None else f"{type(error).__name__}: {error}"[:500].rstrip(": ")
-        return cls(times, _ranking(states).get("best_model_path"), cause)
+        return cls(times, _ranking(states).get("best_model_path"), {}, cause)
 
     def write(self, folder: RunFolder) -> None:
         inside = storage.join(folder.path, "x").removesuffix("x")
@@ -56,7 +58,8 @@ class Outcome:
 
         times = {full(path): time for path, time in values.get("checkpoints", {}).items()}
         best = values.get("best_checkpoint")
-        return cls(times, best and full(best), values.get("error"))
+        monitors = dict(values.get("monitors", {}))
+        return cls(times, best and full(best), monitors, values.get("error"))
 
     def still_there(self) -> dict[str, float]:
         """Map the files that have been neither removed nor replaced to their times."""
@@ -64,13 +67,13 @@ class Outcome:
         return {path: self.checkpoints[path] or 0.0 for path in same if storage.exists(path)}
 
 
-def best_according_to(checkpoint: str, folder: str) -> str | None:
-    """Ask a checkpoint which file of its folder was the best when it was written."""
+def best_according_to(checkpoint: str, kept: Iterable[str]) -> str | None:
+    """Ask a checkpoint which of these files, which may have moved, was the best in its time."""
     with contextlib.suppress(CheckpointError, OSError), storage.reading(checkpoint) as file:
         states = archive.read(file, checkpoint, weights_only=True, mapped=True).get("callbacks", {})
         if state := _ranking(states.values()):
             name = state["best_model_path"].removeprefix(state["dirpath"])
-            return storage.join(folder, name.lstrip("/\\"))
+            return next((path for path in kept if path.endswith(name)), None)
     return None
 
 

@@ -75,7 +75,7 @@ class LoggedRun:
     def monitors(self) -> dict[str, str]:
         """The metrics that its callbacks went by, each with its mode."""
         known = self.fits[-1].get("monitors") if self.fits else None
-        return known if isinstance(known, dict) else {}
+        return (known if isinstance(known, dict) else {}) | self._outcome.monitors
 
     @property
     def restarts(self) -> list[Restart]:
@@ -157,7 +157,7 @@ class LoggedRun:
         """The best by the checkpoint callback's `monitor`. Without one, there is none."""
         best, kept = self._outcome.best_checkpoint, self.checkpoints
         if kept and not self._outcome.checkpoints:  # no `fit` has said how it ended
-            best = outcome.best_according_to(kept[0], self._folder.checkpoint_folder)
+            best = outcome.best_according_to(kept[0], kept)
         return best if best in kept else None
 
     # Reading
@@ -172,7 +172,8 @@ class LoggedRun:
         return name in self._names
 
     def _own_checkpoints(self) -> dict[str, float]:
-        return files.checkpoints_in(self._folder.checkpoint_folder, depth=8)
+        shelves = (each for each in self._folder.shelves() if self._folder.contains(each.folder))
+        return {path: at for each in shelves for path, at in files.checkpoints_in(*each).items()}
 
     @functools.cached_property
     def _recorded_status(self) -> str:
@@ -183,12 +184,9 @@ class LoggedRun:
             if status not in ("running", "finished", "failed", "interrupted", "unknown"):
                 raise ValueError("it names no status")
             if status == "running" and not self._folder.is_live():
-                return "killed"
-            if status == "failed" and str(self._yaml(outcome.FILE).get("error")).startswith(
-                "TrialPruned"  # Optuna's
-            ):
-                return "pruned"
-            return status
+                return self._folder.status().replace("running", "killed")  # it may just have ended
+            error = self._yaml(outcome.FILE).get("error") if status == "failed" else None
+            return "pruned" if str(error).startswith("TrialPruned") else status  # Optuna's
         return "unknown"
 
     @functools.cached_property

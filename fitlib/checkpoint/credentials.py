@@ -17,7 +17,7 @@ import numpy as np
 from torch import Tensor
 
 from fitlib.checkpoint.plain import map_values
-from fitlib.recording.parameters import as_given
+from fitlib.recording.parameters import as_given, without_credentials
 from fitlib.recording.secrets import HIDDEN, MARK, MARKED, hide, is_hidden, remember
 from fitlib_strategies import CheckpointError, secrets
 
@@ -33,23 +33,16 @@ def remember_from(*owners: object) -> None:
     for owner in owners:
         attributes = getattr(owner, "__dict__", {})
         values = {k: v for k, v in attributes.items() if isinstance(v, (str, os.PathLike))}
-        for name, value in (values | attributes.get("_hparams", {})).items():
-            with contextlib.suppress(Exception):  # an object's `repr` may raise anything
-                remember({type(owner).__name__: {name: as_given(value)}})
+        hparams = as_given(attributes.get("_hparams", {}))
+        remember({type(owner).__name__: as_given(values) | hparams})
 
 
 def withheld(hyperparameters: Mapping[str, Any]) -> dict[str, Any]:
     """Return them as they are saved: one that holds a credential as plain values without it."""
-    saved = dict(hyperparameters)
+    saved = without_credentials(hyperparameters, MARK)
     for name, value in hyperparameters.items():
-        title = "access_key" if name == "key" and "secret" in saved else name
-        with contextlib.suppress(Exception):
-            seen = {title: as_given(value)}
-            if (shown := hide(seen, MARK)) != seen:
-                saved[name] = next(iter(shown.values()))
-                if is_hidden(shown):
-                    continue
-        if saved[name] is not value or _holds_secret(value):
+        is_kept = saved[name] is value
+        if _holds_secret(value) if is_kept else not is_hidden({name: saved[name]}):
             saved[name] = MARK.format(f"in a {type(value).__name__}")
     return saved
 

@@ -20,6 +20,7 @@ from fitlib.logger import Logger
 from fitlib.loops import loaders, logs
 from fitlib.process import seeds
 from fitlib.process.console import forgiving, say, warn
+from fitlib.recording.parameters import without_credentials
 from fitlib.run_folder.folder import RunFolder
 from fitlib.state.hooks import overrides
 from fitlib.state.run import Run
@@ -155,7 +156,7 @@ def log_hyperparameters(run: Run) -> None:
     owners = [o for o in (run.datamodule, run.module) if o is not None and o._log_hyperparams]
     if values := {name: value for each in owners for name, value in each.hparams.items()}:
         for logger in run.writing_loggers:
-            logger.log_hyperparams(values)
+            logger.log_hyperparams(without_credentials(values))
 
 
 def _choose_logs(run: Run, resumed: dict[str, Any]) -> None:

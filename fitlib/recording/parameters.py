@@ -14,9 +14,9 @@ import numpy as np
 from torch import Tensor
 
 from fitlib.recording.names import encodable
-from fitlib.recording.secrets import hide, scrub
+from fitlib.recording.secrets import HIDDEN, hide, scrub
 
-__all__ = ["as_given", "bounded", "flat", "plain"]
+__all__ = ["as_given", "bounded", "flat", "plain", "without_credentials"]
 
 _DEEPEST = 20
 _LONGEST = 1000
@@ -25,6 +25,16 @@ _LONGEST = 1000
 def plain(value: Any) -> Any:
     """Return dicts, lists, numbers and text with no credentials. The rest becomes its `repr`."""
     return hide(as_given(value))
+
+
+def without_credentials(values: Mapping[str, Any], mark: str = HIDDEN) -> dict[str, Any]:
+    """Make plain values of those that show a credential, and keep the others as they are."""
+    seen = {name: as_given(value) for name, value in values.items()}
+    shown = hide(seen, mark)
+    return {
+        name: values[name] if name in shown and [shown[name]] == [each] else shown.get(name, HIDDEN)
+        for name, each in seen.items()  # in lists, NaN equals itself
+    }
 
 
 def as_given(value: Any, inside: tuple[int, ...] = ()) -> Any:
@@ -48,7 +58,10 @@ def as_given(value: Any, inside: tuple[int, ...] = ()) -> Any:
         return {encodable(str(name)): as_given(_entry(value, name), inside) for name in value}
     if isinstance(value, Sequence) and not isinstance(value, (bytes, bytearray, range)):
         return [as_given(each, inside) for each in value]
-    text = encodable(repr(value))
+    try:
+        text = encodable(repr(value))
+    except Exception:  # the object's own code may raise anything
+        text = type(value).__qualname__
     return text if len(text) <= _LONGEST else scrub(text)[:_LONGEST]  # half a secret is not known
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import math
 import traceback
 from pathlib import Path
 
@@ -14,8 +15,15 @@ from omegaconf import OmegaConf
 
 from fitlib import Callback, FitDataModule
 from fitlib.callbacks import ModelCheckpoint
-from fitlib.testing.suite.toys import Regression, assert_same_weights, loader, quiet_fitter
+from fitlib.testing.suite.toys import (
+    MemoryLogger,
+    Regression,
+    assert_same_weights,
+    loader,
+    quiet_fitter,
+)
 from fitlib_strategies import CheckpointError, secrets
+from tests.checks import also_sharded
 from tests.docs.pages import run_code
 
 SECRET = "made-up-4711"
@@ -111,6 +119,18 @@ def test_what_a_hook_saves_of_one_comes_back_once_it_is_given():
     assert fit(Configured(hf_token="made-up-new"), 2, last()).model.header == "Token made-up-new"
 
 
+@also_sharded
+def test_no_rank_writes_one_and_all_get_it_back(on):
+    module, options = Configured(hf_token=SECRET), {"logger": True, "enable_checkpointing": True}
+    fitter = on.fitter(max_epochs=9, **options)
+    for fitter.max_steps in (1, 2):
+        fitter.fit(module, loader())
+    assert not leaks()
+    module = Configured(hf_token=SECRET)
+    on.fitter(max_steps=3).fit(module, loader(), ckpt_path=last())
+    assert module.header == f"Token {SECRET}"
+
+
 def test_state_comes_back_exactly_whatever_it_looks_like():
     class Remote(FitDataModule):
         def __init__(self):
@@ -172,6 +192,13 @@ def test_a_folder_with_a_login_is_resumed_and_pruned_and_never_named(tmp_path, c
         with pytest.raises(FileNotFoundError, match=r"share://\*\*\*@box") as caught:
             load(f"{root}/missing.ckpt")
         assert SECRET not in "".join(traceback.format_exception(caught.value))
+
+
+def test_a_logger_of_the_users_own_gets_none():
+    module = Configured({"path": Path("a"), "least": math.nan}, SECRET)
+    fit(module, logger=(logger := MemoryLogger()))
+    assert logger.hparams["hf_token"] == "***"
+    assert logger.hparams["extra"] is module.hparams.extra
 
 
 def test_an_error_that_quotes_one_loses_it():

@@ -1,5 +1,6 @@
 """Reading checkpoints from an HTTP server on loopback, through the cache."""
 
+import base64
 import http.server
 import threading
 import urllib.parse
@@ -22,6 +23,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
     def do_GET(self):
         self.server.downloads += 1
+        self.server.login = self.headers["Authorization"]
         self.wfile.write(self.answer()[: self.server.breaks_at])
 
     def answer(self):
@@ -114,3 +116,11 @@ def test_a_missing_file_is_named(server):
 def test_a_url_is_no_place_to_save(server):
     with pytest.raises(OSError, match="can only be read"):
         fit(ModelCheckpoint(server.url), max_epochs=1)
+
+
+def test_a_login_is_sent_and_never_shown(server):
+    url = server.url.replace("//", "//me:made%2Fup@")
+    assert read(f"{url}/a") == b"first"
+    assert server.login == f"Basic {base64.b64encode(b'me:made/up').decode()}"
+    with pytest.raises(FileNotFoundError, match=r"//\*\*\*@127[\d.:]+/b\?sig=\*\*\*: the"):
+        read(f"{url}/b?sig=made-up")

@@ -19,7 +19,6 @@ class CombinedFeed(Feed):
         super().__init__(options)
         self._members = members
         self._assemble = assemble
-        self.shared = all(member.shared for member in members)
         self._ahead: tuple[Batch, dict[str, Any]] | None = None
         self._ended = False
 
@@ -30,8 +29,9 @@ class CombinedFeed(Feed):
     def begin(self, epoch: int) -> None:
         self.epoch, self._ended, self._ahead = epoch, False, None
         for member in self._members:
-            member.limit = self.length()
+            member.limit, member.window = self.length(), self.window
             member.begin(epoch)
+        self.shared = all(member.shared for member in self._members)
 
     def take(self) -> Batch | None:
         if self._ahead is not None:
@@ -43,9 +43,9 @@ class CombinedFeed(Feed):
         if len(parts) < len(self._members) or all(part.lap > 0 for part in parts):
             self._ended = True
             return None
-        counts = {part.count for part in parts}
+        counts = {part.samples() for part in parts}
         data = self._assemble([part.data for part in parts])
-        return Batch(data, counts.pop() if len(counts) == 1 else None)
+        return Batch(data, counts.pop() if len(counts) == 1 else 1)
 
     def exhausted(self, peek: bool = False) -> bool:
         if peek and self._ahead is None and self.full_length() is None:
@@ -56,31 +56,37 @@ class CombinedFeed(Feed):
         return self._ahead is None and done
 
     def mark(self) -> object:
-        return [member.mark() for member in self._members]
+        # Beside a part of each rank's own, the ranks may take different numbers of batches.
+        return [member.mark() for member in self._members] if self.shared else None
 
     def state_dict(self) -> dict[str, Any]:
         if self._ahead is not None:
             return self._ahead[1]
         return {
             "kind": self.kind,
+            "over": self.exhausted(),
             "epoch": self.epoch,
             "ended": self._ended,
             "members": [member.state_dict() for member in self._members],
         }
 
-    def resume(self, states: list[dict[str, Any]]) -> None:
-        state = self._own_state(states)
+    def seek(self, states: list[dict[str, Any]], over: bool, anew: bool) -> None:
+        state = self._own_state(states, needed=not (over or anew))
         if state is None:
             return
         if len(state["members"]) != len(self._members):
-            self._inexact(f"{self.options.name} has another number of loaders, and starts anew.")
+            if not (over or anew):
+                self._refuse("has another number of loaders than the checkpoint's.")
             return
-        self.epoch, self._ended = state["epoch"], state["ended"]
+        if over or not anew:
+            self.epoch, self._ended = state["epoch"], state["ended"] or over
         for position, member in enumerate(self._members):
+            if isinstance(self.earlier, CombinedFeed):
+                member.earlier = self.earlier._members[position]
             member.limit = self.length()
-            member.resume([each["members"][position] for each in states])
-            if member.epoch is None and self.epoch is not None:
-                member.begin(self.epoch)
+            member.seek([each["members"][position] for each in states], over, anew)
+            member.earlier = None
+        self.shared = all(member.shared for member in self._members)
 
     def close(self) -> None:
         for member in self._members:

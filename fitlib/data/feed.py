@@ -4,10 +4,10 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+from fitlib.data.counting import count_samples
 from fitlib_strategies import Group
-from fitlib_strategies.nested import tensors_in
 
-__all__ = ["Batch", "Feed", "FeedOptions", "count_samples"]
+__all__ = ["Batch", "Feed", "FeedOptions", "count_samples", "require_one_order"]
 
 
 @dataclass(slots=True)
@@ -30,12 +30,6 @@ class Batch:
         return self.count
 
 
-def count_samples(data: Any) -> int:
-    """Return the leading dimension that all tensors share, or else 1."""
-    sizes = {shape[0] for tensor in tensors_in(data) if (shape := tensor.shape)}
-    return sizes.pop() if len(sizes) == 1 else 1
-
-
 @dataclass(frozen=True)
 class FeedOptions:
     """How to read a loader."""
@@ -52,12 +46,24 @@ class FeedOptions:
     overfit: bool = False
     #: Whether the loader starts over when it ends.
     cycle: bool = False
-    #: Why a resume may not be exact, as feeds find out.
+    #: The epoch that is expected first, and the batches in a window.
+    epoch: int = 0
+    window: int = 1
+    #: Outside `fit` a stream is read past its stated length. This names the argument to limit it.
+    past_length: str | None = None
+    #: Whether a pass puts the loader's own generators back, which training may share.
+    traceless: bool = False
+    #: Why a resume would skip or repeat samples, as feeds find out.
+    obstacles: list[str] = field(default_factory=list)
+    #: Why a resume that gives every sample once may still not be exact.
     resume_warnings: list[str] = field(default_factory=list)
 
 
 class Feed(ABC):
-    """This rank's share of one loader, an epoch at a time."""
+    """This rank's share of one loader, an epoch at a time.
+
+    All ranks build it, and call `begin` and `resume`, together.
+    """
 
     #: Checkpoints tell feeds apart by it, so it stays as it is when a class is renamed.
     kind: ClassVar[str]
@@ -70,6 +76,10 @@ class Feed(ABC):
         self.epoch: int | None = None
         #: Whether all ranks deal from one order, as opposed to each having data of its own.
         self.shared = False
+        #: The batches that are taken in a row. Workers load so many more during the steps.
+        self.window = options.window
+        #: The closed feed that read the same loader object in this process, if `resume` follows it.
+        self.earlier: Feed | None = None
 
     @abstractmethod
     def full_length(self) -> int | None:
@@ -92,12 +102,29 @@ class Feed(ABC):
         """Describe the place after the last batch taken. This must not change what comes next."""
 
     @abstractmethod
-    def resume(self, states: list[dict[str, Any]]) -> None:
-        """Go to a saved place, given the `state_dict` of every rank that there was."""
+    def seek(self, states: list[dict[str, Any]], over: bool, anew: bool) -> None:
+        """Go to a saved place, given the `state_dict` of every rank that there was.
+
+        `over` says that no more is taken from that epoch. `anew` asks for the epoch's start, and
+        that no batch is read to get there. What stands in the way goes to `_refuse`.
+        """
 
     @abstractmethod
     def close(self) -> None:
         """Stop the workers."""
+
+    def resume(
+        self, states: list[dict[str, Any]], over: bool | None = None, anew: bool = False
+    ) -> None:
+        """Bring all ranks to the saved place, as `seek` does, or refuse on all of them."""
+        self.seek(states, all(each.get("over") for each in states) if over is None else over, anew)
+        self.earlier = None
+        ranks = self.options.group.gather(self.options.obstacles, "the place in the data")
+        if obstacles := [obstacle for rank in ranks for obstacle in rank]:
+            raise ValueError(
+                f"This resume would skip or repeat samples: {obstacles[0]} To read the interrupted "
+                "epoch again from its start, pass Fitter(restart_epoch_on_resume=True)."
+            )
 
     def skip(self, batches: int) -> None:
         """Pass over an epoch's first batches, right after `begin`."""
@@ -117,42 +144,39 @@ class Feed(ABC):
         known = [count for count in (self.full_length(), self.limit) if count is not None]
         return min(known, default=None)
 
-    def _inexact(self, reason: str) -> None:
-        self.options.resume_warnings.append(reason)
+    @property
+    def _ranks(self) -> int:
+        """The number of ranks that the batches are dealt to."""
+        return self.options.group.size if self.shared else 1
 
-    def _own_state(self, states: list[dict[str, Any]]) -> dict[str, Any] | None:
+    @property
+    def _rank(self) -> int:
+        return self.options.group.rank if self.shared else 0
+
+    def _refuse(self, reason: str) -> None:
+        self.options.obstacles.append(f"{self.options.name} {reason}")
+
+    def _refuse_other_ranks(self, before: int) -> None:
+        self._refuse(
+            f"gives each rank its own part, and the checkpoint's {before} rank(s) had other parts "
+            f"than these {self.options.group.size}. Resume on as many ranks as before, or from an "
+            "epoch's end."
+        )
+
+    def _own_state(self, states: list[dict[str, Any]], needed: bool) -> dict[str, Any] | None:
         """Pick this rank's state, if the data is of the same kind as it was."""
         state = states[self.options.group.rank % len(states)]
         if state["kind"] == self.kind:
             return state
-        self._inexact(f"{self.options.name} is another kind of loader now, and starts anew.")
+        if needed:
+            self._refuse("is another kind of loader than the checkpoint's.")
         return None
 
 
 def require_one_order(options: FeedOptions, marks: list[Any]) -> None:
     if any(mark != marks[0] for mark in marks):
         raise ValueError(
-            f"{options.name} differs from rank to rank, so sharding it would lose samples. Build "
-            "the same loader on all ranks. If each rank has its own shard already, pass "
-            "Fitter(use_distributed_sampler=False)."
+            f"{options.name} began alike on all ranks but now differs from rank to rank, so "
+            "sharding it would lose samples. Let it draw only from the global generators. If each "
+            "rank has its own shard already, pass Fitter(use_distributed_sampler=False)."
         )
-
-
-def has_state(thing: object) -> bool:
-    return all(callable(getattr(thing, name, None)) for name in ("state_dict", "load_state_dict"))
-
-
-def size_of(thing: Any) -> int | None:
-    try:
-        return len(thing)
-    except (TypeError, NotImplementedError):
-        return None
-
-
-def layers(dataset: Any) -> list[Any]:
-    """List a data set and those that it wraps, as `Subset` and `ConcatDataset` do."""
-    attributes = getattr(dataset, "__dict__", {})
-    inner = [attributes["dataset"]] if attributes.get("dataset") is not None else []
-    if isinstance(attributes.get("datasets"), (list, tuple)):
-        inner += attributes["datasets"]
-    return [dataset, *(layer for child in inner if child is not dataset for layer in layers(child))]

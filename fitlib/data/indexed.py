@@ -4,30 +4,21 @@ import contextlib
 import copy
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from torch.utils import data
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler
 
-from fitlib.data.feed import (
-    Batch,
-    Feed,
-    FeedOptions,
-    count_samples,
-    has_state,
-    layers,
-    require_one_order,
-)
-from fitlib.data.order import Order, Place, is_sharded, samplers_of
-from fitlib.data.workers import WorkerStart, Wrapper, has_workers, rebuild, stop_workers
-from fitlib.process.console import warn
-from fitlib.process.seeds import PrivateGenerators, SideStream, derive, seed_host
+from fitlib.data.checksums import checksum
+from fitlib.data.feed import Batch, Feed, FeedOptions, count_samples
+from fitlib.data.order import Listings, Order, Place, is_stock
+from fitlib.data.parts import has_state, layers, parts_of, samplers_of, size_of
+from fitlib.data.sharing import Reading, compare_ranks, evaluation_pass
+from fitlib.data.stand_ins import Fetch, Ticket
+from fitlib.data.workers import Workers, has_workers, rebuild, signals_held_back, unchanged
+from fitlib.process.seeds import PrivateGenerators, SideStream, derive
 
 __all__ = ["IndexedFeed"]
-
-_DRAW_NOTHING = (list, data.TensorDataset, data.Subset, data.ConcatDataset)
-_Ticket = tuple[list[Any], tuple[int, int]]
 
 
 class _Round(NamedTuple):
@@ -60,55 +51,13 @@ def _deal(
         yield _Round(*mine, place, [indices for indices, _ in dealt])
 
 
-class _Fetch(Wrapper, data.Dataset[Any]):
-    """Loads one batch with the generators seeded for it, in whichever process that happens."""
-
-    def __init__(self, loader: "DataLoader[Any]") -> None:
-        self.dataset: Any = loader.dataset
-        self.collate: Callable[[Any], Any] = loader.collate_fn
-        self.batched = loader.batch_sampler is not None
-        self.random = not (
-            self.collate in (data.default_collate, data.default_convert)
-            and all(type(layer) in _DRAW_NOTHING for layer in layers(self.dataset))
-        )
-
-    def __getitem__(self, ticket: _Ticket) -> Any:
-        indices, seed = ticket
-        if self.random:
-            seed_host(derive(*seed))
-        try:
-            if not self.batched:
-                return self.collate(self.dataset[indices[0]])
-            if fetch_many := getattr(self.dataset, "__getitems__", None):
-                return self.collate(fetch_many(indices))
-            return self.collate([self.dataset[index] for index in indices])
-        except StopIteration as error:  # it would pass for the end of the epoch
-            raise RuntimeError(f"The data set raised StopIteration for {indices}.") from error
-
-
 class _Tickets:
     """The sampler of a rebuilt loader. Persistent workers keep it, so its contents are replaced."""
 
     rounds: Iterator[_Round] = iter(())
 
-    def __iter__(self) -> Iterator[_Ticket]:
+    def __iter__(self) -> Iterator[Ticket]:
         return ((each.indices, each.seed) for each in self.rounds if each.indices is not None)
-
-
-def _warn_of_padding(loader: Any, name: str) -> None:
-    for sampler in samplers_of(loader):
-        if isinstance(sampler, data.DistributedSampler) and sampler.total_size != len(
-            loader.dataset
-        ):
-            warn(
-                f"The DistributedSampler of {name} gives {sampler.total_size} samples in place of "
-                f"{len(loader.dataset)}, so results will be off. Leave the sampler out, "
-                "and every sample counts once."
-            )
-
-
-def _unchanged(batch: Any) -> Any:
-    return batch
 
 
 class IndexedFeed(Feed):
@@ -119,48 +68,56 @@ class IndexedFeed(Feed):
     def __init__(self, loader: Any, options: FeedOptions) -> None:
         super().__init__(options)
         self._loader = loader
+        self.shared = compare_ranks(loader, options) is not Reading.OWN
         self._order = Order(loader, options)
-        group = options.group
-        self.shared = options.shard and not is_sharded(loader)
-        self._rank, self._ranks = (group.rank, group.size) if self.shared else (0, 1)
-        if self._ranks > 1:
-            require_one_order(options, group.gather(self._order.length(), "the data's length"))
-            self._order.agree()
-        elif not options.training:
-            _warn_of_padding(loader, options.name)
         self._place = Place()
         self._rounds: Iterator[_Round] = iter(())
         self._next: _Round | None = None
+        self._pass = contextlib.ExitStack()
 
         is_loader = isinstance(loader, DataLoader)
-        self._fetch = _Fetch(loader) if is_loader else None
+        self._fetch = fetch = Fetch(loader) if is_loader else None
         self._datasets = layers(loader.dataset) if is_loader else []
-        self._workers = WorkerStart(loader, options.training) if has_workers(loader) else None
-        draws = self._fetch is not None and self._fetch.random
+        self._listings = Listings(self._datasets)
+        draws = fetch is not None and fetch.random
+        self._generators = PrivateGenerators(
+            *(parts_of(loader.dataset, loader.collate_fn) if draws else ())
+        )
         self._stream = SideStream(0) if draws else contextlib.nullcontext()
-        self._direct = is_loader and not (draws or self._workers or loader.pin_memory)
         self._tickets = _Tickets()
         self._rebuilt: DataLoader[Any] | None = None
+        self._workers: Workers | None = None
         self._loaded: Iterator[Any] | None = None
+        if fetch is not None and (loader.num_workers or loader.pin_memory):
+            plain = {"sampler": self._tickets, "batch_size": None, "collate_fn": unchanged}
+            self._rebuilt = rebuild(loader, fetch, **plain)
+            if has_workers(loader):
+                self._workers = Workers(self._rebuilt, options.training)
+                if options.training:  # what a worker's copies have drawn, no checkpoint could hold
+                    fetch.salt = checksum(self._generators.capture())
 
     def full_length(self) -> int | None:
         length = self._order.length()
         return None if length is None else math.ceil(length / self._ranks)
 
     def begin(self, epoch: int) -> None:
+        self._pass.close()
+        if not self.options.training:
+            self._pass.enter_context(
+                evaluation_pass(self._loader, self.options, self._generators, epoch)
+            )
         self._open(epoch, Place())
 
     def take(self) -> Batch | None:
-        current = self._next
-        if current is None:
-            return None
-        batch = None
-        if current.indices is not None:
-            count = len(current.indices) if self._order.batched else None
-            batch = Batch(self._load(current.indices, current.seed), count, current.lap)
-        self._place, self._next = current.end, next(self._rounds, None)
+        current, batch = self._next, None
+        if current is not None:
+            if current.indices is not None:
+                data, count = self._load(current.indices, current.seed)
+                batch = Batch(data, count, current.lap)
+            self._place, self._next = current.end, next(self._rounds, None)
         if self._next is None:
             self._loaded = None
+            self._pass.close()
         return batch
 
     def skip(self, batches: int) -> None:
@@ -173,7 +130,7 @@ class IndexedFeed(Feed):
         return self._next is None
 
     def next_round(self) -> tuple[int, int] | None:
-        if not self.shared or (self._fetch is not None and not self._order.batched):
+        if not self.shared or (self._fetch is not None and not self._fetch.keeps_all):
             return None
         dealt = [] if self._next is None else self._next.dealt
         if self._fetch is None:
@@ -184,56 +141,88 @@ class IndexedFeed(Feed):
         return (self._place, self.next_round()) if self.shared else None
 
     def state_dict(self) -> dict[str, Any]:
-        stateful = self._stateful_datasets()
+        stateful = filter(has_state, self._datasets)
         return {
             "kind": self.kind,
+            "over": self.exhausted(),
             "epoch": self.epoch,
             "shared": self.shared,
             **self._place._asdict(),
             "order": self._order.state_dict(),
+            "strided": _strided_order(self._loader),
+            "listings": self._listings.state_dict(),
             "datasets": [copy.deepcopy(dataset.state_dict()) for dataset in stateful],
+            "generators": self._generators.capture(),
+            "salt": None if self._fetch is None else self._fetch.salt,
         }
 
-    def resume(self, states: list[dict[str, Any]]) -> None:
-        state, name = self._own_state(states), self.options.name
+    def seek(self, states: list[dict[str, Any]], over: bool, anew: bool) -> None:
+        needs_place = not (over or anew)
+        state = self._own_state(states, needs_place)
         if state is None:
             return
-        for dataset, saved in zip(self._stateful_datasets(), state["datasets"], strict=False):
-            dataset.load_state_dict(saved)
-        if self._workers is not None and any(map(has_state, self._datasets)):
-            self._inexact(
-                f"the state of {name}'s data set lives in its workers. "
-                "Use num_workers=0, or torchdata's StatefulDataLoader."
-            )
-        elif not self._stateful_datasets() and PrivateGenerators(*self._datasets):
-            self._inexact(
-                f"{name}'s data set has a random generator of its own. Draw from the global "
-                "generators, or give the data set state_dict and load_state_dict."
-            )
-        place = Place(state["samples"], state["checksum"])
-        if not state["shared"] and len(states) != self.options.group.size:
-            self._inexact(f"{name} does its own sharding, and the number of ranks has changed.")
-            place = Place(sum(each["samples"] for each in states) // self.options.group.size)
-        self._order.resume(state["order"], state["epoch"], self._total_limit())
-        if state["epoch"] is not None:
-            self._open(state["epoch"], place)
-        if self._place != place:
-            self._inexact(
-                f"{name} gives another order of samples than it did before, so some may be "
-                "skipped or repeated in this epoch. If its data is the same, its sampler needs "
-                "state_dict and load_state_dict."
-            )
+        self._resume_data_sets(state)
+        epoch, earlier = state["epoch"], self.earlier
+        used = (
+            earlier._order if isinstance(earlier, IndexedFeed) and earlier.epoch == epoch else None
+        )
+        self._order.resume(state["order"], epoch, self._total_limit(), used)
+        if epoch is None or (anew and not over):
+            return
+        place, before, group = (
+            Place(state["samples"], state["checksum"]),
+            len(states),
+            self.options.group,
+        )
+        was_whole, is_whole = state["shared"] or before == 1, self.shared or group.size == 1
+        if was_whole == is_whole and (is_whole or before == group.size):
+            self._open(epoch, place)
+            if needs_place and self._listings.reordered_since(state.get("listings", {})):
+                self._refuse(
+                    "has a data set that lists its samples in another order than before. Sort what "
+                    "you list from a set or a folder, or give it state_dict and load_state_dict."
+                )
+            elif self._place != place and needs_place:
+                self._refuse(
+                    "gives another order of samples than it did before. If its data is the same, "
+                    "its sampler needs state_dict and load_state_dict."
+                )
+            elif self._place.samples == place.samples and self._place != place:
+                self._may_differ("gives another order of samples than it did before.")
+        elif state.get("strided") and state["strided"] == _strided_order(self._loader):
+            # The ranks had, and have, every n-th sample of one order.
+            done = sum(each["samples"] for each in states) if not was_whole else place.samples
+            rank, ranks = (0, 1) if is_whole else (group.rank, group.size)
+            self._open(epoch, Place(len(range(rank, done, ranks))))
+        elif needs_place:
+            self._refuse_other_ranks(before)
+        else:
+            self._open(epoch, place)
 
     def close(self) -> None:
+        self._pass.close()
         if self._workers is not None:
-            self._workers.lift_shield()
-        if self._rebuilt is not None:
-            stop_workers(self._rebuilt, self._loaded)
-        self._loaded = self._rebuilt = self._next = None
+            self._workers.close(self._loaded)
+        self._loaded = self._next = None
         self._rounds = self._tickets.rounds = iter(())
 
-    def _stateful_datasets(self) -> list[Any]:
-        return [] if self._workers else list(filter(has_state, self._datasets))
+    def _resume_data_sets(self, state: dict[str, Any]) -> None:
+        stateful = list(filter(has_state, self._datasets))
+        for dataset, saved in zip(stateful, state["datasets"], strict=False):
+            dataset.load_state_dict(saved)
+        self._generators.restore(state.get("generators", []))
+        if self._workers is not None and self._fetch is not None:
+            if state.get("salt") is not None:
+                self._fetch.salt = state["salt"]
+            if stateful and not self._generators:
+                self._may_differ(
+                    "has a data set whose state lives in its workers. Use num_workers=0, or "
+                    "torchdata's StatefulDataLoader."
+                )
+
+    def _may_differ(self, reason: str) -> None:
+        name = self.options.name
+        self.options.resume_warnings.append(f"it gets every sample once, but {name} {reason}")
 
     def _total_limit(self) -> int | None:
         return None if self.limit is None else self.limit * self._ranks
@@ -251,35 +240,36 @@ class IndexedFeed(Feed):
         shard = 0 if self.shared else self.options.group.rank
         seed = derive(self.options.seed, "batch", epoch, shard)
         self._rounds = _deal(order, self._place, seed, self._rank, self._ranks)
-        if self._workers is not None or getattr(self._loader, "pin_memory", False):
+        if self._rebuilt is not None:
             self._rounds, self._tickets.rounds = itertools.tee(self._rounds)
         self._next = next(self._rounds, None)
 
-    def _load(self, indices: list[Any], seed: tuple[int, int]) -> Any:
+    def _load(self, indices: list[Any], seed: tuple[int, int]) -> tuple[Any, int | None]:
         if self._fetch is None:
-            return self._loader[indices[0]]
-        if self._direct:
+            return self._loader[indices[0]], None
+        if self._rebuilt is None and not self._fetch.random:
             return self._fetch[indices, seed]
         with self._stream:
-            if self._workers is None and not self._loader.pin_memory:
+            if self._rebuilt is None:
                 return self._fetch[indices, seed]
             if self._loaded is None:
-                self._loaded = self._start_loader()
-            return next(self._loaded)
+                self._loaded = self._start(self._rebuilt)
+            data, count = next(self._loaded)
+            return data, count
 
-    def _start_loader(self) -> Iterator[Any]:
-        if self._rebuilt is None:
-            self._rebuilt = rebuild(
-                self._loader,
-                self._fetch,
-                sampler=self._tickets,
-                batch_size=None,
-                collate_fn=_unchanged,
-            )
+    def _start(self, loader: "DataLoader[Any]") -> Iterator[Any]:
         # This gives `get_worker_info().seed`.
         seed = derive(self.options.seed, "workers", self.epoch or 0, self.options.group.rank)
-        self._rebuilt.generator.manual_seed(seed)
+        loader.generator.manual_seed(seed)
         if self._workers is None:
-            return iter(self._rebuilt)
-        with self._workers.starting(self._rebuilt):
-            return iter(self._rebuilt)
+            return iter(loader)
+        with self._workers.starting(self.window), signals_held_back(loader):
+            return iter(loader)
+
+
+def _strided_order(loader: Any) -> tuple[Any, ...] | None:
+    """Name the order that torch's DistributedSampler takes every n-th sample from."""
+    sampler = (samplers_of(loader) or [None])[-1]
+    if type(sampler) is not DistributedSampler or not is_stock(samplers_of(loader)):
+        return None
+    return size_of(sampler.dataset), sampler.shuffle, sampler.seed

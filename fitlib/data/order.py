@@ -5,16 +5,18 @@ import copy
 import itertools
 import zlib
 from collections.abc import Iterator
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils import data
 from torch.utils.data import DataLoader
 
-from fitlib.data.feed import FeedOptions, has_state, size_of
+from fitlib.data.feed import FeedOptions
+from fitlib.data.parts import Memory, has_state, samplers_of, size_of
 from fitlib.process.seeds import PrivateGenerators, SideStream, derive
 
-__all__ = ["Order", "Place", "samplers_of"]
+__all__ = ["Listings", "Order", "Place", "is_stock", "set_epoch"]
 
 _STOCK = (
     range,
@@ -42,24 +44,9 @@ class Place(NamedTuple):
         return Place(self.samples + len(indices), zlib.crc32(marks, self.checksum))
 
 
-def samplers_of(loader: Any) -> list[Any]:
-    """List the sampler that a loader draws from, and those inside it."""
-    sampler = getattr(loader, "batch_sampler", None)
-    if sampler is None:
-        sampler = getattr(loader, "sampler", None)
-    found: list[Any] = []
-    while sampler is not None and not any(sampler is other for other in found):
-        found.append(sampler)
-        sampler = getattr(sampler, "sampler", None)
-    return found
-
-
-def is_sharded(loader: Any) -> bool:
-    """Whether the loader has a distributed sampler: torch's, or one with the same attributes."""
-    return any(
-        hasattr(sampler, "num_replicas") and hasattr(sampler, "rank")
-        for sampler in samplers_of(loader)
-    )
+def is_stock(samplers: list[Any]) -> bool:
+    """Whether they are all torch's own, which remember nothing but in their generators."""
+    return all(type(sampler) in _STOCK for sampler in samplers)
 
 
 def set_epoch(samplers: list[Any], epoch: int) -> None:
@@ -77,14 +64,14 @@ class Order:
     """
 
     def __init__(self, loader: Any, options: FeedOptions) -> None:
-        self._options = options
+        self._loader, self._options = loader, options
         if isinstance(loader, DataLoader):
             self.batched = loader.batch_sampler is not None
             self._samplers, self._generator = samplers_of(loader), loader.generator
         else:
             self.batched, self._samplers, self._generator = False, [range(len(loader))], None
-        self._stock = all(type(sampler) in _STOCK for sampler in self._samplers)
-        if options.overfit and self._stock and type(self._samplers[-1]) is data.RandomSampler:
+        self.stock = is_stock(self._samplers)
+        if options.overfit and self.stock and type(self._samplers[-1]) is data.RandomSampler:
             self._samplers = [range(len(self._samplers[-1]))]
             if self.batched:
                 outer: Any = loader.batch_sampler
@@ -95,11 +82,8 @@ class Order:
         self._fixed: list[list[Any]] | None = None
         self._first: dict[str, Any] | None = None
         self._sampler_state = None
-
-    def agree(self) -> None:
-        """Give the samplers of all ranks the generators of rank 0."""
-        group = self._options.group
-        self._generators.restore(group.broadcast(self._generators.capture(), "the data order"))
+        self._memory = Memory([] if self.stock else self._samplers)
+        self._at_start: tuple[list[Any], Any] | None = None
 
     def length(self) -> int | None:
         return size_of(self._samplers[0])
@@ -108,6 +92,7 @@ class Order:
         """Give the indices and the lap of each batch in an epoch, up to `limit` batches."""
         if self._first is None:
             self._first = {"epoch": epoch, "generators": self._generators.capture()}
+        self._at_start = (self._generators.capture(), self._memory.values())
         if self._stateful is not None:
             self._sampler_state = copy.deepcopy(self._stateful.state_dict())
         if self._options.cycle:
@@ -121,8 +106,13 @@ class Order:
         first = self._first or {"epoch": None, "generators": self._generators.capture()}
         return {"first": first, "sampler": self._sampler_state}
 
-    def resume(self, state: dict[str, Any], epoch: int | None, limit: int | None) -> None:
-        """Bring the samplers to where they were when `epoch` began."""
+    def resume(
+        self, state: dict[str, Any], epoch: int | None, limit: int | None, earlier: "Order | None"
+    ) -> None:
+        """Bring the samplers to where they were when `epoch` began.
+
+        `earlier` has run these very samplers, last in that epoch.
+        """
         first = state["first"]
         self._generators.restore(first["generators"])
         if epoch is None:  # none has begun
@@ -131,11 +121,15 @@ class Order:
         if self._stateful is not None and state["sampler"] is not None:
             self._stateful.load_state_dict(state["sampler"])
             return
-        remembers = self._generators or not self._stock
+        if earlier is not None and earlier._at_start is not None:
+            self._generators.restore(earlier._at_start[0])
+            self._memory.put_back(earlier._at_start[1])
+            return
+        remembers = self._generators or not self.stock
         ends = limit is not None or (self.length() is not None and not self._options.cycle)
         if remembers and ends:
-            for earlier in range(first["epoch"], epoch):
-                for _ in self.begin(earlier, limit):
+            for past in range(first["epoch"], epoch):
+                for _ in self.begin(past, limit):
                     pass
 
     def _laps(self, epoch: int) -> Iterator[tuple[list[Any], int]]:
@@ -148,16 +142,18 @@ class Order:
                 return
 
     def _draw(self, epoch: int, lap: int, limit: int | None) -> Iterator[list[Any]]:
-        stream = SideStream(derive(self._options.seed, "order", epoch, lap), self._stock)
+        stream = SideStream(derive(self._options.seed, "order", epoch, lap), self.stock)
         before = self._generators.capture()
         try:
             with stream:
                 set_epoch(self._samplers, epoch)
-                source = iter(self._samplers[0])
+                # Evaluation may have put a sampler without padding in its place.
+                now = [] if self._options.training else samplers_of(self._loader)
+                source = iter((now or self._samplers)[0])
                 if self._generator is not None:  # DataLoader draws this too, and so orders agree
                     torch.empty((), dtype=torch.int64).random_(generator=self._generator)
             # A sampler of the user's may follow the model, so it is not asked before it is needed.
-            chunk_size = 256 if self._stock else 1
+            chunk_size = 256 if self.stock else 1
             source = itertools.islice(source, limit)
             while True:
                 with stream:
@@ -171,3 +167,36 @@ class Order:
         finally:
             if not self._options.training:  # the training loader may share these generators
                 self._generators.restore(before)
+
+
+class Listings:
+    """The lists by which data sets name their samples. A restart may list them in another order."""
+
+    def __init__(self, datasets: list[Any]) -> None:
+        self._datasets = datasets
+        self._contents: dict[str, int] = {}
+
+    def state_dict(self) -> dict[str, tuple[int, int]]:
+        """Give each list a checksum that ignores its order, and one of some items in order."""
+        lists = self._lists()
+        for name in lists.keys() - self._contents.keys():  # once, as it reads every item
+            self._contents[name] = sum(zlib.crc32(repr(item).encode()) for item in lists[name])
+        return {
+            name: (self._contents[name], zlib.crc32(repr(items[:: len(items) // 256 + 1]).encode()))
+            for name, items in lists.items()
+        }
+
+    def reordered_since(self, state: dict[str, tuple[int, int]]) -> bool:
+        now = self.state_dict() if state else {}
+        pairs = ((state[name], now[name]) for name in state.keys() & now.keys())
+        return any(old[0] == new[0] and old[1] != new[1] for old, new in pairs)
+
+    def _lists(self) -> dict[str, list[Any]]:
+        found = {}
+        for position, dataset in enumerate(self._datasets):
+            for name, items in ({"": dataset} | getattr(dataset, "__dict__", {})).items():
+                if type(items) is list and items and len(items) == size_of(dataset):
+                    fields = items[0] if type(items[0]) is tuple else items[:1]
+                    if all(isinstance(field, (str, int, PurePath)) for field in fields):
+                        found[id(items)] = (f"{position} {name}", items)
+        return dict(found.values())

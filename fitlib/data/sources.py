@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import IterableDataset
 
 from fitlib.data.combined import CombinedFeed
-from fitlib.data.feed import Feed, FeedOptions, has_state
+from fitlib.data.feed import Feed, FeedOptions
 from fitlib.data.indexed import IndexedFeed
+from fitlib.data.parts import is_plain
 from fitlib.data.streamed import StreamedFeed
 from fitlib.process.seeds import derive
 
@@ -40,7 +41,8 @@ def evaluation_loaders(source: Any, several: bool) -> list[Any]:
 
 def feed_for(loader: Any, options: FeedOptions) -> Feed:
     """Build the feed of one loader."""
-    if isinstance(loader, (list, tuple)) or _can_rebuild(loader):
+    by_index = is_plain(loader) and not isinstance(loader.dataset, IterableDataset)
+    if by_index or isinstance(loader, (list, tuple)):
         feed: Feed = IndexedFeed(loader, options)
     elif hasattr(loader, "__getitem__") and not isinstance(loader, Iterable):
         raise TypeError(
@@ -58,7 +60,8 @@ def feed_for(loader: Any, options: FeedOptions) -> Feed:
             f"or a function that returns one.{hint}"
         )
     # One rank's own shard may be empty. That all are shows when the first batch is due.
-    if feed.full_length() == 0 and options.group.size == 1:
+    trusted = options.past_length is None or isinstance(feed, IndexedFeed)
+    if trusted and feed.full_length() == 0 and options.group.size == 1:
         raise empty_loader(options.name, loader)
     return feed
 
@@ -95,17 +98,6 @@ def batches_in_fraction(length: int | None, argument: str, fraction: float, name
             f"Use at least {1 / length:.3g}, or a number of batches as an integer."
         )
     return count
-
-
-def _can_rebuild(loader: Any) -> bool:
-    """Whether a DataLoader is map-style and does nothing that a copy of it would not do."""
-    return (
-        isinstance(loader, DataLoader)
-        and not isinstance(loader.dataset, IterableDataset)
-        and not has_state(loader)
-        and type(loader).__iter__ is DataLoader.__iter__
-        and type(loader).__len__ is DataLoader.__len__
-    )
 
 
 def _is_loader(item: Any) -> bool:

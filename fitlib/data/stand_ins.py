@@ -1,63 +1,105 @@
-"""What fitlib puts around a DataLoader's data set, so that reading it can be taken up again."""
+"""Data sets that stand in for the user's and give whole batches, each with its count."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
-from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils import data
+from torch.utils.data import DataLoader, get_worker_info
 
-from fitlib.data.feed import has_state
+from fitlib.data.counting import count_samples
+from fitlib.data.parts import layers, parts_of
 from fitlib.data.workers import Wrapper
-from fitlib.process import seeds
+from fitlib.process.seeds import PrivateGenerators, derive, seed_host
 
-__all__ = ["RandomStateInWorkers", "Watched"]
+__all__ = ["Batches", "Fetch", "Ticket"]
+
+_DRAW_NOTHING = (list, data.TensorDataset, data.Subset, data.ConcatDataset)
+#: A batch's indices, and what its seed is derived from.
+Ticket = tuple[list[Any], tuple[int, int]]
 
 
-class Watched(Wrapper, IterableDataset[Any]):
-    """Notices its data set's end, and seeds a persistent worker anew for each epoch."""
+def _collated(collate: Callable[[Any], Any], samples: Any, asked: int) -> tuple[Any, int]:
+    if not isinstance(samples, list):  # `__getitems__` has made a batch of them
+        batch = collate(samples)
+        return batch, count_samples(batch, asked)
+    if collate is data.default_collate:
+        return collate(samples), len(samples)
+    given = samples.copy()  # it may change its list
+    batch = collate(samples)
+    return batch, count_samples(batch, len(given), given)
 
-    def __init__(self, dataset: Any) -> None:
-        self.dataset = dataset
-        self.seed = torch.tensor(0, device="cpu").share_memory_()
+
+class Fetch(Wrapper, data.Dataset[Any]):
+    """Loads one batch with the generators seeded for it, in whichever process that happens."""
+
+    def __init__(self, loader: "DataLoader[Any]") -> None:
+        self.dataset = loader.dataset
+        self.collate: Callable[[Any], Any] = loader.collate_fn
+        self.batched = loader.batch_sampler is not None
+        stock = self.collate in (data.default_collate, data.default_convert)
+        inner = layers(self.dataset)
+        self.random = not (stock and all(type(layer) in _DRAW_NOTHING for layer in inner))
+        #: Whether a batch has as many samples as indices.
+        self.keeps_all = (self.batched and self.collate is data.default_collate) and not any(
+            hasattr(layer, "__getitems__") and type(layer) is not data.Subset for layer in inner
+        )
+        #: If set, the generators of the data set and its transforms are seeded too, with this.
+        self.salt: int | None = None
+        self._generators: PrivateGenerators | None = None
+
+    def __getitem__(self, ticket: Ticket) -> tuple[Any, int | None]:
+        indices, seed = ticket
+        if self.random:
+            seed_host(derive(*seed))
+            if self.salt is not None:
+                if self._generators is None:  # here, as `worker_init_fn` may make some
+                    self._generators = PrivateGenerators(*parts_of(self.dataset, self.collate))
+                self._generators.seed(derive(*seed, self.salt))
+        try:
+            if not self.batched:
+                return self.collate(self.dataset[indices[0]]), None
+            if fetch_many := getattr(self.dataset, "__getitems__", None):
+                return _collated(self.collate, fetch_many(indices), len(indices))
+            samples = [self.dataset[index] for index in indices]
+            return _collated(self.collate, samples, len(indices))
+        except StopIteration as error:  # it would pass for the end of the epoch
+            raise RuntimeError(f"The data set raised StopIteration for {indices}.") from error
+
+
+class Batches(Wrapper, data.IterableDataset[Any]):
+    """Gives each batch of a stream with its count, the samples read for it, and its worker."""
+
+    def __init__(self, loader: "DataLoader[Any]") -> None:
+        self.dataset = loader.dataset
+        self._collate: Callable[[Any], Any] = loader.collate_fn
+        self._size, self._drop_last = loader.batch_size, loader.drop_last
+        #: The batch sizes that the next pass starts with, each with the number of batches that
+        #: each worker had made at its end. A replay thus reads just what was read.
+        self.earlier: list[tuple[int, list[int]]] = []
         #: A short last batch ends the data set one read before it ends the loader.
         self.drained = False
 
-    def __iter__(self) -> Iterator[Any]:
-        if (info := get_worker_info()) is not None:
-            seeds.seed_host(seeds.derive(int(self.seed), info.id))
-        self.drained = False
-        return self._watch(iter(self.dataset))
+    def __iter__(self) -> Iterator[tuple[Any, int | None, int, int]]:
+        worker = info.id if (info := get_worker_info()) is not None else 0
+        ends = itertools.pairwise([0, *(counts[worker] for _, counts in self.earlier)])
+        sizes = [
+            itertools.repeat(size, end - start)
+            for (size, _), (start, end) in zip(self.earlier, ends, strict=True)
+        ]
+        self.earlier, self.drained = [], False
+        return self._batches(iter(self.dataset), itertools.chain(*sizes), worker)
 
-    def _watch(self, samples: Iterator[Any]) -> Iterator[Any]:
-        yield from samples
-        self.drained = True
-
-
-class RandomStateInWorkers:
-    """A `worker_init_fn` that adds the worker's generators to its data set's `state_dict`.
-
-    torchdata's StatefulDataLoader keeps that state for each worker, but not their generators.
-    """
-
-    def __init__(self, users: Callable[[int], None] | None) -> None:
-        self._users = users
-
-    def __call__(self, worker_id: int) -> None:
-        if self._users is not None:
-            self._users(worker_id)
-        info: Any = get_worker_info()
-        dataset = info.dataset
-        own = (dataset.state_dict, dataset.load_state_dict) if has_state(dataset) else None
-        # An iterable without state is replayed, which any state would prevent.
-        if not hasattr(dataset, "__dict__") or (isinstance(dataset, IterableDataset) and not own):
-            return
-
-        def state_dict() -> dict[str, Any]:
-            return {"random": seeds.capture(), "own": own[0]() if own else None}
-
-        def load_state_dict(state: dict[str, Any]) -> None:
-            seeds.restore(state["random"])
-            if own:
-                own[1](state["own"])
-
-        vars(dataset).update(state_dict=state_dict, load_state_dict=load_state_dict)
+    def _batches(
+        self, source: Iterator[Any], sizes: Iterator[int], worker: int
+    ) -> Iterator[tuple[Any, int | None, int, int]]:
+        if self._size is None:
+            for sample in source:
+                yield self._collate(sample), None, 1, worker
+            self.drained = True
+        while self._size is not None and not self.drained:
+            size = next(sizes, self._size)
+            samples = list(itertools.islice(source, size))
+            self.drained, read = len(samples) < size, len(samples)
+            if samples and not (self.drained and self._drop_last):
+                yield *_collated(self._collate, samples, read), read, worker

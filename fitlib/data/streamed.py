@@ -1,295 +1,354 @@
 """Data that can only be read from the front: iterables, iterators and foreign loaders."""
 
 import contextlib
-import copy
 import math
+import shutil
 import sys
-import zlib
-from collections.abc import Iterable, Iterator
 from typing import Any
 
-import torch
-from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
 from tqdm import tqdm
 
-from fitlib.data.feed import Batch, Feed, FeedOptions, has_state, layers, size_of
-from fitlib.data.order import is_sharded, samplers_of, set_epoch
-from fitlib.data.stand_ins import RandomStateInWorkers, Watched
-from fitlib.data.workers import WorkerStart, has_workers, rebuild, stop_workers
-from fitlib.process import seeds
-from fitlib.process.seeds import PrivateGenerators, SideStream, derive
-from fitlib_strategies.nested import tensors_in
+from fitlib.data.checksums import checksum, checksum_of_tensors, checksums
+from fitlib.data.feed import Batch, Feed, FeedOptions
+from fitlib.data.parts import size_of
+from fitlib.data.reader import Reader
+from fitlib.data.sharing import Reading, compare_ranks, evaluation_pass
+from fitlib.data.worker_streams import UNDECIDED
+from fitlib.process.seeds import PrivateGenerators, derive
 
 __all__ = ["StreamedFeed"]
 
-_BATCHING = ("batch_size", "drop_last", "collate_fn")
+_PURPOSE = "a comparison of the ranks' first batches"
 
 
 class StreamedFeed(Feed):
-    """Reads an iterable on a random stream of its own, so that it can be read again.
+    """Shards a stream that all ranks read alike: each reads all of it, and keeps its turn.
 
-    It is resumed through `state_dict` where there is one, and otherwise by replay. An iterable
-    is the user's own shard. A foreign loader over a map-style data set is not: every rank reads
-    all of it and keeps its turn.
+    The ranks start a pass with the same seed. If their first batches differ, the stream is each
+    rank's own, and goes on with that rank's seed. A resume goes through `state_dict` where that
+    holds the whole place, and otherwise replays the epoch and checks what it gets.
     """
 
     kind = "StreamedFeed"
 
     def __init__(self, loader: Any, options: FeedOptions) -> None:
         super().__init__(options)
-        self._loader: Any = loader
-        self._source: Any = loader
-        is_loader = isinstance(loader, DataLoader)
-        dataset = loader.dataset if is_loader else loader
-        self._workers = None
-        if has_workers(loader):
-            hooked = copy.copy(loader)
-            if has_state(loader) and options.training:
-                hooked.worker_init_fn = RandomStateInWorkers(loader.worker_init_fn)
-            self._workers = WorkerStart(hooked, options.training)
-        self._watched = None
-        if type(loader) is DataLoader and _is_plain_iterable(dataset):
-            self._watched = Watched(dataset)
-            batching = {name: getattr(loader, name) for name in _BATCHING}
-            self._source = rebuild(loader, self._watched, **batching)
-
-        map_style = is_loader and not isinstance(dataset, IterableDataset)
-        self.shared = map_style and options.shard and not is_sharded(loader)
+        self._reader = reader = Reader(loader, options)
+        self.one_shot = reader.one_shot
         group = options.group
-        self._rank, self._ranks = (group.rank, group.size) if self.shared else (0, 1)
-        #: An iterator cannot start over: each epoch goes on where the last one stopped.
-        self.one_shot = isinstance(loader, Iterator) and not isinstance(loader, IterableDataset)
+        reading = Reading.ALIKE if options.shard and not reader.pipelines.splits else Reading.OWN
+        if reader.map_style:
+            reading = compare_ranks(loader, options)
+        #: Whether a pass starts with one seed on all ranks.
+        self._alike = reading is not Reading.OWN
+        self._noisy = reading is Reading.NOISY
+        self._decided = group.size == 1 or reading is not Reading.ALIKE
+        self.shared = self._alike and (self._decided or reader.map_style)
+        #: By position, the generators that the ranks took from rank 0.
+        self._aligned: list[int] = []
+        #: Whether the workers keep the common seed in this epoch, as they could not wait.
+        self._blind = False
 
-        self._datasets = layers(dataset)
-        here = [loader] if self._workers else [loader, *self._datasets]
-        self._stateful = next(filter(has_state, here), None)
-        self._generators = PrivateGenerators(*here, *samplers_of(loader))
-        if self._ranks > 1:
-            self._generators.restore(group.broadcast(self._generators.capture(), "the data order"))
-
-        self._seed, self._stream = 0, SideStream(0)
-        self._size: int | None = None
-        self._iterator: Iterator[Any] | None = None
-        self._generators_at_start: list[Any] = []
-        self._ahead: tuple[Batch, dict[str, Any]] | None = None
-        self._lap = self._read = self._taken = self._samples = 0
+        self._pass = contextlib.ExitStack()
+        self._start: dict[str, Any] = {}
+        self._restored: dict[str, Any] | None = None
+        self._opened: int | None = None
+        self._ahead: tuple[Batch | None, dict[str, Any]] | None = None
+        self._lap = self._dealt = self._checksum = 0
+        self._first_batch: int | None = None
         self._ended = False
-        #: A checksum of the epoch's first batch, once that is read.
-        self.first_batch: int | None = None
+        self._mark: object = None
+
+        if group.size > 1 and self._alike:
+            self._align()
+            sized = all(group.gather(size_of(loader) is not None, _PURPOSE))
+            if sized and not reader.map_style:  # schedules need this rank's length now
+                self._open(options.epoch, early=not self.one_shot)
+                if options.traceless or not self._decided:
+                    self._abandon()
 
     def full_length(self) -> int | None:
-        length = size_of(self._loader)
+        length = size_of(self._reader.loader)
         return None if length is None else math.ceil(length / self._ranks)
 
     def begin(self, epoch: int) -> None:
-        goes_on = self.one_shot and self.epoch is not None
-        self.epoch, self._taken, self._ended = epoch, 0, False
-        if not goes_on:
-            self._lap, self._ahead = 0, None
-            self._generators_at_start = self._generators.capture()
-            self._rewind()
+        goes_on = self.one_shot and self._opened is not None
+        if not goes_on and (self.epoch is not None or self._opened != epoch):
+            self._abandon()
+            self._open(epoch)
+        self.epoch, self._dealt, self._ended, self._restored = epoch, 0, False, None
 
     def take(self) -> Batch | None:
         if self._ahead is not None:
-            batch: Batch | None = self._ahead[0]
-            self._ahead = None
+            (batch, _), self._ahead = self._ahead, None
         else:
             batch = None if self.exhausted() else self._advance()
-        if batch is not None:
-            self._taken += 1
-            if not self.options.cycle and self._size is not None and self._read >= self._size:
-                self._end_at_stated_length()
+        self._mark = (self._reader.read, self._checksum)
+        if self.exhausted():
+            self._pass.close()
         return batch
 
     def exhausted(self, peek: bool = False) -> bool:
         if self._ahead is None and peek and not self.exhausted():
-            state = self.state_dict()
-            if (batch := self._advance()) is not None:
+            state, dealt = self.state_dict(), self._dealt
+            batch = self._advance()
+            if self._dealt > dealt:
                 self._ahead = (batch, state)
-        return self._ahead is None and (self._ended or self._taken == self.limit)
+        if self._ahead is not None:
+            return False
+        return self._ended or (self.limit is not None and self._dealt >= self.limit * self._ranks)
+
+    def mark(self) -> object:
+        return self._mark if self.shared and not self._noisy else None
 
     def state_dict(self) -> dict[str, Any]:
         if self._ahead is not None:
             return self._ahead[1]
-        state: dict[str, Any] = {
-            "kind": self.kind,
-            "epoch": self.epoch,
-            "lap": self._lap,
-            "read": self._read,
-            "taken": self._taken,
-            "samples": self._samples,
-            "ended": self._ended,
-            "drained": self._watched is not None and self._watched.drained,
-            "shared": self.shared,
-            "first_batch": self.first_batch,
-            "generators_at_start": self._generators_at_start,
-            "generators": self._generators.capture(),
-        }
-        if self._stateful is not None and self._iterator is not None:
-            with self._stream:
-                state["stream"] = seeds.capture()
-                state["own"] = copy.deepcopy(self._stateful.state_dict())
-        return state
+        if self._restored is not None:
+            return self._restored
+        start = self._start or self._reader.capture()
+        state = self._reader.for_checkpoint(start)
+        return (
+            state
+            | (state["start"] if self.epoch is None else {})
+            | {
+                "kind": self.kind,
+                "over": self.exhausted(),
+                "epoch": self.epoch,
+                "lap": self._lap,
+                "dealt": self._dealt,
+                "taken": math.ceil(self._dealt / self._ranks),
+                "start": _without(state["start"], "generators"),
+                "generators_at_start": state["start"]["generators"],
+                "ended": self._ended,
+                "shared": self.shared,
+                "decided": self._decided,
+                "alike": self._alike,
+                "aligned": self._aligned,
+                "blind": self._blind,
+                "first_batch": self._first_batch,
+                "checksum": self._checksum,
+            }
+        )
 
-    def resume(self, states: list[dict[str, Any]]) -> None:
-        state, name = self._own_state(states), self.options.name
+    def seek(self, states: list[dict[str, Any]], over: bool, anew: bool) -> None:
+        state = self._own_state(states, needed=not (over or anew))
         if state is None:
             return
-        if state["epoch"] is None:
-            self._generators.restore(state["generators"])
+        before, reader = len(states), self._reader
+        if self._take_over_earlier(state, over or anew):
             return
-        resized = not state["shared"] and len(states) != self.options.group.size
-        if resized:
-            self._inexact(
-                f"{name} does its own sharding, and the number of ranks has changed, so samples "
-                "of this epoch may be skipped or repeated."
-            )
-        elif self._workers and self._stateful is None and any(map(has_state, self._datasets)):
-            self._inexact(
-                f"the state of {name}'s data set lives in its workers, so it is replayed instead. "
-                "Use num_workers=0, or torchdata's StatefulDataLoader."
-            )
-        self._generators.restore(state["generators_at_start"])
-        self.begin(state["epoch"])
-        over = (state["ended"] or state["taken"] == self.limit) and not self.one_shot
-        if "own" in state and self._stateful is not None and not resized:
-            self._load_own_state(state, over)
-        else:
-            self._replay(state, over)
-        self._taken, self._samples = state["taken"], state["samples"]
-        self._ended, self.first_batch = state["ended"], state["first_batch"]
+        self._abandon()
+        ranks = self.options.group.size
+        whole = state["shared"] or before == 1  # whether one rank's place is that of all
+        state = states[0] if whole and before != ranks else state
+        needs_place = state["epoch"] is not None and not anew and (self.one_shot or not over)
+        if before == ranks and state.get("decided", needs_place) and self._alike:
+            self.shared, self._decided = state["shared"], True
+            self._alike = state.get("alike", self.shared or ranks == 1)
+            self._aligned = list(state.get("aligned", ()))
+        fits = (self._alike or ranks == 1) if whole else before == ranks
+        # A stream that was cut short may go on from there in the next epoch.
+        goes_on = over and not anew and not state["ended"] and reader.can_load(state)
+        if not fits and (needs_place or goes_on):
+            self._refuse_other_ranks(before)
+            return
+        reader.take_over(state, over)
+        start = state.get("start", {}) | {"generators": state["generators_at_start"]}
+        if needs_place:
+            if before != ranks:
+                self.shared, self._decided = self._alike, True
+            self._go_to(state, start, before)
+            return
+        if not fits:
+            state, start = (_without(each, "own", "inner") for each in (state, start))
+        snapshot = state if over or state["epoch"] is None else start
+        reader.restore_between_passes(snapshot, snapshot.get("ended", True))
+        self._start = {"values": {}} | _without(snapshot, "start", "counters")
+        verdict = {"shared": self.shared, "decided": self._decided, "alike": self._alike}
+        if over:
+            self._restored, self.epoch, self._ended = state | verdict, state["epoch"], True
 
     def close(self) -> None:
-        if self._workers is not None:
-            self._workers.lift_shield()
-            stop_workers(self._source, self._iterator)
-        self._iterator = self._ahead = None
+        self._pass.close()
+        self._reader.close()
 
-    def _load_own_state(self, state: dict[str, Any], over: bool) -> None:
-        assert self._stateful is not None
-        self._lap = state["lap"]
-        self._rewind()
-        self._read = state["read"]
-        self._generators.restore(state["generators"])
-        self._stateful.load_state_dict(state["own"])
-        if not (over or state.get("drained")):
-            self._start()
-        else:  # its next `__iter__` belongs to the next pass
-            self._iterator = iter(())
-            if self._watched is not None:
-                self._watched.drained = True
-            if isinstance(self._stateful, DataLoader):
-                # torchdata applies a state on first use, which must not be that next pass.
-                if state["ended"]:
-                    with self._starting():
-                        self._loader.state_dict()
-                else:
-                    self._start()
-                self._generators.restore(state["generators"])
-        with self._stream:
-            seeds.restore(state["stream"])
+    # Opening a pass
 
-    def _replay(self, state: dict[str, Any], over: bool) -> None:
-        # Of a finished epoch only the first batch is read again, to check it.
-        goal = (0, min(state["read"], 1)) if over else (state["lap"], state["read"])
-        with tqdm(
-            desc=f"Replaying {self.options.name}",
-            total=None if goal[0] else goal[1] // self._ranks,
-            file=sys.stdout,
-            disable=over or self.options.group.rank > 0,
-            ncols=None if sys.stdout.isatty() else 0,
-            mininterval=0.1 if sys.stdout.isatty() else 30,
-        ) as bar:
-            while (self._lap, self._read) < goal and self._advance() is not None:
-                bar.update()
-        if self.first_batch != state["first_batch"] or (self._lap, self._read) < goal:
-            self._inexact(
-                f"{self.options.name} gives other batches than it did before. Give it (or its "
-                "data set) state_dict and load_state_dict."
+    def _align(self) -> None:
+        """Give all ranks the generators of rank 0, unless their parts were built to differ."""
+        group, reader = self.options.group, self._reader
+        generators = reader.memory.generators
+        mine = (generators.capture(), reader.pipelines.seeds, reader.outline())
+        ranks = group.gather(mine, _PURPOSE)
+        if len(ranks[0][1]) == len(reader.pipelines.seeds):
+            reader.pipelines.seeds = ranks[0][1]
+        if reader.map_style or len({outline for *_, outline in ranks}) == 1:
+            each_generator = zip(*(map(checksum, states) for states, *_ in ranks), strict=False)
+            self._aligned = [i for i, sums in enumerate(each_generator) if len(set(sums)) > 1]
+            generators.restore(ranks[0][0])
+
+    def _open(self, epoch: int, early: bool = False) -> None:
+        """Start an epoch's first pass, and find out whose the stream is, if that is still open."""
+        reader = self._reader
+        self._pass.close()
+        if not self.options.training:
+            generators = reader.memory.generators
+            self._pass.enter_context(
+                evaluation_pass(reader.loader, self.options, generators, epoch)
             )
-        if over:
-            self._iterator = None
-            self._generators.restore(state["generators"])
+        if self._opened is not None or not self._start:  # or a resume has just put it there
+            self._start = reader.capture() | {"ended": self._ended}
+        self._opened, self._ahead = epoch, None
+        self._lap = self._checksum = 0
+        self._blind = not self._decided and not reader.workers_can_wait
+        self._rewind()
+        if self._decided:
+            return
+        try:
+            first = list(map(checksums, reader.look()))
+        except Exception:
+            if not early:
+                raise
+            first = []  # it may need what a hook provides
+        ranks = self.options.group.gather((first, reader.size), _PURPOSE)
+        if all(batch for batch, _ in ranks) or not early:
+            self.shared, self._decided = all(each == ranks[0] for each in ranks), True
+            self._part_ways()
+
+    def _abandon(self) -> None:
+        """Undo the look at the first batch that building the feed took."""
+        if self._opened is not None and self.epoch is None and not self.one_shot:
+            self._pass.close()
+            self._reader.abandon(self._start)
+            self._opened, self._start = None, {}
+
+    def _seed(self, rank: int) -> tuple[int, int]:
+        epoch = 0 if self.one_shot or self.options.overfit else self._opened or 0
+        return epoch, derive(self.options.seed, "stream", epoch, self._lap, rank)
 
     def _rewind(self) -> None:
-        epoch = 0 if self.one_shot or self.options.overfit else self.epoch or 0
-        shard = 0 if self.shared else self.options.group.rank
-        self._seed = derive(self.options.seed, "stream", epoch, self._lap, shard)
-        self._stream, self._iterator = SideStream(self._seed), None
-        self._size = size_of(self._loader)
-        self._read = self._samples = 0
-        set_epoch(samplers_of(self._loader), epoch)
+        reader = self._reader
+        reader.in_a_row = self.window * (self._ranks if self._decided else self.options.group.size)
+        epoch, seed = self._seed(0 if self._alike else self.options.group.rank)
+        reader.rewind(epoch, self._lap, seed, self._seed(0)[1] if reader.pipelines.splits else seed)
+        self._part_ways()
 
-    def _start(self) -> Iterator[Any]:
-        source = self._source
-        if self._watched is not None:
-            self._watched.seed.fill_(self._seed)
-            source.generator.manual_seed(self._seed)  # this gives `get_worker_info().seed`
-        with self._starting():
-            self._iterator = iter(source if isinstance(source, Iterable) else source())
-        return self._iterator
+    def _part_ways(self) -> None:
+        rank, generators = self.options.group.rank, self._reader.memory.generators.each
+        seed = 0
+        if rank and self._alike and not (self._decided and self.shared):
+            seed = self._seed(rank)[1] if self._decided else UNDECIDED
+        aligned = PrivateGenerators(*(g for i, g in enumerate(generators) if i in self._aligned))
+        self._reader.part_ways(seed, aligned, in_workers=not self._blind)
 
-    @contextlib.contextmanager
-    def _starting(self) -> Iterator[None]:
-        workers = (
-            self._workers.starting(self._source) if self._workers else contextlib.nullcontext()
-        )
-        with self._stream, workers:
-            yield
+    # Reading
 
     def _advance(self) -> Batch | None:
-        """Read one batch for every rank that shares the loader, and return this rank's."""
-        mine = None
+        """Read one batch for every rank that shares the stream, and return this rank's."""
+        mine, reader, options = None, self._reader, self.options
+        reader.in_a_row = self.window * self._ranks
         for taker in range(self._ranks):
-            batch = self._next()
-            if batch is None and self.options.cycle and self._read > 0:
-                self._lap += 1
-                self._rewind()
-                batch = self._next()
-            if batch is None:
+            if self.exhausted():
+                break
+            if (batch := self._next()) is None:
                 self._ended = True
                 break
+            self._dealt += 1
             if taker == self._rank:
                 mine = batch
+            if options.past_length is not None:
+                self._require_an_end(options.past_length)
+            elif not options.cycle and reader.at_stated_end():
+                reader.finish()
+                self._ended = True
         return mine
 
     def _next(self) -> Batch | None:
-        iterator = self._start() if self._iterator is None else self._iterator
-        with self._stream:
-            try:
-                batch = Batch(next(iterator), lap=self._lap)
-            except StopIteration:
-                return None
-        if self._read == self._lap == 0:
-            self.first_batch = _checksum(batch.data)
-        self._read += 1
-        if self._workers is not None:
-            self._samples += batch.samples()
+        reader = self._reader
+        batch = reader.next()
+        if batch is None and self.options.cycle and reader.read > 0:
+            self._lap += 1
+            self._rewind()
+            batch = reader.next()
+        if batch is not None:
+            batch.lap = self._lap
+            if self.options.training and (self._lap, reader.read) == (0, 1):
+                self._first_batch = checksum_of_tensors(batch.data)
+            if self.options.training or self._ranks > 1:
+                self._checksum = checksum(batch.data, self._checksum)
         return batch
 
-    def _end_at_stated_length(self) -> None:
-        """End the epoch, also for an endless iterable whose `__len__` only marks its epochs."""
-        assert self._size is not None
-        loader = self._loader
-        if self._workers is not None and loader.batch_size and not loader.drop_last:
-            # Each worker may end on a short batch, which `len` does not allow for.
-            more_to_come = self._samples < (size_of(loader.dataset) or 0)
-            if more_to_come and self._read < self._size + loader.num_workers - 1:
-                return
-        if not self._ended and not self.one_shot:
-            self._next()  # as a `for` loop would: an iterable may reset itself at its end
-        self._ended = True
+    def _require_an_end(self, argument: str) -> None:
+        size, read = self._reader.size, self._reader.read
+        if size is not None and self.limit is None and read > max(10 * size, size + 100):
+            raise ValueError(
+                f"{self.options.name} states a length of {size} batches, but has given {read} and "
+                f"may never end. Set Fitter({argument}=...) to a number of batches, or correct "
+                "its __len__."
+            )
+
+    # Resuming
+
+    def _take_over_earlier(self, state: dict[str, Any], starts_over: bool) -> bool:
+        """Go on with the very iterator of the last `fit`, if that is still at the saved place."""
+        earlier = self.earlier
+        if not isinstance(earlier, StreamedFeed) or not earlier._reader.is_open:
+            return False
+        keys, there = ("epoch", "lap", "read"), earlier.state_dict()
+        if any(there[key] != state[key] for key in keys) or (starts_over and not self.one_shot):
+            return False
+        self._reader.close()
+        kept = {name: vars(self)[name] for name in ("options", "limit", "window")}
+        vars(self).update(vars(earlier) | kept)
+        return True
+
+    def _go_to(self, state: dict[str, Any], start: dict[str, Any], before: int) -> None:
+        reader, loads = self._reader, self._reader.can_load(state) and not self.one_shot
+        reader.restore_between_passes(start, start.get("ended", True), states=not loads)
+        self._start, self._blind = {"values": {}} | start, state.get("blind", False)
+        in_hand = self._opened is not None  # an iterator's first batch
+        self._opened = self.epoch = state["epoch"]
+        self._lap = state["lap"] if loads else 0
+        if not in_hand:
+            self._rewind()
+        reader.allow_for_batch_sizes(state, replays=not loads and state["lap"] == 0)
+        resized = before != self.options.group.size
+        if loads:
+            reader.load(state)
+        elif not self._replay(state):
+            parts = " If it gives each rank its own part, resume on as many ranks as before."
+            self._refuse(
+                "gives other batches than it did before. Give it (or its data set) state_dict and "
+                f"load_state_dict, or let it draw only from the global generators.{parts * resized}"
+            )
+        self._checksum = state.get("checksum", self._checksum)
+        self._first_batch = state["first_batch"]
+        self._ended, self._mark = state["ended"], None
+        self._dealt = state.get("dealt", state["taken"] * (before if self.shared else 1))
+        if resized and loads and self._ranks > 1 and not self._noisy:
+            self.exhausted(peek=True)
+            if len(set(self.options.group.gather(self._checksum, _PURPOSE))) > 1:
+                self._refuse_other_ranks(before)
+
+    def _replay(self, state: dict[str, Any]) -> bool:
+        """Read up to the saved place, and say whether the batches were the same."""
+        reader, goal = self._reader, (state["lap"], state["read"])
+        with tqdm(
+            desc=f"Replaying {self.options.name}",
+            total=None if goal[0] else goal[1],
+            file=sys.stdout,
+            disable=self.options.group.rank > 0,
+            nrows=2,  # a terminal may report a size of 0
+            ncols=shutil.get_terminal_size().columns - 1 if sys.stdout.isatty() else 0,
+            mininterval=0.1 if sys.stdout.isatty() else 30,
+        ) as bar:
+            while (self._lap, reader.read) < goal:
+                if self._next() is None or self._first_batch != state["first_batch"]:
+                    return False
+                bar.update()
+        return bool(state.get("checksum", self._checksum) == self._checksum)
 
 
-def _is_plain_iterable(dataset: object) -> bool:
-    return isinstance(dataset, IterableDataset) and not isinstance(dataset, IterDataPipe)
-
-
-def _checksum(data: Any) -> int:
-    checksum = 0
-    for tensor in tensors_in(data):
-        if tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_nested:
-            flat = tensor.detach().resolve_conj().reshape(-1)[:4096]
-            packed = torch.empty(flat.shape, dtype=flat.dtype).copy_(flat)
-            checksum = zlib.crc32(packed.view(torch.uint8).numpy().tobytes(), checksum)
-    return checksum
+def _without(state: dict[str, Any], *keys: str) -> dict[str, Any]:
+    return {key: value for key, value in state.items() if key not in keys}

@@ -5,8 +5,6 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from fitlib.data.feed import Batch, Feed
-from fitlib.data.streamed import StreamedFeed
-from fitlib.process.console import warn
 from fitlib_strategies.nested import map_tensors
 
 __all__ = ["Window", "in_loader_order", "next_window"]
@@ -32,7 +30,7 @@ class Window:
 
 def next_window(feed: Feed, size: int, weigh: Callable[[Batch], float], fill: bool) -> Window:
     """Fetch up to `size` batches. With `fill`, every rank gets as many as any rank has."""
-    group = feed.options.group
+    group, feed.window = feed.options.group, size
     batches: list[Batch] = []
     foreseen = []
     while len(batches) < size:
@@ -80,16 +78,3 @@ def _lend(feed: Feed, batches: list[Batch], position: int) -> None:
     data = group.broadcast(map_tensors(offer, lambda t: t.to("cpu", copy=True)), purpose, lender)
     if not has_one:
         batches.append(Batch(data, weight=0.0, filler=True, position=position))
-
-
-def warn_if_ranks_read_the_same(feed: Feed) -> None:
-    """Compare the first batch of a stream across ranks, once that is read."""
-    group = feed.options.group
-    if group.size > 1 and isinstance(feed, StreamedFeed) and not feed.shared:
-        first = group.gather(feed.first_batch, "the first batch")
-        if first[0] and len(set(first)) == 1:
-            warn(
-                f"All {group.size} ranks read the same first batch from {feed.options.name}. "
-                "An iterable is not sharded for you: give each rank its part, using "
-                "fitter.global_rank and fitter.world_size."
-            )

@@ -1,6 +1,13 @@
-"""What fitlib does inside a DataLoader's worker processes."""
+"""Start and stop a DataLoader's worker processes.
+
+This file holds fitlib's use of DataLoader's private attributes, tried with torch 2.13 and
+torchdata 0.11, and of the fork server's, tried with Python 3.11.
+"""
 
 import contextlib
+import functools
+import math
+import multiprocessing
 import os
 import signal
 from collections.abc import Callable, Iterator
@@ -11,36 +18,42 @@ from torch.utils.data import DataLoader, get_worker_info
 
 from fitlib.process.signals import STOP_SIGNALS, is_listening
 
-__all__ = ["WorkerStart", "rebuild"]
+__all__ = ["Workers", "Wrapper", "has_workers", "rebuild", "signals_held_back", "unchanged"]
 
 
-class WorkerStart:
-    """A `worker_init_fn` that runs the user's, in a worker that outlasts signals.
+class Wrapper:
+    """Marks a data set of fitlib's that stands in for the user's."""
+
+    dataset: Any
+
+
+class _WorkerStart:
+    """A `worker_init_fn` that runs others, in a worker that outlasts signals.
 
     Schedulers and terminals signal the whole process group. A worker that died of that would
     end the window or the validation that the run is about to finish and save.
     """
 
-    def __init__(self, loader: "DataLoader[Any]", shielded: bool) -> None:
-        self._users: Callable[[int], None] | None = loader.worker_init_fn
-        self._dataset = loader.dataset
+    def __init__(self, functions: list[Callable[[int], None] | None], shielded: bool) -> None:
+        self._functions = functions
         # Shared with the workers: at exit, Python ends those still alive with SIGTERM.
-        self._shield = torch.tensor(shielded or is_listening(), device="cpu").share_memory_()
+        self.shield = torch.tensor(shielded or is_listening(), device="cpu").share_memory_()
         self._signalled = False
 
     def __call__(self, worker_id: int) -> None:
         for number in STOP_SIGNALS:
             signal.signal(number, self._on_signal)
-        _mask_signals(signal.SIG_UNBLOCK)
+        if hasattr(signal, "pthread_sigmask"):
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         info = get_worker_info()
         if info is not None and isinstance(info.dataset, Wrapper):
-            # Users reach their data set through this frozen record (tried with torch 2.13).
-            object.__setattr__(info, "dataset", self._dataset)
-        if self._users is not None:
-            self._users(worker_id)
+            # Users reach their data set through this frozen record.
+            object.__setattr__(info, "dataset", info.dataset.dataset)
+        for function in filter(None, self._functions):
+            function(worker_id)
 
     def _on_signal(self, number: int, frame: object) -> None:
-        if self._shield:
+        if self.shield:
             # After a second Ctrl-C, the loader would wait five seconds for each busy worker.
             leave, self._signalled = self._signalled and number == signal.SIGINT, True
         else:
@@ -48,57 +61,104 @@ class WorkerStart:
         if leave:
             os._exit(0)
 
+
+class Workers:
+    """The workers that one loader starts for fitlib. Each first runs the user's, then `also`."""
+
+    def __init__(
+        self, loader: "DataLoader[Any]", shielded: bool, also: Callable[[int], None] | None = None
+    ) -> None:
+        self.loader = loader
+        self._start = _WorkerStart([loader.worker_init_fn, also], shielded)
+
     @contextlib.contextmanager
-    def starting(self, loader: "DataLoader[Any]") -> Iterator[None]:
-        """Surround `iter(loader)`. New workers hold signals back until they can ignore them."""
-        before, loader.worker_init_fn = loader.worker_init_fn, self
-        _mask_signals(signal.SIG_BLOCK)
+    def starting(self, in_a_row: int) -> Iterator[None]:
+        """Surround the start of a pass, of which `in_a_row` batches are taken at a time.
+
+        The workers get room to load that many while the steps run.
+        """
+        loader = self.loader
+        before = loader.worker_init_fn, loader.prefetch_factor
+        depth = (loader.prefetch_factor or 2) + math.ceil((in_a_row - 1) / loader.num_workers)
+        loader.worker_init_fn, loader.prefetch_factor = self._start, depth
+        for persistent in self._ours(loader._iterator):
+            persistent._prefetch_factor = depth
         try:
             yield
         finally:
-            _mask_signals(signal.SIG_UNBLOCK)
-            loader.worker_init_fn = before
+            loader.worker_init_fn, loader.prefetch_factor = before
 
-    def lift_shield(self) -> None:
-        self._shield.fill_(False)
+    def stop(self, iterator: Any) -> None:
+        """Stop an iterator's workers and persistent ones, if they were started here.
+
+        Left to the garbage collector, each may be waited for five seconds, at any later time.
+        """
+        for each in self._ours(iterator) + self._ours(self.loader._iterator):
+            each._shutdown_workers()
+            for worker in each._workers:  # one that is stuck in C code runs no signal handler
+                worker.kill()
+        if self.loader.persistent_workers and self._ours(self.loader._iterator):
+            self.loader._iterator = None
+
+    def close(self, iterator: Any) -> None:
+        self._start.shield.fill_(False)
+        self.stop(iterator)
+
+    def _ours(self, iterator: Any) -> list[Any]:
+        inner = getattr(iterator, "iterator", iterator)  # graph loaders wrap torch's
+        return [inner] if getattr(inner, "_worker_init_fn", None) is self._start else []
 
 
-def _mask_signals(how: int) -> None:
-    if hasattr(signal, "pthread_sigmask"):
-        signal.pthread_sigmask(how, STOP_SIGNALS)
+@contextlib.contextmanager
+def signals_held_back(loader: "DataLoader[Any]") -> Iterator[None]:
+    """Surround `iter(loader)`, so that new workers get no signal until they can ignore it."""
+    if not hasattr(signal, "pthread_sigmask"):  # on Windows
+        yield
+        return
+    from multiprocessing import forkserver, resource_tracker
+
+    method = (loader.multiprocessing_context or multiprocessing).get_start_method()
+    with contextlib.ExitStack() as undo:
+        if method != "fork":
+            resource_tracker.ensure_running()  # its start would lift the mask
+        if method == "forkserver":
+            # A server hands its mask on to every process that it ever starts, and a signal ends
+            # one without a mask, with its workers. So loader workers have a server of their own.
+            shared, own = forkserver.connect_to_new_process, _fork_server(os.getpid())
+            own.set_forkserver_preload(vars(forkserver)["_forkserver"]._preload_modules)
+            undo.callback(setattr, forkserver, "connect_to_new_process", shared)
+            forkserver.connect_to_new_process = own.connect_to_new_process
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        undo.callback(signal.pthread_sigmask, signal.SIG_SETMASK, before)
+        yield
 
 
-class Wrapper:
-    """Marks a data set of fitlib's that stands in for the user's."""
+@functools.cache
+def _fork_server(process: int) -> Any:
+    from multiprocessing import forkserver
+
+    return forkserver.ForkServer()
 
 
 def has_workers(loader: object) -> bool:
-    return isinstance(loader, DataLoader) and loader.num_workers > 0
+    return isinstance(loader, DataLoader) and getattr(loader, "num_workers", 0) > 0
 
 
-def stop_workers(loader: Any, iterator: Any) -> None:
-    """Stop an iterator's workers, and any that its loader keeps.
-
-    Left to the garbage collector, each may be waited for five seconds, at any later time.
-    Tried with torch 2.13 and torchdata 0.11.
-    """
-    for each in (iterator, loader._iterator):
-        if hasattr(each, "_shutdown_workers"):
-            each._shutdown_workers()
-    if loader.persistent_workers:
-        loader._iterator = None
+def unchanged(batch: Any) -> Any:
+    return batch
 
 
-def rebuild(loader: "DataLoader[Any]", dataset: Any, **batching: Any) -> "DataLoader[Any]":
+def rebuild(loader: "DataLoader[Any]", dataset: Any, **changes: Any) -> "DataLoader[Any]":
     """Build a loader with the same workers for another data set. Batches come in order."""
-    return DataLoader(
-        dataset,
-        num_workers=loader.num_workers,
-        pin_memory=loader.pin_memory,
-        timeout=loader.timeout,
-        multiprocessing_context=loader.multiprocessing_context,
-        prefetch_factor=loader.prefetch_factor,
-        persistent_workers=loader.persistent_workers,
-        generator=torch.Generator(),  # or starting it would draw from the model's stream
-        **batching,
+    names = (
+        "num_workers",
+        "pin_memory",
+        "timeout",
+        "worker_init_fn",
+        "multiprocessing_context",
+        "prefetch_factor",
+        "persistent_workers",
     )
+    # Without a generator, starting it would draw from the model's stream.
+    options = {name: getattr(loader, name) for name in names} | changes
+    return DataLoader(dataset, generator=torch.Generator(), **options)

@@ -1,6 +1,6 @@
 """Ask for each stage's loaders, and keep their feeds."""
 
-import math
+import contextlib
 from typing import Any
 
 from fitlib.data import sources
@@ -11,7 +11,7 @@ from fitlib.process.console import warn
 from fitlib.state.hooks import fit_arguments, overrides
 from fitlib.state.run import Run
 
-__all__ = ["STEPS", "close_feeds", "estimated_windows", "feeds", "has_data", "validation_interval"]
+__all__ = ["STEPS", "close_feeds", "feeds", "has_data", "validation_interval"]
 
 #: The step method that each kind of data goes to.
 STEPS = {
@@ -31,7 +31,10 @@ def has_data(run: Run, kind: str) -> bool:
 def feeds(run: Run, kind: str) -> list[Feed]:
     """Return a stage's feeds, which are built on first use. Training has at most one."""
     if kind not in run.data.feeds:
-        run.data.feeds[kind] = _build(run, kind)
+        with contextlib.ExitStack() as stack:
+            if kind == "val" and run.state.fn == "fit":  # validation must not change the training
+                stack.enter_context(seeds.preserved(run.strategy))
+            run.data.feeds[kind] = _build(run, kind)
     return run.data.feeds[kind]
 
 
@@ -74,24 +77,6 @@ def validation_interval(run: Run) -> int | None:
     return interval
 
 
-def estimated_windows(run: Run) -> int | float:
-    """Count the updates that the limits allow, if none is skipped."""
-    settings = run.settings
-    limits: list[int | float] = [math.inf if settings.max_steps == -1 else settings.max_steps]
-    if settings.max_epochs not in (None, -1):
-        length = next((feed.length() for feed in feeds(run, "train")), 0)
-        if length is not None:
-            limits.append(_windows_in_epochs(run, length, settings.max_epochs or 0))
-    return min(limits)
-
-
-def _windows_in_epochs(run: Run, length: int, epochs: int) -> int:
-    for callback in run.callbacks:
-        if size_in := getattr(callback, "get_accumulate_grad_batches", None):
-            return sum(math.ceil(length / size_in(epoch)) for epoch in range(epochs))
-    return math.ceil(length / run.settings.accumulate_grad_batches) * epochs
-
-
 def _build(run: Run, kind: str) -> list[Feed]:
     settings, argument = run.settings, f"limit_{kind}_batches"
     limit = getattr(settings, argument)
@@ -112,6 +97,10 @@ def _build(run: Run, kind: str) -> list[Feed]:
             training=kind == "train",
             shard=settings.use_distributed_sampler,
             overfit=bool(settings.overfit_batches) and kind == "train",
+            epoch=run.progress.epoch,
+            window=settings.accumulate_grad_batches if kind == "train" else 1,
+            past_length=None if run.state.fn == "fit" else argument,
+            traceless=kind == "val" and run.state.fn == "fit",
         )
 
     if kind == "train":

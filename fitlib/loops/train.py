@@ -15,7 +15,7 @@ from typing import Any
 from fitlib.checkpoint import stopping
 from fitlib.data.feed import Batch
 from fitlib.data.sources import empty_loader
-from fitlib.data.window import Window, next_window, warn_if_ranks_read_the_same
+from fitlib.data.window import Window, next_window
 from fitlib.loops import agenda, schedulers
 from fitlib.loops.automatic import AutomaticOptimization
 from fitlib.loops.batches import bind_transfer, bind_weigh, discarding_side_effects
@@ -142,8 +142,6 @@ def fetch_window(run: Run, weigh: Callable[[Batch], float], fill: bool) -> Windo
     run.data.seconds += time.perf_counter() - began
     if not window.round_weights and progress.batches == 0:
         raise empty_loader(f"In epoch {progress.epoch}, {feed.options.name}")
-    if progress.total_batches == 0:
-        warn_if_ranks_read_the_same(feed)
     run.busy_with = None
     return window
 

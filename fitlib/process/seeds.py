@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import os
 import random
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -46,6 +47,18 @@ def seed_host(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
     np.random.seed(seed % 2**32)
     random.seed(seed)
+
+
+def pass_on_seed() -> None:
+    """Give the next run in this process another seed, unless the user sets one before it.
+
+    A run's seed is `torch.initial_seed()`. Only that record changes, in the first eight bytes of
+    the generator's state (tried with torch 2.13), and only above the 32 bits that seed the
+    generator. No draw changes, nor does a generator that someone seeds with the new value.
+    """
+    state, seed = torch.get_rng_state(), (torch.initial_seed() + 2**32) % 2**64
+    state[:8] = torch.tensor(list(seed.to_bytes(8, sys.byteorder)), dtype=torch.uint8, device="cpu")
+    torch.set_rng_state(state)
 
 
 def capture(strategy: Strategy | None = None) -> dict[str, Any]:
@@ -112,36 +125,50 @@ class SideStream:
 
 
 class PrivateGenerators:
-    """The generators that some objects, such as samplers, keep as attributes."""
+    """The generators among some objects, such as samplers, and among their attributes."""
 
     def __init__(self, *owners: object) -> None:
         kinds = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
-        values = [value for owner in owners for value in getattr(owner, "__dict__", {}).values()]
-        self._generators: list[Any] = [
+        shared = (torch.default_generator, vars(random)["_inst"], vars(mtrand)["_rand"])
+        values = [
+            value for owner in owners for value in (owner, *getattr(owner, "__dict__", {}).values())
+        ]
+        self.each: list[Any] = [
             value
             for value in {id(value): value for value in values}.values()
             if isinstance(value, kinds)
             and not isinstance(value, random.SystemRandom)
-            and value is not torch.default_generator
+            and not any(value is generator for generator in shared)
         ]
 
     def __bool__(self) -> bool:
-        return bool(self._generators)
+        return bool(self.each)
 
     def capture(self) -> list[Any]:
         return [
             generator.bit_generator.state
             if isinstance(generator, np.random.Generator)
             else (getattr(generator, "get_state", None) or generator.getstate)()
-            for generator in self._generators
+            for generator in self.each
         ]
 
     def restore(self, states: list[Any]) -> None:
-        """Put captured states back, unless they belong to other kinds of generators."""
-        if list(map(type, states)) != list(map(type, self.capture())):
-            return
-        for generator, state in zip(self._generators, states, strict=True):
+        """Put captured states back, as far as they belong to the same kinds of generators."""
+        for generator, state, now in zip(self.each, states, self.capture(), strict=False):
+            if type(state) is not type(now) or len(state) != len(now):
+                return
             if isinstance(generator, np.random.Generator):
                 generator.bit_generator.state = state
             else:
                 (getattr(generator, "set_state", None) or generator.setstate)(state)
+
+    def seed(self, seed: int) -> None:
+        """Give each generator a seed of its own."""
+        for position, generator in enumerate(self.each):
+            own = derive(seed, position)
+            if isinstance(generator, np.random.Generator):
+                generator.bit_generator.state = type(generator.bit_generator)(own).state
+            elif isinstance(generator, torch.Generator):
+                generator.manual_seed(own)
+            else:
+                generator.seed(own % 2**32)

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from fitlib.bases.hooks import DataHooks
 from fitlib.callback import Callback
-from fitlib.data.feed import size_of
+from fitlib.data.parts import size_of
 from fitlib.data.workers import rebuild
 from fitlib.fitter import Fitter
 from fitlib.loops.session import prepare_data

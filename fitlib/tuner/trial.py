@@ -11,8 +11,7 @@ from typing import Any
 from torch.utils.data import DataLoader, Dataset
 
 from fitlib.callback import Callback
-from fitlib.data.feed import has_state, layers
-from fitlib.data.order import samplers_of
+from fitlib.data.parts import has_state, layers, parts_of, samplers_of
 from fitlib.datamodule import FitDataModule
 from fitlib.fitter import Fitter
 from fitlib.logger import Loggers
@@ -116,7 +115,7 @@ def rewound(source: Any) -> Iterator[None]:
             )
         inner = loader.dataset if isinstance(loader, DataLoader) else loader
         parts += [loader, *samplers_of(loader), *layers(inner)]
-    generators = seeds.PrivateGenerators(*parts)
+    generators = seeds.PrivateGenerators(*parts_of(*parts))
     drawn = generators.capture()
     stateful = (part for part in parts if has_state(part) and not isinstance(part, DataLoader))
     states = [(part, copy.deepcopy(part.state_dict())) for part in stateful]

@@ -2,7 +2,6 @@
 
 import itertools
 import random
-import warnings
 
 import numpy as np
 import pytest
@@ -164,6 +163,40 @@ class Shuffling(IterableDataset):
         return (self.data[i] for i in self.generator.sample(range(10), 10))
 
 
+class Bookmarked(Cursor):
+    """Starts its next pass at a loaded position, and any other at the front."""
+
+    start = 0
+
+    def __iter__(self):
+        self.position, self.start = self.start, 0
+        while self.position < 10:
+            self.position += 1
+            yield self.data[self.position - 1]
+
+    def load_state_dict(self, state):
+        self.start = self.position = state["position"]
+
+
+class Wrapping(IterableDataset):
+    """Reads one sample ahead, so that its data set's position is not its own."""
+
+    def __init__(self, dataset):
+        self.dataset = dataset
+
+    def __iter__(self):
+        return (first for first, _ in itertools.pairwise(self.dataset))
+
+
+class KeepsIterator(DataLoader):
+    def __init__(self, *args):
+        super().__init__(*args)
+        self.batches = (batch for _ in itertools.count() for batch in DataLoader.__iter__(self))
+
+    def __iter__(self):
+        return itertools.islice(self.batches, len(self))
+
+
 def noisy_batches(count=3):
     for _ in range(count):
         yield torch.randn(2, 4) + noise(), torch.ones(2, 1)
@@ -175,11 +208,16 @@ def noisy_batches(count=3):
         lambda: list(DataLoader(samples(10), 4)),
         lambda: noisy_batches,
         lambda: DataLoader(data.Subset(SavedNoise(), range(9)), 4, shuffle=True),
+        lambda: DataLoader(OwnNoise(), 4),
         lambda: DataLoader(Cursor(), 4),
         lambda: DataLoader(Cursor(), 5),
         lambda: DataLoader(SizedCursor(), 4),
         lambda: DataLoader(SizedCursor(), 5),
         lambda: DataLoader(Shuffling(), 4),
+        lambda: KeepsIterator(samples(10), 4),
+        lambda: StatefulDataLoader(
+            samples(10), 4, True, generator=torch.Generator().manual_seed(1)
+        ),
         lambda: StatefulDataLoader(Augmented(10), 4, shuffle=True),
         lambda: StatefulDataLoader(Cursor(), 4),
     ],
@@ -195,10 +233,15 @@ def test_a_stateful_loader_with_workers(dataset, persistent):
     def build():
         source = dataset()
         shuffle = None if isinstance(source, IterableDataset) else True
-        # Full batches: torchdata itself restarts a worker whose iterable ended within a batch.
-        return StatefulDataLoader(source, 5, shuffle, num_workers=2, persistent_workers=persistent)
+        return StatefulDataLoader(source, 4, shuffle, num_workers=2, persistent_workers=persistent)
 
     assert_resumes_exactly(build, every=2, max_epochs=2)
+
+
+@pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
+@pytest.mark.parametrize("dataset", [Cursor, Bookmarked, lambda: Wrapping(Bookmarked())])
+def test_a_position_goes_into_the_next_epoch_only_if_it_would_have(kind, dataset):
+    assert_resumes_exactly(lambda: kind(dataset(), 2), limit_train_batches=2, max_epochs=2)
 
 
 def test_an_iterator_that_lasts_many_epochs():
@@ -297,21 +340,52 @@ class Clock:
         return iter(random.Random(next(self.ticks)).sample(range(10), 10))
 
 
+def drifting():
+    """A stream whose first batch is the same every time."""
+    order = [0, 1, *(2 + i for i in random.Random(next(Clock.ticks)).sample(range(8), 8))]
+    return iter(DataLoader(samples(10), 2, sampler=order))
+
+
+class Listed(Dataset):
+    """Lists its samples anew, as from a set."""
+
+    def __init__(self):
+        self.data, self.names = samples(10), list(map(str, Clock()))
+
+    def __len__(self):
+        return 10
+
+    def __getitem__(self, index):
+        return self.data[int(self.names[index])]
+
+
 @pytest.mark.parametrize(
     ("build", "reason"),
     [
         (lambda: DataLoader(samples(10), 2, sampler=Clock()), "another order of samples"),
-        (lambda: DataLoader(OwnNoise(), 2), "random generator of its own"),
-        (lambda: DataLoader(SavedNoise(), 2, num_workers=1), "lives in its workers"),
+        (lambda: DataLoader(Listed(), 2), "lists its samples in another order"),
         (lambda: lambda: iter(DataLoader(samples(10), 2, sampler=Clock())), "other batches"),
+        (lambda: drifting, "other batches"),
     ],
 )
-def test_what_cannot_be_exact_says_so_once_and_why(build, reason):
-    saver = SaveEverywhere(["on_window_end"])
+def test_a_resume_that_would_skip_samples_is_refused_or_starts_the_epoch_anew(build, reason):
+    saver, batches = SaveEverywhere(["on_window_end"]), []
     train(build, callbacks=[saver])
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        train(build, saver.paths[1])
-    (message,) = [str(each.message) for each in caught if each.category is UserWarning]
-    assert "may differ from the unbroken one" in message
-    assert reason in message
+    note = {"on_train_batch_end": lambda fitter: batches.append(fitter.current_epoch)}
+    with pytest.raises(ValueError, match=f"{reason}.*restart_epoch_on_resume=True"):
+        train(build, saver.paths[7], [note])
+    assert batches == []
+
+
+def test_state_that_lives_in_workers_is_warned_of():
+    class Counted(Augmented):
+        def state_dict(self):
+            return {}
+
+        def load_state_dict(self, state):
+            pass
+
+    saver = SaveEverywhere(["on_window_end"])
+    train(lambda: DataLoader(Counted(4), 2, num_workers=1), callbacks=[saver], max_epochs=1)
+    with pytest.warns(UserWarning, match="every sample once.*lives in its workers"):
+        train(lambda: DataLoader(Counted(4), 2, num_workers=1), saver.paths[0], max_epochs=1)

@@ -209,3 +209,40 @@ def test_a_data_sets_error_reaches_the_user(workers, error):
 def test_data_that_cannot_work_is_explained(data, error, message):
     with pytest.raises(error, match=message):
         seen(data())
+
+
+def test_a_subclass_that_finishes_its_batches_is_used_as_it_is():
+    class Doubling(DataLoader):
+        def _get_iterator(self):
+            return (batch * 2 for batch in super()._get_iterator())
+
+    assert seen(Doubling(range(3), 2)) == [[0, 2], [4]] * 2
+
+
+@pytest.mark.parametrize("stated", [0, 3, 9])
+def test_predict_reads_a_stream_to_its_real_end(stated):
+    class Estimated(Count):
+        def __len__(self):
+            return stated
+
+    assert quiet_fitter().predict(Recorder(), Estimated(6)) == list(range(6))
+
+
+def test_predict_names_the_limit_for_a_stream_that_goes_far_beyond_its_length():
+    class Forever(SizedCount):
+        def __iter__(self):
+            return itertools.count()
+
+    with pytest.raises(ValueError, match=r"states a length of 3.*limit_predict_batches"):
+        quiet_fitter().predict(Recorder(), Forever(3))
+    assert len(quiet_fitter(limit_predict_batches=200).predict(Recorder(), Forever(3))) == 200
+
+
+def test_an_endless_stream_loses_no_batch_at_its_stated_length():
+    class GoesOn(SizedCount):
+        def __iter__(self):
+            while True:
+                self.first += 1
+                yield self.first - 1
+
+    assert seen(GoesOn(3), max_epochs=3) == list(range(9))

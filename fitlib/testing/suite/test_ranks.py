@@ -73,23 +73,40 @@ def test_the_users_own_shard_is_not_sharded_again(on):
     assert module.seen == [0, 1, 2, 3, 4]
 
 
-@pytest.mark.parametrize("call", ["fit", "predict"])
+class Echo(Recorder):
+    def predict_step(self, batch):
+        return batch
+
+
+@pytest.mark.parametrize("kind", ["indices", "data set", "list", "stream"])
 @pytest.mark.parametrize("longer", [0, 5])
-def test_a_shard_that_fitlib_cannot_recognise_is_not_silently_sharded_again(on, call, longer):
-    own = range(on.rank, 12 + longer * on.rank, on.ranks)
-    with on.raises(ValueError, "differs from rank to rank.*use_distributed_sampler=False"):
-        getattr(on.fitter(max_epochs=1), call)(Regression(), loader(30, 1, sampler=own))
+def test_a_shard_is_known_by_what_the_ranks_read(on, kind, longer):
+    own = list(range(on.rank, 12 + longer * on.rank, on.ranks))
+    data = {
+        "indices": DataLoader(range(30), 2, sampler=own),
+        "data set": DataLoader(own, 2),
+        "list": list(torch.tensor(own).split(2)),
+        "stream": lambda: iter(torch.tensor(own).split(2)),
+    }[kind]
+    module = Recorder()
+    on.fitter(max_epochs=1).fit(module, data)
+    assert module.seen == own
 
 
-def test_evaluating_on_a_sampler_that_pads_is_warned_of(on):
-    padded = loader(7, 2, sampler=DistributedSampler(range(7), on.ranks, on.rank))
-    with on.warns("samples in place of 7"):
-        on.fitter().test(Regression(), padded, verbose=False)
+def test_the_padding_of_a_distributed_sampler_is_not_evaluated(on):
+    padded = DataLoader(range(7), 2, sampler=DistributedSampler(range(7), on.ranks, on.rank))
+    assert sorted(torch.cat(on.fitter().predict(Echo(), padded)).tolist()) == list(range(7))
 
 
-def test_ranks_that_read_the_same_stream_are_warned(on):
-    with on.warns("read the same first batch"):
-        on.fitter(max_epochs=1).fit(Regression(), lambda: iter(loader()))
+def test_a_stream_that_all_ranks_read_is_sharded(on):
+    def stream():
+        return iter(torch.randperm(23).split(2))
+
+    module, fitter = Recorder(), on.fitter(max_epochs=2)
+    fitter.fit(module, stream)
+    seen = gather(fitter, module.seen)
+    assert all(seen)
+    assert sorted(sample for rank in seen for sample in rank) == sorted([*range(23)] * 2)
 
 
 def test_ranks_share_rank_zeros_seed_weights_and_statistics(on):

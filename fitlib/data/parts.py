@@ -1,0 +1,202 @@
+"""The objects that a loader is made of, and what they remember from one pass to the next."""
+
+import contextlib
+import functools
+import logging
+import types
+from collections import deque
+from collections.abc import Iterable, Iterator
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from fitlib.process.seeds import PrivateGenerators
+
+__all__ = [
+    "Memory",
+    "attributes_of",
+    "changed_by_passes",
+    "has_state",
+    "is_plain",
+    "layers",
+    "parts_of",
+    "samplers_of",
+    "size_of",
+]
+
+_NUMBERS = (bool, int, float, type(None))
+_LEAVES = (*_NUMBERS, str, bytes, Tensor, np.ndarray, type, types.ModuleType, logging.Logger)
+_CONTAINERS = (list, tuple, dict)
+_MOST_PARTS, _MOST_ITEMS = 5000, 32  # a data set may hold millions of samples
+
+
+def has_state(thing: object) -> bool:
+    return all(callable(getattr(thing, name, None)) for name in ("state_dict", "load_state_dict"))
+
+
+def size_of(thing: Any) -> int | None:
+    try:
+        return len(thing)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+def is_plain(loader: Any) -> bool:
+    """Whether it is a DataLoader that does nothing that a copy of it would not do."""
+    steps = ("__iter__", "__len__", "_get_iterator", "_index_sampler", "_auto_collation")
+    return (
+        isinstance(loader, DataLoader)
+        and not has_state(loader)
+        and all(getattr(type(loader), name) is getattr(DataLoader, name) for name in steps)
+    )
+
+
+def layers(dataset: Any) -> list[Any]:
+    """List a data set and those that it wraps, as `Subset` and `ConcatDataset` do."""
+    attributes = getattr(dataset, "__dict__", {})
+    inner = [attributes["dataset"]] if attributes.get("dataset") is not None else []
+    if isinstance(attributes.get("datasets"), (list, tuple)):
+        inner += attributes["datasets"]
+    return [dataset, *(layer for child in inner if child is not dataset for layer in layers(child))]
+
+
+def samplers_of(loader: Any) -> list[Any]:
+    """List the sampler that a loader draws from, and those inside it."""
+    sampler = getattr(loader, "batch_sampler", None)
+    if sampler is None:
+        sampler = getattr(loader, "sampler", None)
+    found: list[Any] = []
+    while sampler is not None and not any(sampler is other for other in found):
+        found.append(sampler)
+        sampler = getattr(sampler, "sampler", None)
+    return found
+
+
+def parts_of(*roots: Any) -> list[Any]:
+    """List the roots and what they hold, nearest first: transforms, inner loaders and so on.
+
+    The search stays out of fitlib's own objects, such as the module.
+    """
+    found: dict[int, Any] = {}
+    waiting = deque(roots)
+    while waiting:
+        part = waiting.popleft()
+        crowded = len(found) > _MOST_PARTS and not isinstance(part, Dataset)
+        if not (id(part) in found or isinstance(part, _LEAVES) or crowded or _is_ours(type(part))):
+            found[id(part)] = part
+            waiting.extend(_children(part))
+    return [part for part in found.values() if type(part) not in _CONTAINERS]
+
+
+def _is_ours(kind: type) -> bool:
+    return any(
+        each.__module__.startswith(("fitlib.bases", "fitlib.wiring")) for each in kind.__mro__
+    )
+
+
+def _children(part: Any) -> Iterable[Any]:
+    if isinstance(part, _CONTAINERS):
+        items = part.values() if isinstance(part, dict) else part
+        whole = isinstance(next(iter(items), None), Dataset)
+        return (
+            items if whole else [item for item, _ in zip(items, range(_MOST_ITEMS), strict=False)]
+        )
+    if isinstance(part, functools.partial):
+        return part.func, part.args, part.keywords
+    if isinstance(part, (types.MethodType, types.BuiltinMethodType)):
+        return [part.__self__]
+    if isinstance(part, types.FunctionType):
+        children = []
+        for cell in part.__closure__ or ():
+            with contextlib.suppress(ValueError):  # the variable has no value yet
+                children.append(cell.cell_contents)
+        return children
+    return [value for name, value in getattr(part, "__dict__", {}).items() if name != "_iterator"]
+
+
+def attributes_of(part: Any) -> dict[str, Any]:
+    """Return an object's attributes, with the numbers that its class gives them to begin with."""
+    defaults = {
+        name: value
+        for kind in reversed(type(part).__mro__)
+        for name, value in vars(kind).items()
+        if type(value) in _NUMBERS and not name.startswith("__")
+    }
+    return defaults | getattr(part, "__dict__", {})
+
+
+class Memory:
+    """What some parts keep between passes without a `state_dict`.
+
+    That is their generators, their numbers, and lists of names or indices, which they may shuffle
+    in place. Only parts that give samples or indices have the last two.
+    """
+
+    def __init__(self, parts: list[Any]) -> None:
+        self.generators = PrivateGenerators(*parts)
+        distinct = {id(part): part for part in parts if hasattr(part, "__dict__")}.values()
+        giving = (p for p in distinct if isinstance(p, Iterable) or hasattr(type(p), "__getitem__"))
+        self._owners = {f"{i} {type(part).__name__}": part for i, part in enumerate(giving)}
+
+    def values(self) -> dict[tuple[str, str], Any]:
+        return {
+            (owner, name): value.copy() if type(value) is list else value
+            for owner, part in self._owners.items()
+            for name, value in attributes_of(part).items()
+            if type(value) in _NUMBERS or _is_listing(value)
+        }
+
+    def put_back(self, values: dict[tuple[str, str], Any]) -> None:
+        for (owner, name), value in values.items():
+            now: Any = getattr(self._owners.get(owner), name, None)
+            if type(value) is list:
+                if _is_listing(now) and now != value and _same_items(now, value):
+                    now[:] = value
+            elif owner in self._owners and type(now) in _NUMBERS and now != value:
+                vars(self._owners[owner])[name] = value
+
+    def capture(self) -> tuple[list[Any], dict[tuple[str, str], Any]]:
+        return self.generators.capture(), self.values()
+
+    def restore(self, captured: tuple[list[Any], dict[tuple[str, str], Any]]) -> None:
+        self.generators.restore(captured[0])
+        self.put_back(captured[1])
+
+    @contextlib.contextmanager
+    def preserved(self) -> Iterator[None]:
+        captured = self.capture()
+        try:
+            yield
+        finally:
+            self.restore(captured)
+
+
+def changed_by_passes(
+    before: dict[tuple[str, str], Any], now: dict[tuple[str, str], Any], passes: int
+) -> set[tuple[str, str]]:
+    """Pick the values that count passes, and the lists that were shuffled.
+
+    Any other number may describe contents that no checkpoint holds, as a replay buffer's size does.
+    """
+    return {
+        key
+        for key, value in now.items()
+        if type(value) is type(old := before.get(key, key))
+        and (
+            (type(value) is int and 0 < value - old <= passes)
+            or (type(value) is list and value != old and _same_items(value, old))
+        )
+    }
+
+
+def _is_listing(value: Any) -> bool:
+    if type(value) is not list or not value or not isinstance(value[0], (int, str, PurePath)):
+        return False
+    return len(set(map(type, value))) == 1
+
+
+def _same_items(one: Any, other: Any) -> bool:
+    return len(one) == len(other) and set(one) == set(other)

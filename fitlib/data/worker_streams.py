@@ -1,0 +1,148 @@
+"""The random streams of the workers that read a stream."""
+
+import time
+from typing import Any
+
+import torch
+from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data.dataloader import _DatasetKind
+
+from fitlib.data.checksums import checksum
+from fitlib.data.libraries import copies_its_generator
+from fitlib.data.parts import Memory, has_state, parts_of
+from fitlib.process import seeds
+from fitlib.process.seeds import PrivateGenerators, derive
+
+__all__ = ["UNDECIDED", "WorkerStreams"]
+
+#: In place of a rank's own seed, while the ranks compare their first batches.
+UNDECIDED = -1
+_MOST_COUNTERS = 64
+
+
+def _shared(*shape: int) -> torch.Tensor:
+    zeros: torch.Tensor = torch.zeros(shape, dtype=torch.int64, device="cpu").share_memory_()
+    return zeros
+
+
+class WorkerStreams:
+    """A `worker_init_fn` that seeds a worker for each pass, and again after its first batch.
+
+    It wraps the fetcher that a worker makes for each pass (tried with torch 2.13 and torchdata
+    0.11). With `saved`, it adds the worker's generators to its data set's `state_dict`: torchdata's
+    StatefulDataLoader keeps that state for each worker, but not their generators.
+    """
+
+    def __init__(self, reseeds: bool, saved: bool) -> None:
+        self._reseeds, self._saved = reseeds, saved
+        #: The pass's seed, the seed after the first batch or 0, and whether to renew the data set.
+        self.seed, self.own_seed, self.renews = _shared(1), _shared(1), _shared(1)
+        #: The private generators that the second seed is for too.
+        self.aligned = PrivateGenerators()
+        #: How far the data set's integers had counted at the pass's start, and how far they have
+        #: now. New workers start from `counted`.
+        self.counters, self.counted = _shared(2, _MOST_COUNTERS), [0] * _MOST_COUNTERS
+        self._fetched, self._ended, self._restored = 0, False, False
+
+    def __call__(self, worker_id: int) -> None:
+        info: Any = get_worker_info()
+        parts = parts_of(info.dataset)
+        self._id, self._memory = worker_id, Memory(parts)
+        self._values = self._memory.values()
+        copied = PrivateGenerators(*filter(copies_its_generator, parts)).each
+        self._salted = [
+            (generator := PrivateGenerators(each), checksum(generator.capture()))
+            for each in self._memory.generators.each
+            if not any(each is other for other in copied)
+        ]
+        integers = [key for key, value in self._values.items() if type(value) is int]
+        self._integers = integers[:_MOST_COUNTERS]
+        counted = zip(self._integers, self.counted, strict=False)
+        self._memory.put_back({key: self._values[key] + count for key, count in counted if count})
+        if self._saved:
+            self._extend_state(info.dataset)
+        create: Any = _DatasetKind.create_fetcher
+        ours = []
+
+        def create_fetcher(kind: Any, dataset: Any, *rest: Any) -> Any:
+            ours.append(dataset)
+            if dataset is not ours[0]:  # the data set runs a loader of its own
+                return create(kind, ours.pop(), *rest)
+            if not self._restored:
+                self._begin_pass()
+            self._restored = False
+            return self._watched(create(kind, dataset, *rest))
+
+        _DatasetKind.create_fetcher = staticmethod(create_fetcher)  # type: ignore[method-assign]
+
+    def _begin_pass(self) -> None:
+        """Make the pass depend on its seed, and not on what a persistent worker has read."""
+        self._fetched, self._ended, seed = 0, False, int(self.seed)
+        if self._reseeds:
+            seeds.seed_host(derive(seed, self._id))
+        if self.renews:
+            self._memory.put_back({k: v for k, v in self._values.items() if type(v) is list})
+            for generator, salt in self._salted:  # those that were equal in all workers stay so
+                generator.seed(derive(seed, salt))
+        self._report(slice(None))
+
+    def _report(self, rows: slice) -> None:
+        if self._id == 0:
+            now = self._memory.values()
+            counts = [
+                now[k] - self._values[k] if type(now.get(k)) is int else 0 for k in self._integers
+            ]
+            small = [count if 0 < count < 2**31 else 0 for count in counts]
+            self.counters[rows, : len(small)] = torch.tensor(small, dtype=torch.int64, device="cpu")
+
+    def _watched(self, fetcher: Any) -> Any:
+        inner = fetcher.fetch
+
+        def fetch(indices: Any) -> Any:
+            if self._ended:  # torchdata asks a restored worker once more, and some start over
+                raise StopIteration
+            if self._fetched == 1:
+                self._part_ways()
+            self._fetched += 1
+            try:
+                return inner(indices)
+            except StopIteration:
+                fetcher.ended = True
+                raise
+            finally:
+                self._ended = getattr(fetcher, "ended", False)
+                if self._ended or self._fetched == 1:
+                    self._report(slice(1, None))
+
+        fetcher.fetch = fetch
+        return fetcher
+
+    def _part_ways(self) -> None:
+        while (own := int(self.own_seed)) == UNDECIDED:
+            time.sleep(0.002)
+        if own:
+            seeds.seed_host(derive(own, self._id))
+            self.aligned.seed(derive(own, self._id))
+
+    def _extend_state(self, dataset: Any) -> None:
+        own = (dataset.state_dict, dataset.load_state_dict) if has_state(dataset) else None
+        # An iterable without state is replayed, which any state would prevent.
+        if not hasattr(dataset, "__dict__") or (isinstance(dataset, IterableDataset) and not own):
+            return
+
+        def state_dict() -> dict[str, Any]:
+            return {
+                "random": seeds.capture(),
+                "generators": self._memory.generators.capture(),
+                "place": (self._fetched, self._ended),
+                "own": own[0]() if own else None,
+            }
+
+        def load_state_dict(state: dict[str, Any]) -> None:
+            seeds.restore(state["random"])
+            self._memory.generators.restore(state.get("generators", []))
+            (self._fetched, self._ended), self._restored = state.get("place", (2, False)), True
+            if own:
+                own[1](state["own"])
+
+        vars(dataset).update(state_dict=state_dict, load_state_dict=load_state_dict)

@@ -1,0 +1,190 @@
+"""Data is sharded if the ranks read it alike, and only then."""
+
+import itertools
+import os
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, Subset
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from fitlib import FitModule
+from fitlib.testing.suite.toys import Regression
+from tests.data.kinds import Numbers, Shuffled, Sized, noisy
+
+
+class Echo(FitModule):
+    def __init__(self):
+        super().__init__()
+        self.seen, self.weight = [], torch.nn.Parameter(torch.zeros(()))
+
+    def training_step(self, batch):
+        self.seen.append(batch)
+        return self.weight + 1
+
+    def predict_step(self, batch):
+        return batch
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+def column(batches, key="id"):
+    return [value for batch in batches for value in batch[key].tolist()]
+
+
+def trained_on(on, loader, **options):
+    module, fitter = Echo(), on.fitter(**{"max_epochs": 1} | options)
+    fitter.fit(module, loader)
+    return list(itertools.chain(*fitter.strategy.group.gather(module.seen, "the batches")))
+
+
+class Unseeded(IterableDataset):
+    def __init__(self):
+        self.generator = np.random.default_rng()
+
+    def __iter__(self):
+        return map(noisy, self.generator.permutation(23))
+
+
+class ShufflesThenSlices(IterableDataset):
+    def __init__(self, rank, ranks):
+        self.rank, self.ranks = rank, ranks
+
+    def __iter__(self):
+        return map(noisy, torch.randperm(23)[self.rank :: self.ranks])
+
+
+class OutOfReach(Numbers):
+    def __getitem__(self, index):
+        return {"id": index, "noise": random.SystemRandom().random()}
+
+
+@pytest.mark.parametrize(
+    "kind", ["unseeded", "slices", "one replica", "noise", "noise in a subclass", "combined"]
+)
+def test_each_sample_comes_once(on, kind):
+    loader = {
+        "unseeded": lambda: DataLoader(Unseeded(), 2),
+        "slices": lambda: DataLoader(ShufflesThenSlices(on.rank, on.ranks), 2),
+        "one replica": lambda: DataLoader(
+            Numbers(23), 2, sampler=DistributedSampler(range(23), 1, 0)
+        ),
+        "noise": lambda: DataLoader(OutOfReach(23), 2, shuffle=True),
+        "noise in a subclass": lambda: StatefulDataLoader(OutOfReach(23), 2, shuffle=True),
+        "combined": lambda: [DataLoader(Shuffled(range(23)), 2), DataLoader(Shuffled(range(4)), 2)],
+    }[kind]()
+    batches = trained_on(on, loader, max_epochs=2)
+    batches = [batch[0] for batch in batches] if kind == "combined" else batches
+    assert sorted(column(batches)) == sorted([*range(23)] * 2)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_streams_of_the_ranks_own_draw_their_own_noise_after_one_batch(on, workers):
+    loader = DataLoader(Shuffled(range(on.rank, 12, on.ranks)), 2, num_workers=workers)
+    assert len(set(column(trained_on(on, loader), "noise"))) == 12 - 2 * (on.ranks - 1)
+
+
+def test_a_sized_stream_is_known_to_be_sharded_before_training(on):
+    class Scheduled(Echo):
+        def configure_optimizers(self):
+            self.planned = self.fitter.estimated_stepping_batches
+            return super().configure_optimizers()
+
+    for numbers in (range(24), range(on.rank, 24, on.ranks)):
+        module, fitter = Scheduled(), on.fitter(max_epochs=2)
+        fitter.fit(module, DataLoader(Sized(numbers), 2))
+        assert module.planned == fitter.global_step == 24 // on.ranks
+
+
+def test_a_sized_stream_may_be_filled_when_training_starts(on):
+    class Buffer(IterableDataset):
+        def __len__(self):
+            return 4
+
+        def __iter__(self):
+            return (noisy(self.items[i]) for i in range(4))
+
+    buffer = Buffer()
+    fill = {"on_train_start": lambda _: setattr(buffer, "items", range(on.rank * 4, 99))}
+    batches = trained_on(on, DataLoader(buffer, 2), callbacks=fill)
+    assert sorted(column(batches)) == list(range(4 * on.ranks))
+
+
+def test_nothing_is_sharded_if_that_is_turned_off(on):
+    batches = trained_on(on, DataLoader(Shuffled(range(6)), 2), use_distributed_sampler=False)
+    assert sorted(column(batches)) == sorted([*range(6)] * on.ranks)
+
+
+def test_comparing_the_ranks_loads_nothing_where_workers_do(on):
+    class InWorkersOnly(Numbers):
+        def __getitem__(self, index):
+            self.opened_by = os.getpid()
+            return super().__getitem__(index)
+
+    dataset = InWorkersOnly(12)
+    own = DataLoader(Subset(dataset, range(on.rank, 12, on.ranks)), 2, num_workers=1)
+    assert sorted(column(trained_on(on, own))) == list(range(12))
+    assert not hasattr(dataset, "opened_by")
+
+
+@pytest.mark.several_ranks
+@pytest.mark.parametrize("kind", ["data set", "large data set", "split", "sampler"])
+def test_the_same_samples_in_other_orders_are_refused(on, kind):
+    count = 20_000 if kind == "large data set" else 40
+    order, module = random.Random(on.rank).sample(range(count), count), Echo()
+    loader = {
+        "split": DataLoader(Subset(range(count), order[:32]), 2),
+        "sampler": DataLoader(range(count), 2, sampler=order),
+    }.get(kind, DataLoader(order, 2))
+    with on.raises(ValueError, "same samples.*from rank to rank.*use_distributed_sampler=False"):
+        on.fitter(max_epochs=1).fit(module, loader)
+    assert module.seen == []
+
+
+@pytest.mark.several_ranks
+def test_parts_with_few_distinct_values_are_not_taken_for_the_same_samples(on):
+    labels = random.Random(on.rank).sample([0, 1, 2] * 10, 30)
+    assert len(trained_on(on, DataLoader(labels, 2))) == 15 * on.ranks
+
+
+@pytest.mark.several_ranks
+def test_streams_that_only_begin_alike_are_stopped(on):
+    def stream():
+        return iter(torch.tensor([-1, *range(on.rank, 12, on.ranks)]).split(1))
+
+    with on.raises(ValueError, "began alike on all ranks but now differs"):
+        on.fitter(max_epochs=1).fit(Echo(), stream)
+
+
+@pytest.mark.parametrize("count", [1, 7])
+@pytest.mark.parametrize(("kind", "batch_size"), [(DataLoader, None), (StatefulDataLoader, 2)])
+def test_padding_is_left_out_of_evaluation(on, kind, batch_size, count):
+    data = torch.arange(count)[:, None]
+    sampler = DistributedSampler(data, on.ranks, on.rank)
+    loader = kind(data, batch_size, sampler=sampler)
+    assert sorted(torch.cat(on.fitter().predict(Echo(), loader)).flatten()) == list(range(count))
+    assert len(list(loader.sampler)) == sampler.num_samples
+
+
+def test_validation_leaves_a_generator_that_training_shares_as_it_was(on):
+    class Drawing(Dataset):
+        def __init__(self, generator):
+            self.generator = generator
+
+        def __len__(self):
+            return 8
+
+        def __getitem__(self, index):
+            return torch.rand(4, generator=self.generator), torch.ones(1)
+
+    def weights(validations):
+        generator, module = torch.Generator().manual_seed(0), Regression()
+        train, val = (DataLoader(Drawing(generator), 2, True, generator=generator) for _ in "tv")
+        torch.manual_seed(0)
+        on.fitter(max_epochs=2, limit_val_batches=validations).fit(module, train, val)
+        return module.net[0].weight.tolist()
+
+    assert weights(1.0) == weights(0)

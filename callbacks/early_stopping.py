@@ -19,8 +19,8 @@ class EarlyStopping(monitoring.Monitoring, Callback):
     """Stops after `patience` checks in a row in which `monitor` gained no more than `min_delta`.
 
     It also stops on a value that is not finite, one better than `stopping_threshold`, or one
-    worse than `divergence_threshold`.
-    A run that it has stopped stays stopped when it is resumed, unless these
+    worse than `divergence_threshold`. A stop that waits for `min_epochs` or `min_steps` lapses if
+    the value recovers. A run that it has stopped stays stopped when it is resumed, unless these
     settings have changed. All ranks decide alike, so only rank 0 speaks, which is what
     `log_rank_zero_only=True` asks for.
     """
@@ -86,8 +86,7 @@ class EarlyStopping(monitoring.Monitoring, Callback):
         monitoring.warn_of_near_miss(fitter, self, self.monitor)
 
     def on_train_start(self, fitter: FitterView, module: FitModule) -> None:
-        if fitter.global_step > 0:
-            self._decide(fitter)
+        self._decide(fitter)  # a run that is continued has its findings by now
 
     def on_validation_end(self, fitter: FitterView, module: FitModule) -> None:
         during_fit = fitter.state.fn == "fit" and not fitter.sanity_checking
@@ -105,6 +104,10 @@ class EarlyStopping(monitoring.Monitoring, Callback):
         score = monitoring.read_monitor(fitter, self, self.monitor, values, self.strict)
         if score is None or fitter.dry_run:
             return
+        mode = self.mode
+        self._follow_metric(fitter)
+        if self.mode != mode:
+            self._begin()
         self._latest = score
         if self._badness(score) < self._badness(float(self.best_score)) - self.min_delta:
             self.best_score, self.wait_count = torch.tensor(score, dtype=torch.float64), 0
@@ -115,9 +118,8 @@ class EarlyStopping(monitoring.Monitoring, Callback):
         self.stopped_epoch = fitter.current_epoch if self._decide(fitter) else 0
 
     def _decide(self, fitter: FitterView) -> bool:
-        if (reason := self._reason()) is not None and not fitter.should_stop:
-            say(f"EarlyStopping: {self.monitor} {reason}.")
-            fitter.should_stop = True
+        reason, title = self._reason(), type(self).__name__
+        fitter._stop_while(self, reason and f"{title} finds that {self.monitor} {reason}")
         return reason is not None
 
     def _reason(self) -> str | None:

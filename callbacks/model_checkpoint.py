@@ -319,6 +319,7 @@ class ModelCheckpoint(CheckpointFiles):
             score = monitoring.read_monitor(fitter, self, self.monitor, values)
             if score is None:
                 return None
+            self._follow_metric(fitter)
         fill_template(self.filename or "", values, False, not fitter.awaits_first_validation)
         if fitter.dry_run:
             return None

@@ -37,6 +37,11 @@ class Monitoring:
             f"{type(self).__qualname__}{settings | {name: getattr(self, name) for name in names}}"
         )
 
+    def _follow_metric(self, fitter: FitterView) -> None:
+        """Every rank must call it."""
+        if self._given_mode is None and (up := fitter._higher_is_better(self.monitor)) is not None:
+            self._metric_mode = "max" if up else "min"
+
     def _badness(self, score: float) -> float:
         """Order scores from best to worst. NaN is the worst."""
         if math.isnan(score):

@@ -25,6 +25,7 @@ from fitlib.state.hooks import overrides
 from fitlib.state.run import Data, Run, State
 from fitlib.state.settings import Settings
 from fitlib.wiring import parts
+from fitlib.wiring.fresh import serving
 from fitlib.wiring.result import result_of
 from fitlib.wiring.spelling import check_spelling
 from fitlib.wiring.view import RunView
@@ -124,7 +125,7 @@ class Fitter(RunView):
         ckpt_path: Location | None = None,
         weights_only: bool | None = True,
     ) -> LoggedRun:
-        """Train, or with `ckpt_path` (a path, `"last"` or `"best"`) go on from a checkpoint.
+        """Train, or with `ckpt_path` (a file, a run's folder, `"last"` or `"best"`) resume.
 
         Return the run's results. `weights_only=False` lets the file run code as it is loaded.
         """
@@ -141,7 +142,8 @@ class Fitter(RunView):
             return result_of(self._run)
         safe = weights_only is not False
         try:
-            self.strategy.launch(functools.partial(calls.run_fit, run, ckpt_path, safe))
+            with serving(self.callbacks, run.key):
+                self.strategy.launch(functools.partial(calls.run_fit, run, ckpt_path, safe))
         finally:
             if run.training.frozen is not None:
                 self._fitted, run.training.best_path = run, self._best_path()

@@ -4,6 +4,7 @@ import os
 import re
 from typing import Any
 
+from fitlib.bases.modules import ModuleBase
 from fitlib.callback import Checkpoint
 from fitlib.process.console import say, shorten
 from fitlib.run_folder import lease
@@ -14,6 +15,7 @@ from fitlib.state.run import Run
 from fitlib_strategies.io import storage
 
 __all__ = [
+    "free",
     "hold",
     "hold_given",
     "hold_source",
@@ -37,15 +39,11 @@ def run_folder(run: Run) -> RunFolder | None:
 
 
 def identity_of(run: Run) -> Identity:
-    kinds = type(run.module).__mro__
-    classes = [k.__qualname__ for k in kinds[1:] if not _is_common(k)]
+    own, *bases = type(run.module).__mro__
+    bases = [k for k in bases if k not in ModuleBase.__mro__ and k.__module__ != "fitlib.module"]
     hparams = comparable(run.module.hparams)
     hparams |= comparable(run.datamodule.hparams, DATA) if run.datamodule is not None else {}
-    return Identity([kinds[0].__qualname__, *classes], hparams, Job.here())
-
-
-def _is_common(kind: type) -> bool:
-    return kind.__module__.startswith(("fitlib.bases", "fitlib.module", "torch.", "builtins"))
+    return Identity([kind.__qualname__ for kind in (own, *bases)], hparams, Job.here())
 
 
 def hold(run: Run, folder: str, purpose: str = "checkpoints") -> bool:
@@ -55,9 +53,16 @@ def hold(run: Run, folder: str, purpose: str = "checkpoints") -> bool:
     around = RunFolder(storage.parent(folder))
     if around.checkpoint_folder == folder and RunFolder.at(around.path).id:
         folder = around.path  # a run's folder is held as a whole
-    if (real := _real(folder)) not in run.held and (free := lease.take(folder, purpose)):
-        run.held[real] = free
+    if (real := _real(folder)) not in run.held and (release := lease.take(folder, purpose)):
+        run.held[real] = release
     return real in run.held
+
+
+def free(run: Run, logs: bool = True) -> None:
+    """Let go of the run's folders, or without `logs` of those that hold checkpoints alone."""
+    kept = () if logs else {_real(each.log_dir) for each in run.writing_loggers if each.log_dir}
+    for folder in run.held.keys() - kept:
+        run.held.pop(folder)()
 
 
 def _real(folder: str) -> str:

@@ -42,11 +42,20 @@ class RunView:
     @property
     def should_stop(self) -> bool:
         """Set it on any rank to stop all of them after this window."""
-        return self._run.requests.stop
+        return self._run.requests.stop or bool(self._run.requests.standing)
 
     @should_stop.setter
     def should_stop(self, stop: bool) -> None:
         self._run.requests.stop = stop
+        if not stop:
+            self._run.requests.standing.clear()
+
+    def _stop_while(self, asker: object, reason: str | None) -> None:
+        """Ask to stop, alike on every rank. None withdraws a request that is still waiting."""
+        if reason is None:
+            self._run.requests.standing.pop(str(id(asker)), None)
+        else:
+            self._run.requests.standing[str(id(asker))] = reason
 
     @property
     def dry_run(self) -> bool:
@@ -148,6 +157,10 @@ class RunView:
     def reduced_metrics(self) -> dict[str, float]:
         """Read `callback_metrics`, reduced across ranks, to decide on. Every rank must call it."""
         return self._run.metrics.agreed()
+
+    def _higher_is_better(self, name: str) -> bool | None:
+        """What the metric object logged under this name says, if any. Every rank must call it."""
+        return self._run.metrics.higher_is_better(name)
 
     @property
     def awaits_first_validation(self) -> bool:

@@ -1,6 +1,9 @@
 import math
 
 import pytest
+import torch
+from torchmetrics import MeanAbsoluteError, MetricCollection
+from torchmetrics.classification import BinaryAccuracy
 
 from fitlib.callbacks import EarlyStopping, ModelCheckpoint
 from fitlib.testing.suite.toys import Regression, loader, quiet_fitter
@@ -91,3 +94,55 @@ def test_a_resumed_run_keeps_its_count_and_a_stopped_one_stays_stopped():
 def test_wrong_arguments_are_named(options):
     with pytest.raises((TypeError, ValueError), match=f"{next(iter(options))}="):
         EarlyStopping(**{"monitor": "score"} | options)
+
+
+@pytest.mark.parametrize(
+    ("scores", "expected"),
+    [([9, 9, 9, 8, 7, 6, 6, 6, 6], 8), ([9] * 9, 5), ([1, 9, 9, 0, 9, 9, 9], 6)],
+)
+@pytest.mark.parametrize("minimum", ["min_epochs", "min_steps"])
+def test_a_stop_before_the_minimum_lapses_if_the_score_recovers(on, scores, expected, minimum):
+    fitter = on.fitter(max_epochs=9, callbacks=EarlyStopping("score", patience=2), **{minimum: 5})
+    fitter.fit(Scripted(scores), loader(4 * on.ranks), loader(4))
+    assert fitter.current_epoch == expected
+
+
+def test_a_recovery_withdraws_no_other_request_and_a_stop_needs_no_further_check():
+    def stop(fitter):
+        fitter.should_stop = True
+
+    stopper = EarlyStopping("score", patience=1)
+    assert epochs([9, 9, 8, 7, 6], stopper, {"on_train_start": stop}, min_epochs=4) == 4
+    fitter = quiet_fitter(max_epochs=9, min_steps=10, callbacks=EarlyStopping("score", patience=1))
+    fitter.fit(Scripted([1] * 9), loader(), loader(4))
+    assert fitter.global_step == 10
+
+
+class Accurate(Regression):
+    """Gets so many of four samples right in each epoch."""
+
+    right = (1, 2, 4, 3, 3, 3, 3)
+
+    def __init__(self):
+        super().__init__()
+        self.metrics = MetricCollection(
+            {"accuracy": BinaryAccuracy(), "error": MeanAbsoluteError()}
+        )
+
+    def validation_step(self, batch):
+        guesses = torch.arange(4, device=self.device) < self.right[self.current_epoch]
+        self.metrics.update(guesses.float(), torch.ones_like(guesses).long())
+        self.log_dict(self.metrics)
+
+
+@pytest.mark.parametrize(
+    ("monitor", "mode", "stop", "best"),
+    [("accuracy", None, 5, 1.0), ("error", None, 5, 0.0), ("accuracy", "min", 3, 0.25)],
+)
+def test_without_a_mode_monitors_follow_the_metric(on, monitor, mode, stop, best):
+    for limit in (2, 7):  # the second run resumes the first
+        stopper = EarlyStopping(monitor, patience=2, mode=mode)
+        saver = ModelCheckpoint("out", monitor=monitor, mode=mode, save_last=True)
+        fitter = on.fitter(max_epochs=limit, callbacks=[stopper, saver])
+        fitter.fit(Accurate(), loader(8), loader(4), ckpt_path="last")  # a second rank has no batch
+    assert (fitter.current_epoch, stopper.best_score, saver.best_model_score) == (stop, best, best)

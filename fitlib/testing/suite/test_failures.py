@@ -38,7 +38,7 @@ def test_a_nonfinite_value_names_its_step_and_the_good_checkpoint_stays(on, what
     saver = ModelCheckpoint("saved", every_n_train_steps=3, save_last=True)
     with on.raises(FloatingPointError, rf"{what} was non-finite.* step 3 \(epoch 0, batch 3\)"):
         on.fitter(max_epochs=1, callbacks=[saver]).fit(Spoiled(what, manual), loader(48, 2))
-    names = {path.name.removesuffix(".shards") for path in Path("saved").iterdir()}
+    names = {path.name.removesuffix(".shards") for path in Path("saved").glob("*.ckpt*")}
     assert names == {"epoch=0-step=3.ckpt", "last.ckpt"}
     saved = open_checkpoint(TorchCheckpointIO(), "saved/last.ckpt", weights_only=True)
     assert saved["global_step"] == 3

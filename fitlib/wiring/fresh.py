@@ -1,0 +1,90 @@
+"""Let callbacks that have served one run start afresh in the next."""
+
+import contextlib
+import numbers
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from fitlib.callback import Callback
+from fitlib.checkpoint.plain import snapshot
+
+__all__ = ["serving"]
+
+_RECORD = "_served"
+
+
+@dataclass
+class _Served:
+    """What a callback keeps of the run that it serves, so that a copy of it starts afresh too."""
+
+    run: str
+    #: Its `state_dict` before that run, and those of its attributes that were numbers or None.
+    state: dict[str, Any]
+    before: dict[str, Any]
+    #: The names of all attributes that it had then.
+    known: set[str]
+    #: Its attributes as the last `fit` left them. One that differs later was set by the user.
+    after: dict[str, Any] = field(default_factory=dict)
+
+
+@contextlib.contextmanager
+def serving(callbacks: Sequence[Callback], run: str) -> Iterator[None]:
+    """Surround a `fit` of the run that has this key.
+
+    What goes back is what a resume would bring: the `state_dict`, and plain numbers.
+    """
+    for callback in callbacks:
+        served: _Served | None = vars(callback).pop(_RECORD, None)
+        if served is not None and served.run != run:
+            _put_back(callback, served)
+        if served is None or served.run != run:
+            served = _Served(run, _state_of(callback), _numbers(vars(callback)), {*vars(callback)})
+        else:
+            served.before |= _numbers(_set_by_user(callback, served))
+        vars(callback)[_RECORD] = served
+    try:
+        yield
+    finally:
+        for callback in callbacks:
+            now = {name: value for name, value in vars(callback).items() if name != _RECORD}
+            vars(callback)[_RECORD].after = now
+
+
+def _put_back(callback: Callback, served: _Served) -> None:
+    attributes, chosen = vars(callback), _set_by_user(callback, served)
+    callback._leave_run()
+    if served.state:
+        callback.load_state_dict(served.state)
+    for name in [name for name, value in attributes.items() if _is_number(value)]:
+        if name in served.before:
+            attributes[name] = served.before[name]
+        elif name not in served.known:
+            del attributes[name]
+    attributes |= chosen
+
+
+def _state_of(callback: Callback) -> dict[str, Any]:
+    try:
+        return dict(snapshot(callback.state_dict()))
+    except Exception:  # its hooks build that state, and so build it anew for each run
+        return {}
+
+
+def _set_by_user(callback: Callback, served: _Served) -> dict[str, Any]:
+    def is_same(now: Any, then: Any) -> bool:
+        return now is then or (isinstance(now, (numbers.Real, str)) and repr(now) == repr(then))
+
+    now = vars(callback).items()
+    return {k: v for k, v in now if k not in served.after or not is_same(v, served.after[k])}
+
+
+def _numbers(attributes: dict[str, Any]) -> dict[str, Any]:
+    found = {k: v for k, v in attributes.items() if v is None or _is_number(v)}
+    return {k: v.detach().clone() if isinstance(v, Tensor) else v for k, v in found.items()}
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) or (isinstance(value, Tensor) and value.dim() == 0)

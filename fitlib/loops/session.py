@@ -53,13 +53,14 @@ def session(run: Run) -> Iterator[contextlib.ExitStack]:
     remember_from(run.module, run.datamodule, run.settings, *run.callbacks, *run.loggers)
     cleanup.enter_context(forgiving())
     cleanup.enter_context(acting_as(run.strategy.group.rank))
-    cleanup.callback(_free_folders, run)
+    cleanup.callback(folders.free, run)
     cleanup.enter_context(logs.listening(run))
     try:
         with _torch_flags(run), contextlib.ExitStack() as stack:
             yield stack
         run.hooks.call("teardown", run.state.fn)
         run.strategy.checkpoint_io.teardown()
+        folders.free(run, logs=False)
         run.strategy.barrier("the end of the call")  # rank 0's files are there for all to read
         run.state.status, outcome = "finished", "success"
     except BaseException as error:
@@ -182,11 +183,6 @@ def _hand_back(run: Run) -> None:
         run.strategy.teardown(run.module)
 
 
-def _free_folders(run: Run) -> None:
-    while run.held:
-        run.held.popitem()[1]()
-
-
 def _draw_seed() -> int:
     return int(torch.randint(2**62, (), device="cpu"))
 
@@ -215,6 +211,7 @@ def _on_exception(run: Run, error: BaseException) -> None:
         )
         run.hooks.call("on_exception", error)
         run.strategy.checkpoint_io.teardown()
+        folders.free(run, logs=False)
         run.strategy.barrier("the last checkpoint")
         return
     run.strategy.group.abandon(error)

@@ -66,7 +66,8 @@ def remember(values: Any) -> None:
             return value
         secrets.note_logins(value)
         # Beside the key, a dict of credentials may hold a region or a project's name.
-        if is_named and len(value) >= (8 if is_secret(_last_name(key), value) else 16):
+        is_key = is_named and ((name := _last_name(key)) == "key" or is_secret(name, value))
+        if is_named and len(value) >= (8 if is_key else 16):
             place = ".".join(map(str, key))
             secrets.given.pop(place, None)
             secrets.given[place] = value

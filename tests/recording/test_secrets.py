@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 
 from fitlib.recording.parameters import plain
-from fitlib.recording.secrets import MARK, hide, is_hidden, scrub, scrub_command
+from fitlib.recording.secrets import MARK, hide, is_hidden, remember, scrub, scrub_command
+from fitlib_strategies import secrets
 
 ISSUED = "hf_" + "Ab1" * 11
 
@@ -131,3 +132,10 @@ def test_harmless_values_stay():
 )
 def test_a_command_line(given, kept):
     assert scrub_command(given.split()) == kept.split()
+
+
+def test_what_a_run_was_given_is_known_in_other_places(monkeypatch):
+    monkeypatch.setattr(secrets, "given", {})
+    remember({"store": {"key": "made-up-1", "secret": "a"}, "creds": {"region": "eu-west-1"}})
+    words = ["-k", "made-up-1", "s3.eu-west-1.box/made-up-1"]
+    assert scrub_command(words) == ["-k", "***", "s3.eu-west-1.box/***"]

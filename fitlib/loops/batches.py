@@ -140,6 +140,10 @@ def discarding_side_effects(run: Run, keep_buffers: bool = False) -> Iterator[No
             snapshot = Snapshot(run.module)
             gathered = Gathered(snapshot.reached)
             undo.callback(gathered.keeping, snapshot.restore)
+            for name in ("on_before_zero_grad", "on_before_optimizer_step"):  # the update is real
+                hooks = run.hooks.receivers[name]
+                undo.callback(hooks.update, dict(hooks))
+                hooks |= {key: snapshot.keeping()(hook) for key, hook in hooks.items()}
             evaluating = run.state.stage != "train" and run.settings.compile is False
             if evaluating and run.step_name in run.progress.gathering_steps:
                 undo.enter_context(gathered.following())

@@ -39,6 +39,8 @@ STAGES = {
     "test": ("test", "test"),
     "predict": ("predict", "predict"),
 }
+#: Unread values take memory, so they are read after this many batches at the latest.
+_MOST_ROWS = 100
 #: Names of calls that the other ranks would wait in, if one left a hook early.
 _COLLECTIVES = {"all_gather", "all_gather_object", "all_reduce", "barrier", "broadcast", "compute"}
 _COLLECTIVES |= {"distributed", "dist", "strategy"}
@@ -127,7 +129,7 @@ def _run_loader(run: Run, stage: str, feed: Feed, loader_idx: int, collect: bool
         if window.round_weights:
             rows.append(metrics.steps)
             metrics.steps = {}
-        if window.last or len(rows) == run.settings.log_every_n_steps:
+        if window.last or len(rows) == min(run.settings.log_every_n_steps, _MOST_ROWS):
             _log_rows(run, stage, rows)
         if window.last:
             break

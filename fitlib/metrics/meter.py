@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from fitlib_strategies.advice import unknown_choice
+from fitlib_strategies.hardware import has_float64
+from fitlib_strategies.reading import is_traced
 
 __all__ = ["Meter", "merge_by_name", "reduction_name"]
 
@@ -25,7 +27,6 @@ _REDUCTIONS: dict[Any, str] = {
     min: "min",
     max: "max",
 }
-_NO_FLOAT64 = ("mps", "xla")
 
 
 def reduction_name(reduce_fx: Any) -> str:
@@ -50,7 +51,8 @@ class Meter:
 
     def add(self, value: Value, weight: Value) -> None:
         if isinstance(value, Tensor):
-            value = value.to(torch.float32 if value.device.type in _NO_FLOAT64 else torch.float64)
+            wide = has_float64(value.device) and not is_traced(value)
+            value = value.to(torch.float64 if wide else torch.float32)
         if self.reduction == "mean":
             # A mean of nothing is often NaN, and must not spoil the rest.
             if isinstance(weight, Tensor):

@@ -1,9 +1,10 @@
 """What the user's objects hold in their attributes, and a way back to it."""
 
+import contextlib
 import functools
 import sys
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -37,8 +38,7 @@ def reach(root: object) -> dict[str, Any]:
             waiting += [
                 (f"{path}.{key}" if path else str(key), item)
                 for key, item in _items(value)
-                if isinstance(item, (*_CONTAINERS, tuple, Tensor, np.ndarray))
-                or _is_helper(item, home)
+                if _holds_state(type(item), home)  # type: ignore[arg-type]
             ]
     return dict(found.values())
 
@@ -52,9 +52,7 @@ class Snapshot:
         for each in self.reached:
             if hasattr(each, "__dict__") and not isinstance(each, (Tensor, np.ndarray)):
                 containers += [vars(each), *_buffers(each)]
-        self._containers: list[tuple[Any, Any]] = [
-            (each, dict(each) if isinstance(each, dict) else list(each)) for each in containers
-        ]
+        self._containers: list[tuple[Any, Any]] = [(each, _copy(each)) for each in containers]
         self._arrays: list[tuple[Any, Any, int | None]] = []
         room = _BYTES
         for array in sorted(filter(_is_plain_array, self.reached), key=lambda each: each.nbytes):
@@ -62,6 +60,17 @@ class Snapshot:
                 break
             saved = array.clone() if isinstance(array, Tensor) else array.copy()
             self._arrays.append((array, saved, _version(array)))
+
+    @contextlib.contextmanager
+    def keeping(self) -> Iterator[None]:
+        """Exempt from `restore` what this block does to attributes and containers."""
+        before = [_copy(container) for container, _ in self._containers]
+        yield
+        for (container, saved), earlier in zip(self._containers, before, strict=True):
+            if isinstance(container, dict):
+                saved |= {k: v for k, v in container.items() if earlier.get(k, earlier) is not v}
+            elif _same_items(earlier, saved):
+                saved[:] = container
 
     def restore(self) -> None:
         for container, saved in self._containers:
@@ -71,7 +80,7 @@ class Snapshot:
                 for key, item in saved.items():
                     if key not in container or container[key] is not item:
                         container[key] = item
-            elif list(map(id, container)) != list(map(id, saved)):
+            elif not _same_items(container, saved):
                 container.clear()
                 (container.update if isinstance(container, set) else container.extend)(saved)
         for array, saved, version in self._arrays:
@@ -94,16 +103,24 @@ def is_users(module_name: str, home: str) -> bool:
 
 
 def _items(value: Any) -> Iterable[tuple[Any, Any]]:
+    if isinstance(value, nn.Module):
+        own = sorted((attributes := vars(value)).keys() - _OF_TORCH)
+        return [*value._modules.items(), *[(name, attributes[name]) for name in own]]
     if isinstance(value, (Tensor, np.ndarray, set)):
         return ()
     if isinstance(value, (*_CONTAINERS, tuple)):
         if len(value) > _LONG:
             return ()
         return list(value.items() if isinstance(value, Mapping) else enumerate(value))
-    if isinstance(value, nn.Module):
-        own = [pair for pair in vars(value).items() if pair[0] not in _OF_TORCH]
-        return [*value.named_children(), *own]
     return list(getattr(value, "__dict__", {}).items())
+
+
+def _copy(container: Any) -> Any:
+    return dict(container) if isinstance(container, dict) else list(container)
+
+
+def _same_items(first: Iterable[object], second: Iterable[object]) -> bool:
+    return list(map(id, first)) == list(map(id, second))
 
 
 def _buffers(value: object) -> list[dict[str, Any]]:
@@ -112,17 +129,17 @@ def _buffers(value: object) -> list[dict[str, Any]]:
     return [buffers] if isinstance(buffers, dict) else []
 
 
-def _is_helper(value: object, home: str) -> bool:
-    """Whether it is a layer, a record, a meter or an object of the user's own.
+@functools.lru_cache(maxsize=1024)
+def _holds_state(kind: type, home: str) -> bool:
+    """Whether it is a container, an array, a layer, a record, a meter or a class of the user's.
 
     What has a `state_dict`, as an optimizer or an average of weights has, follows the updates.
     """
-    kind = type(value)
-    if isinstance(value, (nn.Module, SimpleNamespace)):
+    if issubclass(kind, (*_CONTAINERS, tuple, Tensor, np.ndarray, nn.Module, SimpleNamespace)):
         return True
     if hasattr(kind, "update") and hasattr(kind, "reset"):
         return True
-    if isinstance(value, (type, Dataset)) or hasattr(kind, "state_dict"):
+    if issubclass(kind, (type, Dataset)) or hasattr(kind, "state_dict"):
         return False
     return is_users(kind.__module__, home)
 

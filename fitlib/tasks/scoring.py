@@ -50,8 +50,7 @@ class ScoredTask(Task):
         self._score()
 
     def _keep(self, loader_idx: int, predictions: list[Any], references: list[Any]) -> None:
-        if not self._is_filler():
-            self._kept[loader_idx].append(list(zip(predictions, references, strict=True)))
+        self._kept[loader_idx].append(list(zip(predictions, references, strict=True)))
 
     def _cross_entropy_name(self) -> str | None:
         """Name the logged mean over tokens whose exponential is the perplexity, if there is one."""

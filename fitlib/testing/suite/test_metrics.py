@@ -162,7 +162,13 @@ class Collecting(Averaging):
         self.automatic_optimization = not manual
         self.outputs, self.by_name, self.tally = [], defaultdict(list), Tally()
         self.total, self.counts, self.moved = torch.zeros(()), np.zeros(1), 0
-        self.generator = random.Random(0)
+        self.generator, self.updates = random.Random(0), []
+
+    def on_before_zero_grad(self, optimizer):
+        self.updates.append("clear")
+
+    def on_before_optimizer_step(self, optimizer):
+        self.updates.append("step")
 
     def on_after_batch_transfer(self, batch, dataloader_idx):
         self.moved += len(batch)
@@ -195,9 +201,9 @@ def test_nothing_of_a_filler_remains_on_the_module(on, call):
     values = torch.cat(mine).tolist()
     assert module.outputs == values
     assert len(module.by_name["inputs"]) == len(mine)
-    assert module.tally.count == module.counts[0] == len(values)
-    assert call in ("fit", "manual") or module.moved == len(values)
+    assert module.tally.count == module.counts[0] == module.moved == len(values)
     assert module.total == sum(values)
+    assert len(module.updates) == (4 if call in ("fit", "manual") else 0)
     expected = random.Random(0)
     assert module.generator.random() == [expected.random() for _ in range(len(mine) + 1)][-1]
 
@@ -375,7 +381,7 @@ def test_validation_does_not_change_the_trained_weights(on):
             private = torch.rand((), generator=self.generator).item()
             return super().loss(batch) * (1 + 0.1 * (noise() + private))
 
-        def on_validation_epoch_end(self):
+        def on_validation_end(self):
             noise()
 
     def trained(**options):

@@ -11,7 +11,6 @@ from datetime import timedelta
 from typing import Any
 
 from fitlib.callback import Checkpoint
-from fitlib.checkpoint import restore
 from fitlib.process import console, seeds
 from fitlib.recording.transcript import Transcript
 from fitlib.run_folder.folder import RunFolder
@@ -40,15 +39,13 @@ def listening(run: Run) -> Iterator[None]:
             recorder.stop_following()
 
 
-def start(run: Run, resumed: dict[str, Any] | None) -> None:
+def start(run: Run, step: int) -> None:
     """Open each logger's run on rank 0, and let the other ranks know which it is."""
     group = run.strategy.group
     random_state = seeds.capture()
-    if resumed is not None:
-        restore.loggers(run, resumed)
     for logger in run.writing_loggers:
         logger.start()
-        logger.log_settings(_settings(run, resumed))
+        logger.log_settings(_settings(run, step))
     seeds.restore(random_state)  # whatever a tracker has drawn
     if group.size > 1:
         states = [logger.state_dict() for logger in run.writing_loggers]
@@ -78,8 +75,14 @@ def finish(run: Run, outcome: str, error: BaseException | None) -> None:
 
 
 def outcome_of(run: Run, error: BaseException | None = None) -> Outcome:
-    savers = (each for each in run.callbacks if isinstance(each, Checkpoint))
-    return Outcome.of((each.state_dict() for each in savers), error)
+    states = [each.state_dict() for each in run.callbacks if isinstance(each, Checkpoint)]
+    return Outcome.of(states, _monitors(run, "mode"), error)
+
+
+def _monitors(run: Run, attribute: str) -> dict[str, str]:
+    """Map the metrics that callbacks go by to the modes that they have in that attribute."""
+    pairs = [(getattr(c, "monitor", None), getattr(c, attribute, None)) for c in run.callbacks]
+    return {name: str(m) for name, m in pairs if isinstance(name, str) and m in ("min", "max")}
 
 
 def _step(run: Run) -> int:
@@ -87,18 +90,16 @@ def _step(run: Run) -> int:
     return done if run.busy_with == "window" else max(done - 1, 0)
 
 
-def _settings(run: Run, resumed: dict[str, Any] | None) -> dict[str, Any]:
+def _settings(run: Run, step: int) -> dict[str, Any]:
     values = {
         field.name: getattr(run.settings, field.name) for field in dataclasses.fields(Settings)
     }
-    watchers = (each for each in run.callbacks if getattr(each, "mode", None) in ("min", "max"))
-    modes = {getattr(each, "monitor", None): getattr(each, "mode", None) for each in watchers}
     return {
         "call": run.state.fn,
         "module": type(run.module).__qualname__,
         "ckpt_path": run.ckpt_path,
-        "step": run.progress.windows if resumed is None else resumed["progress"]["windows"],
-        "monitors": {name: mode for name, mode in modes.items() if isinstance(name, str)},
+        "step": step,
+        "monitors": _monitors(run, "_given_mode"),
         "seed": run.seed,
         "fitter": {
             "strategy": type(run.strategy).__name__,

@@ -101,7 +101,8 @@ def prepare(run: Run, ckpt_path: Location | None, weights_only: bool) -> dict[st
     if resumed is not None:
         _choose_logs(run, resumed)
     if run.state.fn != "predict" and not run.loggers_wait:
-        logs.start(run, None)
+        progress = resumed and resumed["progress"]  # a converted checkpoint gets its own later
+        logs.start(run, progress["windows"] if progress else 0)
     folders.settle(run)
     return checkpoint
 
@@ -114,7 +115,7 @@ def open_logs(run: Run, trains: bool) -> None:
     statuses = (RunFolder(str(logger.log_dir)).status() for logger in run.loggers)
     if trains or group.broadcast(group.rank == 0 and set(statuses) != {"finished"}, "the logs"):
         run.loggers_wait = False
-        logs.start(run, None)
+        logs.start(run, run.progress.windows)
         log_hyperparameters(run)
 
 

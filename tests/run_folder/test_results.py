@@ -13,6 +13,7 @@ from pathlib import Path
 import pandas
 import pytest
 import torch
+import torchmetrics
 from matplotlib import pyplot
 
 import fitlib
@@ -125,6 +126,22 @@ def test_the_best_run_has_the_best_value_at_any_step_in_the_right_direction():
         runs[:1].best("gain")
     train(callbacks=[EarlyStopping("gain", mode="max")])
     assert fitlib.runs().best("gain").name == "version_3"
+
+
+def test_a_monitored_metric_object_says_which_way_is_best():
+    class Scored(Regression):
+        def __init__(self, lr):
+            super().__init__(lr)
+            self.fit = torchmetrics.R2Score()
+
+        def validation_step(self, batch, batch_idx):
+            self.fit.update(self(batch[0]), batch[1])
+            self.log("fit", self.fit)
+
+    savers = [ModelCheckpoint(monitor="fit") for _ in range(2)]
+    runs = [train(Scored(lr), callbacks=[s]) for lr, s in zip((0, 0.03), savers, strict=True)]
+    assert savers[1].best_model_score > savers[0].best_model_score
+    assert fitlib.runs().best("fit") == runs[1]
 
 
 def test_a_fit_with_nothing_left_to_do_returns_the_finished_run():
@@ -291,9 +308,10 @@ def test_a_live_run_is_running_even_in_mid_row_and_knows_its_best_checkpoint():
 
 
 @pytest.mark.parametrize(
-    ("error", "status"), [(KeyboardInterrupt(), "interrupted"), (KeyError("x"), "failed")]
+    ("error", "status", "others"),
+    [(KeyboardInterrupt(), "interrupted", []), (KeyError("x"), "failed", [MemoryLogger()])],
 )
-def test_a_run_that_ended_early_says_how_and_later_shows_its_restart(error, status):
+def test_a_run_that_ended_early_says_how_and_later_shows_its_restart(error, status, others):
     def fail(trainer):
         if trainer.current_epoch == 2:
             raise error
@@ -303,7 +321,9 @@ def test_a_run_that_ended_early_says_how_and_later_shows_its_restart(error, stat
     [run] = fitlib.runs()
     assert run.status == status
     assert run.error.startswith(type(error).__name__)
-    train(enable_checkpointing=True, ckpt_path=(path := run.last_checkpoint))
+    train(
+        logger=["csv", *others], enable_checkpointing=True, ckpt_path=(path := run.last_checkpoint)
+    )
     [run] = fitlib.runs()
     assert (run.status, run.error) == ("finished", None)
     assert [(each.step, each.checkpoint) for each in run.restarts] == [(4, path)]

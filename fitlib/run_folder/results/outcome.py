@@ -28,15 +28,16 @@ class Outcome:
     error: str | None = None
 
     @classmethod
-    def of(cls, states: Iterable[dict[str, Any]], error: BaseException | None) -> "Outcome":
+    def of(
+        cls, states: list[dict[str, Any]], monitors: dict[str, str], error: BaseException | None
+    ) -> "Outcome":
         """Take the files from the states of the callbacks that save."""
-        states = list(states)
         paths = [p for s in states for p in (*s.get("kept", ()), s.get("last_model_path")) if p]
         times: dict[str, float | None] = dict.fromkeys(paths)
         with contextlib.suppress(Exception):  # training is done, whatever the store says now
             times = {path: files.written_at(path) for path in times}
         cause = None if error is None else f"{type(error).__name__}: {error}"[:500].rstrip(": ")
-        return cls(times, _ranking(states).get("best_model_path"), {}, cause)
+        return cls(times, _ranking(states).get("best_model_path"), monitors, cause)
 
     def write(self, folder: RunFolder) -> None:
         inside = storage.join(folder.path, "x").removesuffix("x")

@@ -4,12 +4,12 @@ from fitlib.logger import DummyLogger, Logger, Loggers
 from fitlib.loggers.aim_logger import AimLogger
 from fitlib.loggers.clearml_logger import ClearMLLogger
 from fitlib.loggers.csv_logger import CSVLogger
+from fitlib.loggers.lanes import UploadError
 from fitlib.loggers.mlflow_logger import MLFlowLogger
 from fitlib.loggers.registry import available_loggers, register_logger
 from fitlib.loggers.tensorboard_logger import TensorBoardLogger
 from fitlib.loggers.tracker import Tracker
 from fitlib.loggers.wandb_logger import WandbLogger
-from fitlib.loggers.writer import UploadError
 from fitlib.recording.records import (
     Artifact,
     Audio,

@@ -7,15 +7,18 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
+from fitlib.loggers.lanes import UploadError
 from fitlib.loggers.tracker import Tracker
-from fitlib.loggers.writer import UploadError
 from fitlib.recording.parameters import bounded
 from fitlib.recording.records import Artifact, Audio, Histogram, Image, Media, Scalars, Video
 from fitlib.recording.secrets import scrub
+from fitlib.run_folder.folder import RunFolder
 from fitlib_strategies.io import storage
 from fitlib_strategies.io.storage import Location
 
 __all__ = ["AimLogger"]
+
+_CLOSED = ".AimLogger.closed"
 
 
 class AimLogger(Tracker):
@@ -64,8 +67,10 @@ class AimLogger(Tracker):
         options: dict[str, Any] = {"system_tracking_interval": None, "capture_terminal_logs": False}
         options |= {"repo": self._server.repo if self._server else repo, "experiment": self.name}
         # A process that was killed, or that had lost its server, has left its lock.
-        has_unsent = os.path.exists(f"{self.local_dir}/{type(self).__name__}.unsent.jsonl")
-        is_locked = run_id is not None and (has_unsent or self._folder.status() == "running")
+        is_locked = run_id is not None and run_id == self._known_id(self.log_dir)
+        with contextlib.suppress(FileNotFoundError):
+            os.remove(os.path.join(self.local_dir, _CLOSED))
+            is_locked = False
         try:
             run = Run(run_id, force_resume=is_locked, **options)
         except MissingRunError:
@@ -137,6 +142,8 @@ class AimLogger(Tracker):
         if self._server is not None:
             self._server.disconnect()
             self.abandon()
+        with contextlib.suppress(OSError):
+            RunFolder(self.local_dir).write(_CLOSED, "")
 
     def abandon(self) -> None:
         if self._server is not None:

@@ -20,8 +20,8 @@ from clearml.backend_interface.metrics import Metrics
 from clearml.backend_interface.metrics.events import MediaEvent, PlotEvent, ScalarEvent
 from clearml.utilities.plotly_reporter import create_plotly_table
 
+from fitlib.loggers.lanes import UploadError
 from fitlib.loggers.reach import reach
-from fitlib.loggers.writer import UploadError
 from fitlib.recording.names import fitted
 from fitlib.recording.records import Histogram, Media, Scalars, Table
 

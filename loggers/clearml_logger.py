@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from fitlib.loggers.lanes import UploadError
 from fitlib.loggers.tracker import Tracker
-from fitlib.loggers.writer import UploadError
 from fitlib.recording.parameters import flat
 from fitlib.recording.records import Artifact, Media, Scalars
 from fitlib_strategies.io.storage import Location

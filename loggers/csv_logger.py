@@ -37,6 +37,7 @@ class CSVLogger(Tracker):
         check_count("flush_logs_every_n_steps", flush_logs_every_n_steps, 1)
         super().__init__(save_dir, name, version, prefix, log_model)
         self._flush_every = flush_logs_every_n_steps
+        self._is_local = storage.is_local(self.save_dir)
         #: The rows of the table, with those that are still on their way.
         self._rows = 0
 
@@ -71,7 +72,7 @@ class CSVLogger(Tracker):
 
     def _is_due(self, waiting: int) -> bool:
         """At a URL each write uploads all rows, so a longer file waits for more of them."""
-        least = 0 if storage.is_local(self.save_dir) else self._rows // 10
+        least = 0 if self._is_local else self._rows // 10
         return waiting >= max(self._flush_every, least)
 
     def _next_step(self) -> int:

@@ -41,9 +41,7 @@ class CSVTable:
         if not storage.is_local(path):
             self._scratch = tempfile.TemporaryDirectory(prefix="fitlib-")
             self._file = os.path.join(self._scratch.name, "metrics.csv")
-            found, name = storage.filesystem(path)
-            with contextlib.suppress(FileNotFoundError):
-                found.info(name)  # `exists` would take a dropped connection for a missing file
+            if storage.exists(path):
                 storage.copy(path, self._file)
         self._load()
 
@@ -77,8 +75,7 @@ class CSVTable:
 
     def close(self) -> None:
         """Leave the columns in order, and each row with a cell for all of them."""
-        self._catch_up()
-        if self._is_loose:
+        if self._is_loose and self._look() == self._left_as:
             self._rewrite(sorted(self._columns), self._count)
             self._upload()
         if self._scratch is not None:
@@ -102,9 +99,10 @@ class CSVTable:
     def _set_aside(self, columns: list[str], count: int) -> None:
         """Keep all of the file under another name, and go on from the rows that could be read."""
         storage.copy(self._file, aside := free_name(self.path, ".set-aside-", first=1))
+        start = f"goes on from row {count}" if count else "begins"
         self._tell(
             f"{shorten(self.path)} is not as fitlib wrote it, and is kept whole as "
-            f"{os.path.basename(aside)}. A new one begins with the {count} rows that could be read."
+            f"{os.path.basename(aside)}. A new one {start}."
         )
         self._columns = columns
         self._rewrite(columns or ["step"], count)

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from fitlib.loggers.lanes import UploadError
 from fitlib.loggers.reach import reach
 from fitlib.loggers.tracker import Tracker
-from fitlib.loggers.writer import UploadError
 from fitlib.recording.names import file_name
 from fitlib.recording.parameters import flat
 from fitlib.recording.records import Artifact, Image, Media, Scalars

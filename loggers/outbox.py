@@ -99,7 +99,7 @@ class Outbox:
             if self._memory:
                 self._rescue()
             if self._start:
-                with open(self.path, "rb") as old, storage.writing(self.path) as new:
+                with storage.writing(self.path) as new, open(self.path, "rb") as old:
                     old.seek(self._start)
                     shutil.copyfileobj(old, new)
         return self._end > 0

@@ -9,19 +9,17 @@ import math
 import os
 import tempfile
 import threading
-import time
 from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from fitlib.logger import DummyLogger, Logger
+from fitlib.logger import DummyLogger
+from fitlib.loggers.identity import RunIdentity
 from fitlib.loggers.writer import Writer
-from fitlib.process.arguments import check_count
 from fitlib.recording.conversion import as_number
-from fitlib.recording.names import encodable, file_name
+from fitlib.recording.names import encodable
 from fitlib.recording.parameters import plain
 from fitlib.recording.records import Artifact, Hyperparameters, Media, Record, Rewind, Scalars
-from fitlib.run_folder.choice import FolderChoice
 from fitlib.run_folder.folder import RunFolder
 from fitlib.run_folder.provenance import describe
 from fitlib_strategies.advice import require, unknown_choice
@@ -35,7 +33,7 @@ _LOCAL_WAIT = 2.0
 _HPARAMS_FILE = threading.Lock()
 
 
-class Tracker(Logger):
+class Tracker(RunIdentity):
     """A subclass needs `write_scalars`, and mostly has `write_hyperparams` and `write_file` too.
 
     `open`, `close` and the `write_*` methods run in one thread, on rank 0. They simply raise if
@@ -69,29 +67,15 @@ class Tracker(Logger):
             require(*self.needs)
         if log_model not in (False, True, "all"):
             raise unknown_choice("log_model", log_model, ["False", "True", "all"])
-        if version is not None and not isinstance(version, str):
-            check_count("version", version, 0)
+        super().__init__(save_dir, name, version, run_id)
         self.log_model = log_model
         self.native: Any = None
         #: What the tracker's thread has to tell the user.
         self.notices: list[str] = []
-        self._save_dir, self._name = storage.absolute(save_dir), name or ""
         self._prefix = f"{prefix}-" if prefix else ""
-        self._choice = FolderChoice(storage.join(self._save_dir, self._subfolder()), version)
-        self._run_id = self._given_id = run_id
-        #: Whether these settings have reached the tracker before, here or before a resume.
-        self._has_worked = False
-        #: Whether the user has said which run this is, and whether a `fit` has trained it.
-        self._is_named, self._is_trained = version is not None or run_id is not None, False
-        #: The logger whose folder this one shares.
-        self._host: Tracker | None = None
-        #: What `load_state_dict` has left for the run's start.
-        self._rewind: Rewind | None = None
         #: All hyperparameters, and those that were logged outside the Fitter's calls.
         self._hparams: dict[str, Any] = {}
         self._given_hparams: dict[str, Any] = {}
-        #: Those of all loggers that share this one's folder.
-        self._folder_hparams: dict[str, Any] = {}
         #: What the run ends as, and whether an evaluation leaves that as training has left it.
         self._status, self._keeps_status = "finished", False
         self._writer: Writer | None = None
@@ -148,50 +132,7 @@ class Tracker(Logger):
         """Whether a failed write is worth another try later, or was the record's fault."""
         return not isinstance(error, (ValueError, TypeError, LookupError, FileNotFoundError))
 
-    @property
-    def place(self) -> str:
-        """Where runs go. A checkpoint's run is continued only in the place where it began."""
-        return self._name
-
-    # Which run this is
-
-    @property
-    def name(self) -> str:
-        return self._name
-
-    @property
-    def save_dir(self) -> str:
-        return self._save_dir
-
-    @property
-    def root_dir(self) -> str:
-        """The folder that holds this experiment's runs."""
-        return self._choice.root
-
-    @property
-    def version(self) -> int | str:
-        return self._choice.version
-
-    @property
-    def log_dir(self) -> str:
-        return self._folder.path
-
-    @property
-    def local_root(self) -> str:
-        """For a tracker's own store: `save_dir`, or if that is a URL, the working directory."""
-        return self._save_dir if storage.is_local(self._save_dir) else os.getcwd()
-
-    @property
-    def local_dir(self) -> str:
-        """`log_dir`, or if that is a URL, a folder for this run in the working directory."""
-        if storage.is_local(self.log_dir):
-            return self.log_dir
-        return os.path.abspath(os.path.join("lightning_logs", f"local_{self._folder.id}"))
-
-    @property
-    def run_id(self) -> str | None:
-        """The tracker's own name for the run, once that has begun."""
-        return self._run_id
+    # Logging
 
     @property
     def experiment(self) -> Any:
@@ -199,67 +140,10 @@ class Tracker(Logger):
         is_open = self.is_recording and self._started().is_open
         return self.native if is_open else DummyLogger().experiment
 
-    @property
-    def folder_is_fixed(self) -> bool:
-        self._find_given_run()
-        return self._choice.fixed
-
-    def run_folders(self) -> list[str]:
-        self._find_given_run()
-        versions = self._choice.versions() if self._given_id is None else [self._choice.version]
-        return list(map(self._choice.path_of, versions))
-
-    def share_folder(self, other: "Tracker") -> None:
-        """Use the other's folder, if it is this one too, or this would be the next beside it."""
-        mine, theirs = self._choice, other._choice
-        is_same = mine.version == theirs.version if mine.fixed else mine.is_guess
-        if mine.root == theirs.root and mine.fixed == theirs.fixed and is_same:
-            self._choice, self._host = theirs, other
-
-    def continue_in(self, folder: Location) -> None:
-        """Make this the run's folder, whatever it is called now and wherever it has been moved."""
-        self._choice.relocate(folder)
-        self._is_named = True
-
     def new_run(self) -> None:
-        """Leave a run that has been trained, unless the user has named it."""
-        if self._is_named or not self._is_trained:
-            return
-        self._stop()
-        host, self._host = self._host, None
-        self._choice = FolderChoice(self._choice.root, None)
-        if host is not None:
-            self.share_folder(host)
-        self._run_id, self._has_worked, self._is_trained, self._last_step = None, False, False, 0
-        self._hparams, self._folder_hparams = dict(self._given_hparams), {}
-
-    def state_dict(self) -> dict[str, Any]:
-        if self._rewind is not None:
-            return dict(self._rewind.state)
-        state = {"version": self._choice.version, "run_id": self._folder.id, "time": time.time()}
-        return state | {"tracker_id": self._run_id, "place": self.place}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Choose the run, and write nothing: it goes back to that state only once it starts."""
-        choice, theirs = self._choice, state_dict.get("tracker_id")
-        if not self.is_recording:
-            choice.move_to(state_dict["version"])
-            self._run_id = theirs
-            return
-        if self._given_id not in (None, theirs):
-            return
-        in_folder = choice.holds(state_dict["version"], state_dict["run_id"])
-        in_tracker = theirs is not None and state_dict["place"] == self.place
-        if not (in_folder or in_tracker):
-            return
-        if self._writer is not None:  # it was used before the Fitter could say which run this is
-            self._stop()
-        if in_folder and not choice.fixed:
-            choice.move_to(state_dict["version"])
-        self._run_id, self._has_worked = (theirs, True) if in_tracker else (self._given_id, False)
-        self._rewind = Rewind(dict(state_dict))
-
-    # Logging
+        if self._is_trained and not self._is_named:
+            self._hparams = dict(self._given_hparams)
+        super().new_run()
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
         if self._wants("", step):
@@ -332,10 +216,6 @@ class Tracker(Logger):
             self._status = _STATUS.get(status, status)
             self._stop()
 
-    def stop_following(self) -> None:
-        super().stop_following()
-        self._rewind = None  # the resume was refused, or had nothing to train
-
     def resend(self) -> None:
         """Send what an earlier process left unsent. The run keeps the status that it had."""
         self.start()
@@ -344,28 +224,11 @@ class Tracker(Logger):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"native": None, "_writer": None, "current_step": None}
 
-    @property
-    def _folder(self) -> RunFolder:
-        return self._choice.folder
-
-    def _subfolder(self) -> str:
-        return self._name and file_name(encodable(self._name))
-
     def _is_due(self, waiting: int) -> bool:
         return self.current_step is None
 
     def _next_step(self) -> int:
         return self.step if self.current_step is not None or self._writer is None else self.step + 1
-
-    def _find_given_run(self) -> None:
-        choice = self._choice
-        for version in choice.versions() if self._given_id and not choice.fixed else ():
-            if self._known_id(choice.path_of(version)) == self._given_id:
-                choice.move_to(version)
-                return
-
-    def _known_id(self, folder: str) -> str | None:
-        return RunFolder(folder).tracker_id(type(self).__name__, self.place)
 
     def _started(self) -> Writer:
         if self._writer is None:
@@ -394,10 +257,6 @@ class Tracker(Logger):
         if self._run_id is not None:
             with contextlib.suppress(OSError):  # checkpoints have it too
                 self._folder.set_tracker_id(type(self).__name__, self.place, self._run_id)
-
-    def _must_find(self, run_id: str | None) -> bool:
-        """Whether the user has named this run, so that its absence is a mistake to report."""
-        return run_id == self._given_id and not self._has_worked
 
     def _stop(self) -> None:
         writer, self._writer = self._writer, None

@@ -13,13 +13,14 @@ import weakref
 from collections.abc import Mapping
 from typing import Any
 
+from fitlib.loggers.lanes import UploadError
 from fitlib.loggers.reach import reach
 from fitlib.loggers.tracker import Tracker
-from fitlib.loggers.writer import UploadError
 from fitlib.process.console import shorten
 from fitlib.recording.names import file_name, fitted
 from fitlib.recording.parameters import bounded
 from fitlib.recording.records import Artifact, Audio, Histogram, Image, Media, Scalars, Table, Video
+from fitlib.recording.secrets import scrub_command
 from fitlib.run_folder.folder import RunFolder
 from fitlib_strategies.io.storage import Location
 
@@ -200,13 +201,13 @@ class WandbLogger(Tracker):
             self._reach(_server_of(known))
             self._sync(known)
         try:
-            run = wandb.init(**options)
+            run = _init(options)
         except wandb.errors.CommError as error:
             if failed := options.get("id") or known.run_id:  # or it stays "in use"
                 wandb.setup().ensure_service().inform_finish(failed)
             if "previously created and deleted" not in str(error) or not self._has_worked:
                 raise
-            run = wandb.init(**options | {"id": uuid.uuid4().hex[:8]})
+            run = _init(options | {"id": uuid.uuid4().hex[:8]})
         _begun.add(run)
         self._log = run.settings.sync_file if is_online else None
         return run
@@ -236,6 +237,17 @@ class WandbLogger(Tracker):
     def _reach(self, server: str | None) -> None:
         if server is not None:
             reach("W&B", server, "/healthz", self.patience / 3)
+
+
+def _init(options: dict[str, Any]) -> Any:
+    """W&B records the command line, and has no setting for it."""
+    import wandb
+
+    given, sys.argv = sys.argv, scrub_command(sys.argv)
+    try:
+        return wandb.init(**options)
+    finally:
+        sys.argv = given
 
 
 def _server_of(settings: Any) -> str | None:

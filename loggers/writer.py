@@ -12,21 +12,16 @@ from collections.abc import Callable, Iterator
 from concurrent import futures
 from typing import Any, Protocol, cast
 
+from fitlib.loggers.lanes import Lane, News, UploadError, cause_of
 from fitlib.loggers.outbox import Outbox, append_records
 from fitlib.loggers.sent_points import SentPoints
 from fitlib.process.console import say, shorten, warn
 from fitlib.recording.records import Artifact, Hyperparameters, Media, Record, Rewind, Scalars, Text
-from fitlib.recording.secrets import scrub
 from fitlib.run_folder.folder import RunFolder
 
-__all__ = ["UploadError", "Writer"]
+__all__ = ["Writer"]
 
-_LONGEST_PAUSE = 30.0
 _SLOWEST_UPLOAD = 1e6  # bytes a second
-
-
-class UploadError(OSError):
-    """The tracker is up, but its store of files is not. Files wait, and the rest goes on."""
 
 
 class Destination(Protocol):
@@ -56,18 +51,6 @@ class Destination(Protocol):
     def is_deleted(self) -> bool: ...
 
 
-@dataclasses.dataclass
-class _Lane:
-    """Records that are sent in order, and wait together."""
-
-    title: str
-    outbox: Outbox
-    #: Why they cannot be sent, and when to try next.
-    trouble: str | None = None
-    retry_at: float = 0.0
-    pause: float = 0.0
-
-
 class Writer:
     """All of a tracker's code runs in this one thread, where it cannot take signals.
 
@@ -78,11 +61,13 @@ class Writer:
     def __init__(self, tracker: Destination, open_run: Callable[[], None]) -> None:
         self._tracker, self._open_run, self._title = tracker, open_run, type(tracker).__name__
         local = RunFolder(tracker.local_dir)
+        self._news: News = []
         self.outbox = Outbox(local.file(f"{self._title}.unsent.jsonl"), tracker.most_rows)
-        self._records = _Lane(self._title, self.outbox)
-        self._uploads = _Lane(
+        self._records = Lane(self._title, self.outbox, self._news)
+        self._uploads = Lane(
             f"The file store of {self._title}",
             Outbox(local.file(f"{self._title}.unsent-files.jsonl"), 1),
+            self._news,
         )
         self._refused = local.file(f"{self._title}.refused.jsonl")
         self._sent = SentPoints(local.file(f".{self._title}.sent"))
@@ -94,7 +79,6 @@ class Writer:
         #: When the call of the tracker that is under way will count as hanging.
         self._deadline = math.inf
         self._is_woken = self._is_stopped = self._has_refused = False
-        self._news: list[tuple[Callable[[str], None], str]] = []
         self._jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._owner = threading.current_thread()
 
@@ -115,7 +99,7 @@ class Writer:
                 self._end_thread()
                 self._tracker.abandon()
                 raise
-            self._fail(self._records, error)
+            self._records.fail(error)
 
     def put(self, record: Record) -> None:
         self.outbox.put(record)
@@ -143,13 +127,13 @@ class Writer:
                 is_closed = True
         except Exception as error:
             if self.trouble is None:
-                self._news.append((warn, f"{self._title} could not end its run: {_cause(error)}"))
+                self._news.append((warn, f"{self._title} could not end its run: {cause_of(error)}"))
         finally:
             self._end_thread()
             if not is_closed:
                 self._tracker.abandon()
             for lane in (self._records, self._uploads):
-                self._news += [(warn, message) for message in _leftovers(lane)]
+                lane.close()
         self._tell()
 
     def _call(self, work: Callable[[], Any], patience: float) -> None:
@@ -188,7 +172,7 @@ class Writer:
 
     def _hangs(self) -> bool:
         if hangs := time.monotonic() > self._deadline:
-            self._fail(self._records, "it gives no answer")
+            self._records.fail("it gives no answer")
         return hangs
 
     def _tell(self) -> None:
@@ -200,14 +184,6 @@ class Writer:
         while self._news:
             tell, message = self._news.pop(0)
             tell(message)
-
-    # In either thread
-
-    def _fail(self, lane: _Lane, cause: Exception | str) -> None:
-        if lane.trouble is None:
-            lane.trouble = _cause(cause)
-            advice = f"Training goes on, and its records wait in {shorten(lane.outbox.path)}."
-            self._news.append((warn, f"{lane.title} has failed: {lane.trouble} {advice}"))
 
     # In the writer's thread
 
@@ -228,32 +204,22 @@ class Writer:
             if lane.trouble is not None:
                 lane.outbox.spill()
 
-    def _empty(self, lane: _Lane) -> None:
+    def _empty(self, lane: Lane) -> None:
         try:
             while batch := lane.outbox.first():
                 self._pass_on(lane, batch)
                 lane.outbox.drop(len(batch))
-                self._recover(lane)
+                lane.recover()
             if lane is self._records and self.is_open and not self._is_stopped:
                 with self._watched(self._tracker.patience):
                     self._open()
                     self._tracker.flush()
-                self._recover(lane)
+                lane.recover()
         except Exception as error:
             self._is_in_doubt = True
-            self._back_off(lane, error)
+            lane.back_off(error)
 
-    def _back_off(self, lane: _Lane, error: Exception) -> None:
-        self._fail(lane, error)
-        lane.pause = min(2 * lane.pause or 0.5, _LONGEST_PAUSE)
-        lane.retry_at = time.monotonic() + lane.pause
-
-    def _recover(self, lane: _Lane) -> None:
-        if lane.trouble is not None:
-            lane.trouble, lane.pause = None, 0.0
-            self._news.append((say, f"{lane.title} is back, and gets what it missed."))
-
-    def _pass_on(self, lane: _Lane, batch: list[Record]) -> None:
+    def _pass_on(self, lane: Lane, batch: list[Record]) -> None:
         """Send a batch, or move it among the files that wait, where none overtakes another."""
         uploads = self._uploads
         if lane is uploads:
@@ -264,7 +230,7 @@ class Writer:
                 self._send_or_set_aside(batch)
                 return
             except UploadError as error:
-                self._back_off(uploads, error)
+                uploads.back_off(error)
         for record in batch:
             uploads.outbox.put(record)
 
@@ -294,7 +260,7 @@ class Writer:
         if not self._has_refused:
             self._has_refused = True
             advice = f"It and any others that are refused go to {shorten(self._refused)}."
-            message = f"{self._title} has refused a record: {_cause(cause)} {advice}"
+            message = f"{self._title} has refused a record: {cause_of(cause)} {advice}"
             self._news.append((warn, message))
 
     def _is_down(self, error: Exception) -> bool:
@@ -367,19 +333,6 @@ class Writer:
             self._deadline = math.inf
 
 
-def _leftovers(lane: _Lane) -> Iterator[str]:
-    """Close the lane's outbox, and say where the records are that it still has."""
-    outbox, place = lane.outbox, shorten(lane.outbox.path)
-    if outbox.close():
-        left = f"{lane.title} did not take all records. They are in {place}"
-        yield f"{left}: a resumed run sends them, as does resend()."
-    if outbox.rescued:
-        advice = f"Add its lines to {place}, which could not be written, and call resend()."
-        yield f"{lane.title} has left its last records in {outbox.rescued}. {advice}"
-    if outbox.lost:
-        yield f"{outbox.lost} records are lost: {place} is not writable."
-
-
 def _halves(batch: list[Record]) -> list[list[Record]]:
     """Split rows, and then a row's values, so that a bad one takes no others with it."""
     if len(batch) > 1:
@@ -397,8 +350,3 @@ def _upload_seconds(record: Record) -> float:
         return 3600.0
     paths = (os.path.join(top, n) for top, _, names in os.walk(record.staged) for n in names)
     return sum(map(os.path.getsize, paths)) / _SLOWEST_UPLOAD
-
-
-def _cause(error: Exception | str) -> str:
-    text = error if isinstance(error, str) else f"{type(error).__name__}: {error}"
-    return scrub(text)[:500].rstrip(". ") + "."

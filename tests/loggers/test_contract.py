@@ -154,7 +154,7 @@ def test_no_tracker_patches_torch_takes_signals_or_draws_random_numbers(tmp_path
 
 
 @pytest.mark.parametrize("name", job.NAMES)
-def test_a_warm_start_begins_a_run_and_a_test_goes_on_in_it(name):
+def test_a_warm_start_begins_a_run_and_a_test_goes_on_in_it(name, caplog):
     def fit(module):
         fitter = quiet_fitter(logger=name, max_epochs=1, callbacks=ModelCheckpoint())
         fitter.fit(module, loader())
@@ -167,6 +167,7 @@ def test_a_warm_start_begins_a_run_and_a_test_goes_on_in_it(name):
     run_id = second.logger.run_id
     assert run_id != first.logger.run_id or name in ("csv", "tensorboard")
     second.test(module, loader(), verbose=False)
+    assert "Force-releasing" not in caplog.text  # Aim's lock, which the first call has released
     assert second.logger.run_id == run_id
     assert second.logger.version == (run_id if name in ("mlflow", "wandb") else 1)
 

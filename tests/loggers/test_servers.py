@@ -373,5 +373,20 @@ def test_which_wandb_run_a_logger_takes():
     assert first.run_id != second.run_id
 
 
+def test_wandb_gets_the_command_line_without_credentials(monkeypatch):
+    import wandb
+
+    to_proto, sent = wandb.Settings.to_proto, []
+    monkeypatch.setattr(
+        wandb.Settings, "to_proto", lambda it: sent.append(to_proto(it)) or sent[-1]
+    )
+    monkeypatch.setattr(sys, "argv", given := ["train.py", "--model.hf_token", "swordfish"])
+    (logger := WandbLogger()).start()
+    logger.finalize("success")
+    assert "--model.hf_token" in str(sent)
+    assert "swordfish" not in str(sent)
+    assert sys.argv is given
+
+
 if __name__ == "__main__":
     job(*sys.argv[1:])

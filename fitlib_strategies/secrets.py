@@ -96,10 +96,13 @@ def scrub(text: str, known: Mapping[str, str] | None = None, mark: str = HIDDEN)
 
     `mark` replaces all but the logins, and may have `{}` for a name.
     """
-    text = LOGIN.sub(rf"{HIDDEN}@\g<host>", text) if "@" in text else text
-    text = _without_assigned(text, mark)
+    text = _without_assigned(without_logins(text), mark)
     text = replace(text, known_secrets() if known is None else known, mark)
     return _ISSUED.sub(mark.format("token"), text)
+
+
+def without_logins(text: str) -> str:
+    return LOGIN.sub(rf"{HIDDEN}@\g<host>", text) if "@" in text else text
 
 
 def replace(text: str, known: Mapping[str, str], mark: str) -> str:

@@ -67,7 +67,7 @@ def remember(values: Any) -> None:
         secrets.note_logins(value)
         # Beside the key, a dict of credentials may hold a region or a project's name.
         is_key = is_named and ((name := _last_name(key)) == "key" or is_secret(name, value))
-        if is_named and len(value) >= (8 if is_key else 16):
+        if (is_named or _has_more_than_logins(value)) and len(value) >= (8 if is_key else 16):
             place = ".".join(map(str, key))
             secrets.given.pop(place, None)
             secrets.given[place] = value
@@ -146,6 +146,11 @@ def _named_items(items: list[Any]) -> Iterator[bool]:
             yield bool(option) and not word.startswith("--") and _is_secret_option(option, word)
         if word.startswith("-") or not option.endswith("s"):  # a plural takes several words
             option = word if word.startswith("-") and "=" not in word else ""
+
+
+def _has_more_than_logins(text: str) -> bool:
+    """Whether it holds a credential that only the whole text identifies, as a signed URL does."""
+    return scrub(text, {}) != secrets.without_logins(text)
 
 
 def _is_secret_option(name: str, value: str) -> bool:

@@ -135,13 +135,15 @@ def test_state_comes_back_exactly_whatever_it_looks_like():
     class Remote(FitDataModule):
         def __init__(self):
             super().__init__()
-            self.api_key, self.restored = SECRET, None
+            self.api_key, self.restored = f"{SECRET}1", None
+            self.urls = self.signed, self.db = f"https://a/b?sig={SECRET}2", f"sql://me:{SECRET}3@c"
 
         def train_dataloader(self):
             return loader()
 
         def state_dict(self):
-            return {"key": self.api_key, "buffer": ["password=abc", "ftp://a:b@c", "***"]}
+            buffer = ["password=abc", "ftp://a:b@c", "***"]
+            return {"key": self.api_key, "urls": self.urls, "buffer": buffer}
 
         def load_state_dict(self, state):
             self.restored = state

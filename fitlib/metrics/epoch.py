@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from fitlib.metrics import objects
 from fitlib.metrics.meter import Meter, Value, merge_by_name
+from fitlib.metrics.objects import Gathered
 from fitlib.process.snapshot import Snapshot
 from fitlib_strategies import Group
 from fitlib_strategies.reading import is_traced, read_numbers
@@ -39,6 +40,8 @@ class EpochMetrics:
     #: This rank's samples by loader, and whether the ranks have read all of theirs.
     samples: Counter[int] = field(default_factory=Counter)
     ended: bool = False
+    #: After a resume on fewer ranks, the objects' states that can be merged only at the end.
+    unmerged: list[tuple[str, Gathered]] = field(default_factory=list)
     #: By object and loader, what it held when that loader ended.
     _by_loader: dict[int, dict[int, Snapshot]] = field(default_factory=dict)
     #: Values with their meter and weight, on a device where adding them up would compile.
@@ -88,6 +91,9 @@ class EpochMetrics:
         """
         self.read()
         self.ended = group.size > 1
+        while self.unmerged:
+            path, part = self.unmerged.pop()
+            objects.restore(found[path], [objects.capture(found[path]), {"": part}], final=True)
         local = {name: meter.on_host() for name, meter in self.meters.items()}
         wanted = self._paths(found, strict=group.size > 1)
         ranks = group.gather((local, wanted, self.loaders), "the epoch's metrics")
@@ -136,6 +142,7 @@ class EpochMetrics:
             "to_reset": [path for path, each in found.items() if id(each) in self.to_reset],
             "samples": self.samples.total(),
             "ended": self.ended,
+            "unmerged": list(self.unmerged),
         }
 
     @classmethod
@@ -145,6 +152,7 @@ class EpochMetrics:
         present = objects.find(module)
         for state in states:
             epoch.computed |= _meters(state["computed"])
+            epoch.unmerged += [pair for pair in state.get("unmerged", ()) if pair[0] in present]
             epoch.samples[0] += state.get("samples", 0)
             epoch.to_reset |= {
                 id(present[p]): present[p] for p in state["to_reset"] if p in present

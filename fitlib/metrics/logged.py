@@ -318,7 +318,7 @@ class Metrics:
         self.epoch.ended = states[0]["epoch"].get("ended", False)
         self._directions = dict(states[0].get("directions", {}))
         objects.sync_over(self.group, objects.find(module))
-        objects.restore(module, [state["objects"] for state in mine])
+        self.epoch.unmerged += objects.restore(module, [state["objects"] for state in mine])
         self.steps = {
             name: _Step(Meter(**meter), stamp, {0: (value, weight)})
             for state in mine

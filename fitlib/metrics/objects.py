@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fitlib.process.console import warn
 from fitlib.process.snapshot import reach
 from fitlib_strategies import Group
 from fitlib_strategies.nested import map_tensors, move_to_device
@@ -93,17 +92,20 @@ def compute(metric: Any, group: Group) -> Any:
 def capture(holder: Any) -> dict[str, Gathered]:
     """Copy what the metrics of a module, or those inside a metric, have gathered so far."""
     return {
-        path: map_tensors(_gathered(metric), torch.clone)
+        path: map_tensors(_gathered(metric), lambda tensor: tensor.detach().clone())
         for path, metric in with_state(find(holder)).items()
     }
 
 
-def restore(holder: Any, captures: Sequence[dict[str, Gathered]], final: bool = False) -> None:
+def restore(
+    holder: Any, captures: Sequence[dict[str, Gathered]], final: bool = False
+) -> list[tuple[str, Gathered]]:
     """Give each metric the state of one capture, of several together, or of none.
 
-    Unless it is `final`, the state must be fit for further updates.
+    Some states take no more updates once they are merged, as a correlation's. Unless this is
+    `final`, such a metric gets one of them, and the others are returned with its path.
     """
-    metrics = with_state(find(holder))
+    metrics, left = with_state(find(holder)), []
     with torch.inference_mode(False):
         for metric in metrics.values():  # all of them first, as a wrapper resets what it wraps
             metric.reset()
@@ -111,13 +113,14 @@ def restore(holder: Any, captures: Sequence[dict[str, Gathered]], final: bool = 
             parts = [move_to_device(each[path], metric.device) for each in captures if path in each]
             filled = [part for part in parts if part["updates"]]
             if len(filled) > 1 and not final and _stacks(metric):
-                warn(f"{path} cannot merge the states of several ranks: this epoch's value is off.")
+                left += [(path, part) for part in filled[1:]]
                 parts = filled[:1]
             if parts:
                 for name, value in map_tensors(_merged(metric, parts), torch.clone).items():
                     setattr(metric, name, value)
                 metric._update_count = sum(part["updates"] for part in parts)
                 vars(metric).update((filled or parts)[0].get("attributes", {}))
+    return left
 
 
 def sync_over(group: Group, metrics: dict[str, Any]) -> None:

@@ -11,7 +11,9 @@ from torchmetrics import wrappers
 
 from fitlib import Callback, FitModule
 from fitlib.metrics import objects
+from fitlib.testing.pool import run_on
 from fitlib.testing.suite.toys import MemoryLogger, quiet_fitter
+from fitlib.testing.target import Target
 
 TRAIN, VAL = DataLoader(torch.arange(10.0), 2), DataLoader(torch.arange(100.0, 106), 2)
 
@@ -159,23 +161,20 @@ def test_any_kind_of_object_serves_training_and_two_loaders(kind):
             super().__init__()
             self.kept = {"metric": KINDS[kind]()}
 
-        def record(self, name, batch, **options):
-            metric = self.kept["metric"]
-            logged = fed(metric, batch)
+        def record(self, name, batch):
+            logged = fed(metric := self.kept["metric"], batch)
             if kind == "collection":
                 self.log("other", metric["BinaryRecall"], on_step=False, on_epoch=True)
-            self.log(name, logged, on_step=False, on_epoch=True, **options)
+            self.log(name, logged, on_step=False, on_epoch=True)
+            return logged
 
         def train_on(self, batch):
             self.record("train", batch)
 
         def validation_step(self, batch, batch_idx, dataloader_idx):
-            self.record("val", batch)
+            logged = self.record("val", batch)
             if kind != "foreign":
-                self.log("both", fed_last(self.kept["metric"]), add_dataloader_idx=False)
-
-    def fed_last(metric):
-        return metric["BinaryPrecision"] if kind == "collection" else metric
+                self.log("both", logged, add_dataloader_idx=False)
 
     other = DataLoader(torch.arange(20.0, 28), 2)
     fitter = quiet_fitter(max_epochs=2, val_check_interval=2)
@@ -225,6 +224,31 @@ def test_the_states_of_several_ranks_merge_into_one_that_can_go_on(kind):
     merged.update(2.0)
     whole.update(torch.tensor([1.0, 9.0, 2.0]))
     assert merged.compute().tolist() == whole.compute().tolist()
+
+
+class Correlating(Base):
+    def __init__(self):
+        super().__init__()
+        self.pearson = torchmetrics.PearsonCorrCoef()
+
+    def train_on(self, batch):
+        self.pearson.update(batch, batch.sin())
+        self.log("pearson", self.pearson, on_step=False, on_epoch=True)
+
+
+def first_step(on, path):
+    fitter = on.fitter(max_steps=1)
+    fitter.fit(Correlating(), TRAIN)
+    fitter.save_checkpoint(path)
+
+
+def test_a_state_that_merges_only_at_the_end_survives_two_resumes_on_fewer_ranks(tmp_path):
+    on, path = Target("ddp", 2), str(tmp_path / "two.ckpt")
+    run_on(on, first_step, {"on": on, "path": path}, "first_step")
+    fitted(Correlating(), path, max_steps=2).save_checkpoint("one.ckpt")
+    logger = fitted(Correlating(), "one.ckpt").logger
+    expected = torch.corrcoef(torch.stack([TRAIN.dataset, TRAIN.dataset.sin()]))[0, 1].item()
+    assert logger.column("pearson") == pytest.approx([expected] * 2, rel=1e-4)
 
 
 def test_a_long_validation_keeps_no_more_tensors_than_a_short_one():

@@ -1,8 +1,11 @@
 """Saving while training goes on."""
 
 import collections
+import contextlib
 import functools
 import mmap
+import os
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -18,6 +21,7 @@ __all__ = ["AsyncCheckpointIO", "DefaultOnCUDA"]
 #: Shape, strides, type, and the CUDA device that the tensor comes from, if any.
 _Layout = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device | None]
 _LARGE = 1 << 20
+_PORTABLE = 1  # cudaHostRegisterPortable
 
 
 class AsyncCheckpointIO(CheckpointIO):
@@ -143,14 +147,29 @@ def _layout(tensor: Tensor) -> _Layout:
 def _allocate(layout: _Layout, touch: bool = False) -> Tensor:
     shape, stride, dtype, source = layout
     like = torch.empty_strided(shape, stride, dtype=dtype, device="meta")
-    if source is not None:
-        with torch.cuda.device(source):  # a new thread would pin through the first GPU
-            return torch.empty_like(like, device="cpu", pin_memory=True)
-    buffer = torch.empty_like(like, device="cpu")
-    if buffer.nbytes < _LARGE:
-        return buffer
+    if like.nbytes < _LARGE:
+        with contextlib.nullcontext() if source is None else torch.cuda.device(source):
+            return torch.empty_like(like, device="cpu", pin_memory=source is not None)
     # Private pages would have to be faulted in again after each fork of loader workers.
-    memory = torch.frombuffer(mmap.mmap(-1, buffer.nbytes), dtype=torch.uint8)
-    if touch:  # through numpy, which starts no team of threads to compete with training
+    mapping = mmap.mmap(-1, like.nbytes)
+    memory = torch.frombuffer(mapping, dtype=torch.uint8)
+    if source is not None:
+        _pin(memory, mapping, source)
+    elif touch:  # through numpy, which starts no team of threads to compete with training
         memory.numpy()[:: mmap.PAGESIZE] = 0
-    return memory.view(dtype).as_strided(shape, buffer.stride())
+    return memory.view(dtype).as_strided(shape, torch.empty_like(like).stride())
+
+
+def _pin(memory: Tensor, mapping: mmap.mmap, device: torch.device) -> None:
+    """torch's own pinned memory would be rounded up to a power of two, and never given back."""
+
+    def unpin(address: int, still_mapped: mmap.mmap) -> None:
+        if os.getpid() == process:
+            runtime.cudaHostUnregister(address)
+
+    process, runtime = os.getpid(), torch.cuda.cudart()  # type: ignore[no-untyped-call]
+    with torch.cuda.device(device):  # a new thread would pin through the first GPU
+        torch.cuda.check_error(
+            runtime.cudaHostRegister(memory.data_ptr(), memory.nbytes, _PORTABLE)
+        )
+    weakref.finalize(memory.untyped_storage(), unpin, memory.data_ptr(), mapping).atexit = False

@@ -7,7 +7,9 @@ import contextlib
 import datetime
 import os
 import shutil
+import sys
 import tempfile
+import time
 import uuid
 from collections.abc import Iterator
 from typing import IO, Any
@@ -21,6 +23,7 @@ __all__ = ["Location", "absolute", "check_writable", "exists", "join", "reading"
 Location = str | os.PathLike[str]
 
 _PARTIAL = ".fitlib-partial"
+_PAUSES = (0.05, 0.2, 1, 2, 4, 8, 15)  # seconds
 
 
 def is_local(path: Location) -> bool:
@@ -102,7 +105,7 @@ def copy(source: Location, target: Location) -> None:
 
 def rename(source: Location, target: Location) -> None:
     if is_local(source) and is_local(target):
-        os.replace(absolute(source), absolute(target))
+        _replace(absolute(source), absolute(target))
     else:
         copy(source, target)
         remove(source)
@@ -161,13 +164,22 @@ def explained(failure: str, advice: str = "") -> Iterator[None]:
         raise (OSError(number, message) if number else OSError(message)) from error
 
 
+@contextlib.contextmanager
+def probe_in(folder: Location) -> Iterator[str]:
+    """Put a file with a new name into the folder, for the length of the block."""
+    with writing(probe := join(folder, f".{uuid.uuid4().hex}{_PARTIAL}")) as file:
+        file.write(b"probe")
+    try:
+        yield probe
+    finally:
+        remove(probe)
+
+
 def check_writable(folder: Location, purpose: str) -> None:
     """Create the folder, and raise unless a file can be written into it."""
-    probe = join(folder, f".{uuid.uuid4().hex}{_PARTIAL}")
-    with explained(f"Cannot write {purpose} to {folder}", " Choose a folder that is writable."):
-        with writing(probe) as file:
-            file.write(b"probe")
-        remove(probe)
+    failure = f"Cannot write {purpose} to {folder}"
+    with explained(failure, " Choose a folder that is writable."), probe_in(folder):
+        pass
 
 
 @contextlib.contextmanager
@@ -196,7 +208,7 @@ def writing(path: Location, options: dict[str, Any] | None = None) -> Iterator[I
             yield file
             file.flush()
             os.fsync(file.fileno())
-        os.replace(staged, target)
+        _replace(staged, target)
     finally:
         with contextlib.suppress(OSError):
             os.remove(staged)
@@ -206,6 +218,15 @@ def writing(path: Location, options: dict[str, Any] | None = None) -> Iterator[I
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def _replace(source: str, target: str) -> None:
+    """Windows refuses while any program has the target open, as a viewer or a virus scanner may."""
+    for pause in _PAUSES if sys.platform == "win32" else ():
+        with contextlib.suppress(PermissionError):
+            return os.replace(source, target)
+        time.sleep(pause)
+    return os.replace(source, target)
 
 
 def _publish(found: Any, staged: str, name: str) -> None:

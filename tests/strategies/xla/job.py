@@ -1,6 +1,7 @@
 """Trains with a process for each device. JOB_MODE says how it is started and connected.
 
 plain     as a user's script is: by torchrun or torch_xla.launch, on XLA's own collectives
+own       by fitlib, with sums through gloo
 stand-in  with torch_xla's ordinals and its all-reduce played by gloo, as the CPU has neither
 """
 
@@ -14,6 +15,7 @@ from torch_xla.core import xla_model
 
 from fitlib import Fitter, rank_zero_only
 from fitlib.testing.suite.toys import Regression, loader, weights
+from fitlib_strategies import XLAStrategy
 
 
 def stand_in_for_the_devices():
@@ -34,9 +36,9 @@ def stand_in_for_the_devices():
     torch_xla.device()
 
 
-def train(index=None):
+def train(index=None, **options):
     module = Regression()
-    fitter = Fitter(strategy="xla", max_epochs=2, enable_progress_bar=False)
+    fitter = Fitter(**{"strategy": "xla"} | options, max_epochs=2, enable_progress_bar=False)
     fitter.fit(module, loader(37, 3))
     (tested,) = fitter.test(module, loader(11, 2), verbose=False)
     predicted = torch.cat(fitter.predict(module, loader(11, 2)))
@@ -45,9 +47,16 @@ def train(index=None):
     rank_zero_only(lambda: print("done", file=open("once", "a"), flush=True))()  # noqa: SIM115
 
 
+def start_own_ranks(**options):
+    train(strategy=XLAStrategy(process_group_backend="gloo"), devices=2, **options)
+
+
 if __name__ == "__main__":
-    if json.loads(os.environ.get("JOB_MODE", "null")) == "stand-in":
+    mode = json.loads(os.environ.get("JOB_MODE", "null"))
+    if mode == "stand-in":
         stand_in_for_the_devices()
         train()
+    elif mode == "own":
+        start_own_ranks()
     else:
         torch_xla.launch(train)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fitlib_strategies import gradients, torch_tpu
+from fitlib_strategies.backward_graph import adding_zeros, walk
 from fitlib_strategies.group import Group
 from fitlib_strategies.hardware import Hardware
 from fitlib_strategies.io.checkpoint_io import CheckpointIO, TorchCheckpointIO
@@ -21,7 +22,6 @@ from fitlib_strategies.parameters import (
     sparse_weights,
 )
 from fitlib_strategies.precision import Precision
-from fitlib_strategies.sharded.graph import adding_zeros, walk
 from fitlib_strategies.transfer import copy_ahead
 
 __all__ = ["RunFacts", "Strategy"]

@@ -167,7 +167,7 @@ def _pin(memory: Tensor, mapping: mmap.mmap, device: torch.device) -> None:
         if os.getpid() == process:
             runtime.cudaHostUnregister(address)
 
-    process, runtime = os.getpid(), torch.cuda.cudart()  # type: ignore[no-untyped-call]
+    process, runtime = os.getpid(), torch.cuda.cudart()
     with torch.cuda.device(device):  # a new thread would pin through the first GPU
         torch.cuda.check_error(
             runtime.cudaHostRegister(memory.data_ptr(), memory.nbytes, _PORTABLE)

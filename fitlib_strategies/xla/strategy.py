@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
 from fitlib_strategies.advice import unknown_choice
+from fitlib_strategies.backward_graph import walk
 from fitlib_strategies.base import Strategy
 from fitlib_strategies.distributed.replicas import SharedBuffers, require_same_layout
 from fitlib_strategies.hardware import Hardware
@@ -21,7 +22,6 @@ from fitlib_strategies.launch.children import started_by_fitlib
 from fitlib_strategies.launch.cluster import launched_placement, precompiling
 from fitlib_strategies.nested import map_tensors, tensors_in
 from fitlib_strategies.parameters import keeping_shared_buffers, saved_state, sparse_weights
-from fitlib_strategies.sharded.graph import walk
 from fitlib_strategies.xla import generator, operators, runtime
 from fitlib_strategies.xla.placement import check_fit, find_placement, plan_placement
 from fitlib_strategies.xla.recompiles import RecompileWatch

@@ -17,8 +17,8 @@ from fitlib.callback import Checkpoint
 from fitlib.callbacks.file_names import fill_template, folder_depth, shortened
 from fitlib.callbacks.monitoring import Monitoring
 from fitlib.module import FitModule
-from fitlib.run_folder.files import Shelf, checkpoints_in, free_name, written_at
-from fitlib.run_folder.folder import Place
+from fitlib.run_folder.files import Shelf, free_name, written_at
+from fitlib.run_folder.folder import Place, RunFolder
 from fitlib_strategies import Group
 from fitlib_strategies.io import archive, shard_folder, storage
 from fitlib_strategies.io.storage import Location
@@ -94,9 +94,10 @@ class CheckpointFiles(Monitoring, Checkpoint):
     def on_save_checkpoint(
         self, fitter: FitterView, module: FitModule, checkpoint: dict[str, Any]
     ) -> None:
-        """Let a file name its experiment, and one of weights alone the best checkpoint."""
+        """Let a file name its run, and one of weights alone the best checkpoint."""
         if self._place is not None:
             checkpoint["fitlib"]["identity"] = dataclasses.asdict(self._place.identity)
+            checkpoint["fitlib"]["run_id"] = self._place.run_folder and self._place.run_folder.id
         if "callbacks" not in checkpoint:
             ranking = {"monitor": self.monitor, "best_model_path": self.best_model_path}
             checkpoint["fitlib"].setdefault("rankings", {})[self.state_key] = ranking
@@ -124,7 +125,6 @@ class CheckpointFiles(Monitoring, Checkpoint):
 
     def _settle(self, place: Place) -> None:
         self._place = place
-        self._run_checkpoints = self._run_checkpoints or place.checkpoint_folder
 
     def _prepare_folder(self, folder: str) -> None:
         """Rank 0 calls it, and holds the folder."""
@@ -132,7 +132,10 @@ class CheckpointFiles(Monitoring, Checkpoint):
         shard_folder.clear_unfinished(folder, self.folder_depth)
         if self._continues_folder():
             storage.remove_partial_files(folder, self.folder_depth)
-        archive.come_after(max(checkpoints_in(*self._shelf(folder)).values(), default=0))
+        files = self._shelf(folder).files()
+        likely = {self._last_path(), self._resumed_from, *sorted(files, key=files.__getitem__)[-1:]}
+        for path in files.keys() & likely:  # to be the newest: reading all would take long
+            archive.come_after(written_at(path) or files[path])
 
     def _record_identity(self, fitter: FitterView) -> None:
         """Let the run's folder say whose checkpoints follow, and where they are."""
@@ -140,7 +143,9 @@ class CheckpointFiles(Monitoring, Checkpoint):
             savers = fitter.checkpoint_callbacks
             shelves = [each._shelf(at) for each in savers for at in each.resume_folders(fitter)]
             with contextlib.suppress(Exception):  # a full log disk must not cost a checkpoint
-                self._place.run_folder.set_identity(self._place.identity, shelves)
+                folder = RunFolder.at(self._place.run_folder.path)
+                self._place = dataclasses.replace(self._place, run_folder=folder)
+                folder.set_identity(self._place.identity, shelves)
 
     def _take_over(self, kept: Mapping[str, float | None]) -> None:
         """Keep those files that are checkpoints in this folder, whatever else a state may list."""

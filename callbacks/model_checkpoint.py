@@ -13,13 +13,13 @@ from typing import Any
 from torch import Tensor
 
 from fitlib.bases.view import FitterView
-from fitlib.callback import Checkpoint
 from fitlib.callbacks import monitoring, uploads
 from fitlib.callbacks.checkpoint_files import CheckpointFiles
 from fitlib.callbacks.file_names import check_template, fill_template
 from fitlib.module import FitModule
 from fitlib.process.arguments import check_count, check_flag, duration
 from fitlib.process.console import say, shorten, some_of, warn
+from fitlib_strategies import Group
 from fitlib_strategies.io.storage import Location
 from fitlib_strategies.nested import tensors_in
 
@@ -99,6 +99,7 @@ class ModelCheckpoint(CheckpointFiles):
     def _leave_run(self) -> None:
         self._forget_files()
         self._run_checkpoints = self._place = self._resumed_from = None
+        self._group = Group()
 
     def _forget_files(self) -> None:
         self.last_model_path, self._kept, self._keeps_last = "", {}, False
@@ -146,6 +147,8 @@ class ModelCheckpoint(CheckpointFiles):
             raise ValueError("CHECKPOINT_NAME_LAST is one fixed name, so it takes no fields.")
         if self.save_on_exception and fitter.world_size > 1:
             warn("save_on_exception saves only at a signal here: an error puts ranks out of step.")
+        if self.dirpath is None and self._place is not None:
+            self._run_checkpoints = self._place.checkpoint_folder
         if fitter.global_step == 0:  # a new run, or a resumed one whose state comes next
             self._forget_files()
         self._resumed_from, self._group = fitter.ckpt_path, fitter.strategy.group
@@ -200,8 +203,9 @@ class ModelCheckpoint(CheckpointFiles):
         if fitter.dry_run:
             return
         self._drop_lost_files()
-        if self.save_top_k and not any(map(_has_files, fitter.checkpoint_callbacks)):
-            self._save(fitter, rank=False, force_last=True)  # or the weights would be in no file
+        savers = [each for each in fitter.checkpoint_callbacks if isinstance(each, ModelCheckpoint)]
+        if self.save_top_k and not any(each._sees_to(fitter.global_step) for each in savers):
+            self._save(fitter, rank=False, force_last=True)
         elif not self._call.last_is_current:
             self._save(fitter, rank=False)
         best = self.best_model_path if self.monitor else None
@@ -231,6 +235,11 @@ class ModelCheckpoint(CheckpointFiles):
             fitter.save_checkpoint(path, weights_only=self.save_weights_only)
             self._save(fitter, rank=False)
             say(f"Saved {shorten(path)}.")
+
+    def _sees_to(self, step: int) -> bool:
+        """Whether the weights of this step get a file, or have lost to better ones that have."""
+        ranked = self._ranked_at_step == step and self._kept
+        return bool(ranked or self.save_last or self._keeps_last)
 
     def _epoch_is_due(self, fitter: FitterView) -> bool:
         return bool(self.every_n_epochs) and (fitter.current_epoch + 1) % self.every_n_epochs == 0
@@ -337,13 +346,6 @@ class ModelCheckpoint(CheckpointFiles):
 def _values(fitter: FitterView) -> dict[str, float]:
     """A monitor or a file's name may use the counters too, unless their names are logged."""
     return {"epoch": fitter.current_epoch, "step": fitter.global_step} | fitter.reduced_metrics()
-
-
-def _has_files(saver: Checkpoint) -> bool:
-    """Whether it keeps a checkpoint, or is about to write one as training ends."""
-    return any(
-        getattr(saver, name, None) for name in ("best_model_path", "last_model_path", "save_last")
-    )
 
 
 def _validates_in_training(fitter: FitterView) -> bool:

@@ -25,7 +25,7 @@ from fitlib.state.hooks import overrides
 from fitlib.state.run import Data, Run, State
 from fitlib.state.settings import Settings
 from fitlib.wiring import parts
-from fitlib.wiring.fresh import serving
+from fitlib.wiring.fresh import Service, serving, take_back
 from fitlib.wiring.result import result_of
 from fitlib.wiring.spelling import check_spelling
 from fitlib.wiring.view import RunView
@@ -44,6 +44,7 @@ class Fitter(RunView):
 
     #: The last `fit` that has reached its loop. A second one on its module goes on from it.
     _fitted: Run | None
+    _service: Service
 
     def __init__(
         self,
@@ -142,7 +143,7 @@ class Fitter(RunView):
             return result_of(self._run)
         safe = weights_only is not False
         try:
-            with serving(self.callbacks, run.key):
+            with serving(self.callbacks, run.key) as self._service:
                 self.strategy.launch(functools.partial(calls.run_fit, run, ckpt_path, safe))
         finally:
             if run.training.frozen is not None:
@@ -262,6 +263,7 @@ class Fitter(RunView):
                 logger.new_run()
             return True
         run.key = fitted.key
+        take_back(self._service)
         if from_memory:
             self._run = run.module._run = fitted  # as the saving hooks expect it
             if (reason := calls.limit_reached(fitted)) is not None:

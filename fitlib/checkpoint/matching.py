@@ -47,7 +47,7 @@ class Search:
         run, given = self._run, []
         for saver in folders.savers(run):
             shelves = map(saver._shelf, saver.resume_folders(run.fitter))
-            given += [next(filter(lambda shelf: checkpoints_on([shelf]), shelves), None)]
+            given += [next(filter(Shelf.files, shelves), None)]
         if any(saver._needs_folder for saver in folders.savers(run)):
             if (own := folders.run_folder(run)) is None or not run.loggers[0].folder_is_fixed:
                 self._chosen = self._match()
@@ -122,8 +122,9 @@ class Search:
             found = None if recorded is None else self._wanted.differences(recorded)
             if found and _distance(found) > self._within and not self._job.restarts:
                 yield _Earlier(path, shelves, found, recorded)  # its files are of no interest
-            elif paths := checkpoints_on(shelves):
-                found = self._compare_files(paths, folder) if found is None else found
+            elif any(map(Shelf.files, shelves)):
+                if found is None:
+                    found = self._compare_files(checkpoints_on(shelves), folder)
                 yield _Earlier(path, shelves, found, recorded)
 
     def _shelves(self, folder: str) -> list[Shelf]:

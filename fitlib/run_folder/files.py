@@ -17,6 +17,12 @@ class Shelf(NamedTuple):
     depth: int = 0
     extension: str = ".ckpt"
 
+    def files(self) -> dict[str, float]:
+        """Map its checkpoints to the times that the listing gives. No file is opened."""
+        with storage.explained(f"Cannot look for checkpoints in {self.folder}"):
+            files = storage.files_below(self.folder, self.depth)
+        return {path: at for path, at in files.items() if path.endswith(self.extension)}
+
 
 def checkpoints_on(shelves: Iterable[Shelf]) -> list[str]:
     """List the checkpoints of all of them, newest first."""
@@ -26,9 +32,8 @@ def checkpoints_on(shelves: Iterable[Shelf]) -> list[str]:
 
 def checkpoints_in(folder: str, depth: int = 0, extension: str = ".ckpt") -> dict[str, float]:
     """Map the checkpoints in a folder and `depth` levels below it to their times, newest first."""
-    with storage.explained(f"Cannot look for checkpoints in {folder}"):
-        files = storage.files_below(folder, depth)
-    times = {path: written_at(path) or files[path] for path in files if path.endswith(extension)}
+    files = Shelf(folder, depth, extension).files()
+    times = {path: written_at(path) or changed for path, changed in files.items()}
     return dict(sorted(times.items(), key=lambda each: each[1], reverse=True))
 
 

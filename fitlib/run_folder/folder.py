@@ -98,8 +98,9 @@ class RunFolder:
 
     def is_source_of(self, checkpoint: Mapping[str, Any]) -> bool:
         """Whether this run wrote the checkpoint, wherever that lies."""
-        loggers = checkpoint.get("fitlib", {}).get("loggers", ())
-        return self.id is not None and any(state.get("run_id") == self.id for _, state in loggers)
+        ours = checkpoint.get("fitlib", {})
+        states = [ours, *(state for _, state in ours.get("loggers", ()))]
+        return self.id is not None and any(state.get("run_id") == self.id for state in states)
 
     def tracker_id(self, tracker: str, place: str) -> str | None:
         """Return a tracker's own name for the run, if it has the run in that place."""

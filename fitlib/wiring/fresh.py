@@ -11,7 +11,7 @@ from torch import Tensor
 from fitlib.callback import Callback
 from fitlib.checkpoint.plain import snapshot
 
-__all__ = ["serving"]
+__all__ = ["Service", "serving", "take_back"]
 
 _RECORD = "_served"
 
@@ -28,10 +28,16 @@ class _Served:
     known: set[str]
     #: Its attributes as the last `fit` left them. One that differs later was set by the user.
     after: dict[str, Any] = field(default_factory=dict)
+    #: Its `state_dict` and attributes when another run took it over.
+    left: tuple[dict[str, Any], dict[str, Any]] | None = None
+
+
+#: What a Fitter keeps of the callbacks of its last `fit`.
+Service = list[tuple[Callback, _Served]]
 
 
 @contextlib.contextmanager
-def serving(callbacks: Sequence[Callback], run: str) -> Iterator[None]:
+def serving(callbacks: Sequence[Callback], run: str) -> Iterator[Service]:
     """Surround a `fit` of the run that has this key.
 
     What goes back is what a resume would bring: the `state_dict`, and plain numbers.
@@ -46,14 +52,26 @@ def serving(callbacks: Sequence[Callback], run: str) -> Iterator[None]:
             served.before |= _numbers(_set_by_user(callback, served))
         vars(callback)[_RECORD] = served
     try:
-        yield
+        yield [(callback, vars(callback)[_RECORD]) for callback in callbacks]
     finally:
         for callback in callbacks:
             now = {name: value for name, value in vars(callback).items() if name != _RECORD}
             vars(callback)[_RECORD].after = now
 
 
+def take_back(service: Service) -> None:
+    """Before a run goes on, undo what other runs have done to its callbacks in the meantime."""
+    for callback, served in service:
+        if served.left is not None:
+            (state, attributes), served.left = served.left, None
+            _put_back(callback, vars(callback).pop(_RECORD))
+            if state:
+                callback.load_state_dict(state)
+            vars(callback).update(attributes | {_RECORD: served})
+
+
 def _put_back(callback: Callback, served: _Served) -> None:
+    served.left = _state_of(callback), dict(vars(callback))
     attributes, chosen = vars(callback), _set_by_user(callback, served)
     callback._leave_run()
     if served.state:

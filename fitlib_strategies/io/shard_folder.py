@@ -23,13 +23,17 @@ def clear_unfinished(folder: str, depth: int = 0) -> None:
 
     Only the mark tells them from those of a checkpoint that has been renamed.
     """
-    for file in storage.files_below(folder, depth + 1):
-        shards, name = os.path.split(file)
-        path = shards.removesuffix(SUFFIX)
-        if name.endswith(_UNFINISHED) and path != shards and not storage.exists(path):
-            storage.remove_partial_files(shards)
-            token = name.removesuffix(_UNFINISHED)
-            sweep(path, [each for each in storage.children(shards) if not each.startswith(token)])
+    names = set(storage.children(folder))
+    for name in names:
+        inner = storage.join(folder, name)
+        if not name.endswith(SUFFIX) and depth > 0:
+            clear_unfinished(inner, depth - 1)
+        elif name.endswith(SUFFIX) and name.removesuffix(SUFFIX) not in names:
+            files = storage.children(inner)
+            marks = [each for each in files if each.endswith(_UNFINISHED)]
+            if tokens := tuple(each.removesuffix(_UNFINISHED) for each in marks):
+                others = [each for each in files if not each.startswith((*tokens, "."))]
+                sweep(inner.removesuffix(SUFFIX), keep=others)  # a hidden file is half written
 
 
 def sweep(path: str, keep: Container[str] = ()) -> None:

@@ -53,12 +53,11 @@ def test_last_goes_on_when_the_monitor_stops_improving():
     ("options", "steps"),
     [
         ({"save_top_k": 2}, [16, 20]),
-        ({"save_top_k": -1, "every_n_epochs": 2}, [8, 16]),
-        ({"save_top_k": -1, "every_n_train_steps": 6}, [6, 12, 18]),
-        ({"save_top_k": -1, "every_n_train_steps": 6, "every_n_epochs": 3}, [6, 12, 18]),
+        ({"save_top_k": -1, "every_n_epochs": 2}, [8, 16, 20]),
+        ({"save_top_k": -1, "every_n_train_steps": 6}, [6, 12, 18, 20]),
+        ({"save_top_k": -1, "every_n_train_steps": 6, "every_n_epochs": 3}, [6, 12, 18, 20]),
         ({"save_top_k": 0}, []),
         ({"every_n_train_steps": 50}, [20]),
-        ({"every_n_epochs": 6}, [20]),
         ({"save_top_k": 0, "save_last": True}, [20]),
         ({"every_n_train_steps": 6, "save_last": True}, [18, 20]),
     ],
@@ -108,7 +107,9 @@ def test_saving_by_the_clock(monkeypatch):
 def test_a_validation_score_belongs_to_the_weights_in_its_file(saving, fitting, steps):
     saver = ModelCheckpoint("out", monitor="val_loss", save_top_k=-1, **saving)
     quiet_fitter(callbacks=[saver], max_epochs=2, **fitting).fit(Regression(), loader(), loader())
-    assert sorted(steps_in("out").values()) == steps
+    files = steps_in("out")
+    assert files.pop("last.ckpt", None) == fitting.get("max_steps")  # it ended without a score
+    assert sorted(files.values()) == steps
     for path, score in saver.best_k_models.items():
         module = Regression()
         module.load_state_dict(torch.load(path)["state_dict"])

@@ -100,3 +100,16 @@ def test_a_saver_keeps_its_findings_for_evaluation_and_takes_a_new_dirpath():
     fit(saver, [3.0, 2.0], logger=True)
     assert steps_in("chosen") == {"best.ckpt": 8}
     assert steps_in("lightning_logs/version_0/checkpoints") == {"best.ckpt": 4}
+
+
+def test_runs_that_take_turns_each_get_their_callbacks_back():
+    callbacks = [counting := Counting(), ModelCheckpoint(filename="{step}")]
+    counting.limit = 99
+    runs = [(quiet_fitter(callbacks=callbacks, logger=True), Regression()) for _ in range(2)]
+    for epochs, (fitter, module) in enumerate(runs * 2, 1):
+        fitter.max_epochs = epochs
+        fitter.fit(module, loader())
+    assert counting.runs == [(steps,) * 5 for steps in (4, 8, 12, 16)]
+    for version, step in enumerate((12, 16)):
+        folder = f"lightning_logs/version_{version}/checkpoints"
+        assert steps_in(folder) == {f"step={step}.ckpt": step}

@@ -184,10 +184,10 @@ def test_without_a_monitor_a_folder_stands_for_its_last():
     assert_same_weights(Regression.load_from_checkpoint("out"), plain_weights(8))
 
 
-def test_files_of_weights_alone_know_which_is_best():
+def test_files_of_weights_alone_know_their_run_and_which_is_best():
     saver = ModelCheckpoint("out", monitor="score", save_top_k=2, save_weights_only=True)
-    fit(saver, [1.0, 2.0])
-    assert_same_weights(Regression.load_from_checkpoint("out"), plain_weights(4))
+    for folder in ("out", fit(saver, [1.0, 2.0], logger=True).log_dir):
+        assert_same_weights(Regression.load_from_checkpoint(folder), plain_weights(4))
 
 
 def test_a_folder_of_runs_is_no_run():

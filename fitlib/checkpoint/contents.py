@@ -142,7 +142,7 @@ def _packed(key: str, value: Any, needed: bool) -> Any:
 
     def packed(part: Any, where: str) -> Any:
         def complain(thing: Any) -> None:
-            if key in HYPERPARAMETERS or (key == "lr_schedulers" and callable(thing)):
+            if key in HYPERPARAMETERS or (key in parts.BUILT_AGAIN and callable(thing)):
                 return
             problem = f"{where} holds a {type(thing).__qualname__} object"
             if needed and pack(thing)["parts"][1] is None:

@@ -1,10 +1,12 @@
 """Give optimizers and schedulers their saved state, if they are like those that saved it."""
 
+import itertools
 from typing import Any
 
 from torch.optim import Optimizer
 
 from fitlib.checkpoint import settings
+from fitlib.checkpoint.plain import Unloaded
 from fitlib.state.run import Run
 from fitlib_strategies import CheckpointError
 
@@ -56,12 +58,14 @@ def load(run: Run, checkpoint: dict[str, Any]) -> None:
         _regroup(run, state["layout"])
     for i, config in enumerate(run.training.schedulers):
         if then["schedulers"][i] == now["schedulers"][i]:
-            config.scheduler.load_state_dict(dict(checkpoint["lr_schedulers"][i]))
+            saved = checkpoint["lr_schedulers"][i]
+            config.scheduler.load_state_dict(_with_functions(saved, config.scheduler.state_dict()))
     for optimizer, saved in zip(
         run.training.optimizers, checkpoint["optimizer_states"], strict=True
     ):
+        groups = _with_functions(saved["param_groups"], optimizer.param_groups)
         try:
-            run.strategy.load_optimizer_state(optimizer, saved)
+            run.strategy.load_optimizer_state(optimizer, saved | {"param_groups": groups})
         except (ValueError, KeyError) as error:
             raise CheckpointError(
                 f"{run.ckpt_path} does not fit the optimizer: {error}. {_WAY_ON}"
@@ -69,6 +73,18 @@ def load(run: Run, checkpoint: dict[str, Any]) -> None:
         # Or a scheduler that is due next would warn that it steps before its optimizer.
         vars(optimizer)["_opt_called"] = run.progress.global_step > 0
     run.strategy.load_gradient_state(run.module, state.get("gradients", {}))
+
+
+def _with_functions(saved: Any, fresh: Any) -> Any:
+    """Copy a state, and take the functions that no file could hold from the new object."""
+    if isinstance(saved, Unloaded):
+        return fresh
+    if type(saved) is dict and isinstance(fresh, dict):
+        return {key: _with_functions(value, fresh.get(key)) for key, value in saved.items()}
+    if type(saved) in (list, tuple) and isinstance(fresh, (list, tuple)) and fresh:
+        pairs = zip(saved, itertools.chain(fresh, itertools.repeat(fresh[0])), strict=False)
+        return type(saved)(_with_functions(*pair) for pair in pairs)
+    return saved
 
 
 def _lacks_settings(optimizer: Optimizer, state: dict[str, Any]) -> bool:

@@ -21,6 +21,8 @@ __all__ = ["Path", "counters", "loop_state", "overlay", "ranks", "small_state", 
 
 #: The keys and indices that lead to one part of a checkpoint.
 Path = tuple[Any, ...]
+#: The keys whose functions need not be saved, as `configure_optimizers` builds them again.
+BUILT_AGAIN = ("lr_schedulers", "optimizer_states")
 
 
 def counters(run: Run) -> dict[str, Any]:

@@ -5,7 +5,8 @@ the numbers that they had. What they do to the things that a checkpoint does hol
 already, and so is undone.
 """
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -19,6 +20,8 @@ from fitlib.state.run import Run
 from fitlib_strategies.nested import map_tensors
 
 __all__ = ["note_epoch_start", "resume", "start"]
+
+_AT_EVERY_START = ("on_fit_start", "on_train_start")
 
 
 def start(run: Run) -> None:
@@ -44,42 +47,66 @@ def resume(
 ) -> None:
     """Restore all that is left just before the loop. `as_loaded` is what no hook has edited."""
     restore.progress(run, checkpoint)
-    state, training, mine = checkpoint["fitlib"], run.training, restore.own_entry(run, checkpoint)
+    state, mine = checkpoint["fitlib"], restore.own_entry(run, checkpoint)
     # A rank that did not exist before keeps the stream that was split off for it.
     random = mine.get("random") or seeds.capture(run.strategy)
-    keeps_optimizers = checkpoint["optimizer_states"] is not None
-    undoes = run.hooks.may_change_state("on_train_start", "on_train_epoch_start")
-    first = state.get("first") or _guess_first(run, checkpoint)
-    run.busy_with = "resume"
-
-    if keeps_optimizers:  # the hooks get copies to change
-        copies = map_tensors(checkpoint["optimizer_states"], torch.clone) if undoes else None
-        optimizers.load(run, checkpoint | {"optimizer_states": copies} if undoes else checkpoint)
+    run.training.random_at["epoch"] = mine.get("random_at_epoch") or random
     seeds.restore(mine.get("random_at_start") or random, run.strategy)
-    given, set_anew = _repeat_train_start(run, first) if keeps_optimizers else ({}, {})
-    if not keeps_optimizers:
-        start(run)
-    saved = numbers.merged(run, state.get("numbers", {}), training.numbers_at["start"])
-    training.random_at["epoch"] = mine.get("random_at_epoch") or random
-    called = _repeat_epoch_start(run, state, saved, reload, regroup=undoes and keeps_optimizers)
 
-    if "numbers" in state:
-        wanted = training.numbers_at["start"] | saved
-        undone = numbers.since(wanted, numbers.capture(run))
-        numbers.put(run, {key: wanted.get(key, ABSENT) for key in undone} | saved)
-    if undoes:
-        run.module.on_load_checkpoint(as_loaded)
-        restore.weights_and_datamodule(run, as_loaded)
-    restore.callbacks(run, as_loaded, only=called | run.hooks.receivers["on_train_start"].keys())
-    if keeps_optimizers:
-        if undoes:
-            optimizers.load(run, checkpoint)
-        changed = settings.apply_changes(run, first, given)
-        settings.put(run, set_anew)
-        training.first["after"] = plain(given) | first["after"] | plain(changed | set_anew)
+    run.busy_with = "resume"
+    with _started(run, checkpoint):
+        with _numbers_at_epoch(run, state):
+            called = _repeat_epoch_start(run, reload)
+        if _must_undo(run):
+            run.module.on_load_checkpoint(as_loaded)
+            restore.weights_and_datamodule(run, as_loaded)
+        called = called.union(*(run.hooks.receivers[name] for name in _AT_EVERY_START))
+        restore.callbacks(run, as_loaded, only=called)
     run.busy_with = None
     restore.rest(run, checkpoint)
     seeds.restore(random, run.strategy)
+
+
+def _must_undo(run: Run) -> bool:
+    return run.hooks.may_change_state(*_AT_EVERY_START, "on_train_epoch_start")
+
+
+@contextlib.contextmanager
+def _started(run: Run, checkpoint: dict[str, Any]) -> Iterator[None]:
+    """Load the optimizers and call `on_train_start`. In the end, undo what hooks did to them."""
+    state, saved = checkpoint["fitlib"], checkpoint["optimizer_states"]
+    if saved is None:  # they start anew
+        start(run)
+        yield
+        return
+    first, undoes = state.get("first") or _guess_first(run, checkpoint), _must_undo(run)
+    copies = map_tensors(saved, torch.clone) if undoes else saved  # for the hooks to change
+    optimizers.load(run, checkpoint | {"optimizer_states": copies})
+    del copies
+    given, set_anew = _repeat_train_start(run, first)
+    if undoes and run.progress.in_epoch:
+        _limit_groups(run, dict(enumerate(state.get("groups_at_epoch", ()))))
+    yield
+    if undoes:
+        optimizers.load(run, checkpoint)
+    changed = settings.apply_changes(run, first, given)
+    settings.put(run, set_anew)
+    run.training.first["after"] = plain(given) | first["after"] | plain(changed | set_anew)
+
+
+@contextlib.contextmanager
+def _numbers_at_epoch(run: Run, state: dict[str, Any]) -> Iterator[None]:
+    """Give the block the numbers from the epoch's start, and then set those of the checkpoint."""
+    if "numbers" not in state:
+        yield
+        return
+    given = run.training.numbers_at["start"]
+    saved = numbers.merged(run, state["numbers"], given)
+    deliberate = state["numbers"].keys() - saved.keys()
+    numbers.put(run, {k: v for k, v in state["numbers_at_epoch"].items() if k not in deliberate})
+    yield
+    moved = numbers.since(given, numbers.capture(run))
+    numbers.put(run, {key: given.get(key, ABSENT) for key in moved} | saved)
 
 
 def _repeat_train_start(run: Run, first: dict[str, Any]) -> tuple[Settings, Settings]:
@@ -104,21 +131,9 @@ def _repeat_train_start(run: Run, first: dict[str, Any]) -> tuple[Settings, Sett
     return given | {key: left[key] for key in its_own & left.keys()}, set_anew
 
 
-def _repeat_epoch_start(
-    run: Run,
-    state: dict[str, Any],
-    saved: numbers.Numbers,
-    reload: Callable[[], None],
-    regroup: bool,
-) -> set[str]:
+def _repeat_epoch_start(run: Run, reload: Callable[[], None]) -> set[str]:
     """Ask for the loaders and call the hooks as this epoch did. Return who was called."""
     progress, training = run.progress, run.training
-    deliberate = state.get("numbers", {}).keys() - saved.keys()
-    numbers.put(
-        run, {k: v for k, v in state.get("numbers_at_epoch", {}).items() if k not in deliberate}
-    )
-    if regroup and progress.in_epoch:
-        _limit_groups(run, dict(enumerate(state.get("groups_at_epoch", ()))))
     note_epoch_start(run)
     if progress.loaded_in_epoch and run.settings.reload_dataloaders_every_n_epochs:
         epoch, progress.epoch = progress.epoch, progress.loaded_in_epoch
@@ -146,7 +161,7 @@ def _guess_first(run: Run, checkpoint: dict[str, Any]) -> dict[str, Any]:
     """For a file that does not say how its run started, go by the settings that never move."""
     first, old = plain(run.training.given), checkpoint.get("hyper_parameters")
     states = {("scheduler", i, 0): each for i, each in enumerate(checkpoint["lr_schedulers"])}
-    for i, optimizer in enumerate(checkpoint["optimizer_states"] or ()):
+    for i, optimizer in enumerate(checkpoint["optimizer_states"]):
         states |= {("group", i, n): group for n, group in enumerate(optimizer["param_groups"])}
     rates = {
         new: old[name]

@@ -5,6 +5,7 @@ from collections.abc import Container
 from typing import Any
 
 from fitlib.checkpoint import parts
+from fitlib.checkpoint.comparing import copy_containers
 from fitlib.checkpoint.opening import HYPERPARAMETERS, require_loaded
 from fitlib.checkpoint.plain import Unloaded, snapshot
 from fitlib.process.console import say, warn
@@ -29,10 +30,13 @@ Checkpoint = dict[str, Any]
 
 def check_resumable(checkpoint: Checkpoint, path: str) -> None:
     """Raise now for whatever in the file would fail later. Hyperparameters are not needed."""
-    for state in checkpoint["lr_schedulers"]:  # the new scheduler has its functions already
-        for key in [k for k, v in state.items() if isinstance(v, Unloaded) and v.function]:
-            del state[key]
+
+    def without_functions(value: Any) -> Any:
+        return None if isinstance(value, Unloaded) and value.function else value
+
     for key, value in checkpoint.items():
+        if key in parts.BUILT_AGAIN:
+            value = copy_containers(value, without_functions)
         if key not in HYPERPARAMETERS:
             require_loaded(value, f'checkpoint["{key}"]', path)
     if not checkpoint["fitlib"]["exact"]:

@@ -17,6 +17,7 @@ from fitlib.state.hooks import MONITORS_EPOCH_END
 from fitlib.state.run import Run
 
 __all__ = [
+    "is_late",
     "plan_early_end",
     "plan_epoch_end",
     "plan_epoch_start",
@@ -92,6 +93,11 @@ def plan_early_end(run: Run) -> None:
     plan(run, *_CLOSING, "next_epoch", "agree")
 
 
+def is_late(run: Run) -> bool:
+    limit = run.settings.max_time
+    return isinstance(limit, timedelta) and run.progress.seconds >= limit.total_seconds()
+
+
 def _validates_this_epoch(run: Run) -> bool:
     every = run.settings.check_val_every_n_epoch
     return bool(run.data.feeds["val"]) and (every is None or (run.progress.epoch + 1) % every == 0)
@@ -120,9 +126,7 @@ def _agree(run: Run) -> None:
     progress.seconds, run.training.clock = progress.seconds + now - run.training.clock, now
     run.metrics.batch = None
     run.strategy.checkpoint_io.poll()
-    limit = run.settings.max_time
-    late = isinstance(limit, timedelta) and progress.seconds >= limit.total_seconds()
-    wishes = [requests.stop, late, requests.end_epoch, bool(requests.saves)]
+    wishes = [requests.stop, is_late(run), requests.end_epoch, bool(requests.saves)]
     (feed,), group = run.data.feeds["train"], run.strategy.group
     if group.size == 1 and not (any(wishes) or requests.signal.number):
         requests.agreed_reason_to_stop = None
@@ -137,7 +141,7 @@ def _agree(run: Run) -> None:
     requests.stop, requests.end_epoch = bool(stop or out_of_time), False
     requests.agreed_reason_to_stop = "should_stop was set" if stop else None
     if out_of_time:
-        requests.agreed_reason_to_stop = f"max_time={limit} is reached"
+        requests.agreed_reason_to_stop = f"max_time={run.settings.max_time} is reached"
     if end_epoch and not progress.data_ended:
         plan_epoch_end(run)
     if save:

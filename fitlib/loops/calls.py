@@ -150,7 +150,9 @@ def _set_up_training(run: Run, checkpoint: dict[str, Any] | None, cleanup: ExitS
         say("The optimizers are not like those of the last fit, so they start anew.")
         checkpoint["optimizer_states"], run.progress = None, done
         run.training.steps_before = done.global_step
-        numbers.put(run, {key: each[0] for key, each in checkpoint["fitlib"]["numbers"].items()})
+        kept = {k: v for k, v in state["numbers"].items() if not k[0].startswith("optimizer ")}
+        state["numbers"] = kept
+        numbers.put(run, {key: value for key, (value, *_) in kept.items()})
         _configure_optimizers(run)
 
 
@@ -244,13 +246,16 @@ def _finish_what_was_due(run: Run) -> bool:
     """Work off the agenda that the run starts with, and say whether there is anything to train."""
     progress, due = run.progress, {task.name for task in run.progress.agenda}
     limit = limit_at(run.settings, progress.epoch + ("next_epoch" in due), progress.global_step)
-    asked = any(run.strategy.group.gather(run.requests.stop, "the start of training"))
+    wish = run.requests.stop or agenda.is_late(run)
+    asked = any(run.strategy.group.gather(wish, "the start of training"))
     stops = limit or (may_stop(run) and (asked or run.requests.reason_to_stop))
     open_logs(run, trains="validate" in due or not stops)
     with frozen_on_error(run):
         agenda.run_due_tasks(run)
     trains = reason_to_stop(run) is None
     open_logs(run, trains)
+    while run.postponed and not run.loggers_wait:
+        run.postponed.pop(0)()
     if not trains:  # the files hold this state already, or else it is untrained
         savers = [k for k, c in callback_keys(run.callbacks).items() if isinstance(c, Checkpoint)]
         for receivers, key in itertools.product(run.hooks.receivers.values(), savers):

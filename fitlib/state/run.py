@@ -150,6 +150,7 @@ class Run:
     ckpt_path: str | None = field(default=None, init=False)
     #: Whether the loggers stay closed for now, since the run that they continue may not train.
     loggers_wait: bool = field(default=False, init=False)
+    postponed: list[Callable[[], None]] = field(default_factory=list, init=False)
     #: For a second `fit`, the checkpoint in memory that it goes on from, until it has started.
     memory: dict[str, Any] | None = field(default=None, init=False)
 
@@ -194,6 +195,10 @@ class Run:
         """Whether ranks must run this stage's step equally often, on fillers if need be."""
         gathering = self.progress.gathering_steps
         return self.strategy.lockstep or (bool(gathering) and self.step_name in gathering)
+
+    def once_logs_open(self, write: Callable[[], None]) -> None:
+        """Write into the run's folder now, or if the loggers wait, once they are open."""
+        self.postponed.append(write) if self.loggers_wait else write()
 
     def parameters(self) -> list[Tensor]:
         """List the module's parameters, and then those that only an optimizer has."""

@@ -4,6 +4,7 @@ import functools
 import math
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -20,6 +21,15 @@ from fitlib_strategies.advice import unknown_choice
 __all__ = ["Seq2Seq"]
 
 Tokens = Sequence[int] | Tensor
+
+
+@dataclass
+class _Pace:
+    """This rank's target tokens since a time that leaves out validations. No resume restores it."""
+
+    tokens: Tensor | int = 0
+    since: float = 0.0
+    paused: float = 0.0
 
 
 class Seq2Seq(ScoredTask):
@@ -71,9 +81,7 @@ class Seq2Seq(ScoredTask):
         self.loss_shards = loss_shards
         self.num_beams, self.max_new_tokens = num_beams, max_new_tokens
         self.length_penalty = length_penalty
-        #: This rank's target tokens since a time that leaves out validations.
-        self._tokens: Tensor | int = 0
-        self._since = self._paused = 0.0
+        self._pace = _Pace()
 
     @property
     def collate(self) -> Callable[[Sequence[tuple[Tokens, Tokens]]], tuple[Tensor, Tensor]]:
@@ -109,19 +117,20 @@ class Seq2Seq(ScoredTask):
     # Tokens per second, and the training epoch's perplexity
 
     def on_train_epoch_start(self) -> None:
-        self._tokens, self._since = 0, time.perf_counter()
+        self._pace = _Pace(since=time.perf_counter())
 
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
-        self._tokens = self._tokens + outputs.get("tokens", 0)
-        rate = self._tokens / (time.perf_counter() - self._since)
+        pace = self._pace
+        pace.tokens = pace.tokens + outputs.get("tokens", 0)
+        rate = pace.tokens / (time.perf_counter() - pace.since)
         self.log("tokens_per_second", rate, prog_bar=True, reduce_fx="sum")
 
     def on_validation_start(self) -> None:
-        self._paused = time.perf_counter()
+        self._pace.paused = time.perf_counter()
 
     def on_validation_end(self) -> None:
-        if self._paused:  # a resumed run may get this hook alone
-            self._since, self._paused = self._since + time.perf_counter() - self._paused, 0.0
+        if (pace := self._pace).paused:  # a resumed run may get this hook alone
+            pace.since, pace.paused = pace.since + time.perf_counter() - pace.paused, 0.0
 
     def on_train_epoch_end(self) -> None:
         if (nll := self.fitter.callback_metrics.get("nll_epoch")) is not None:

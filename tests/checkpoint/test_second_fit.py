@@ -10,7 +10,7 @@ from fitlib import Fitter, seed_everything
 from fitlib.callbacks import EarlyStopping, EMAWeightAveraging, ModelCheckpoint
 from fitlib.testing.suite.toys import Regression, assert_same_weights, loader, quiet_fitter, weights
 from fitlib_strategies import CheckpointError
-from tests.checkpoint.runs import Scored, plain_weights
+from tests.checkpoint.runs import Scored, plain_weights, step_of
 from tests.checks import also_sharded
 
 
@@ -174,16 +174,16 @@ def test_a_second_fit_that_is_refused_loses_nothing():
 
 
 def test_another_module_is_a_new_run_with_its_own_folder():
-    fitter = writing(max_epochs=2, enable_checkpointing=False)
+    fitter = writing(max_epochs=2)
     fitter.fit(Regression(lr=0.5), loader())
     first = files()
     fitter.fit(module := Regression(), loader())
     assert_same_weights(module, plain_weights(8))
     assert first.items() <= files().items()
-    assert fitter.log_dir.endswith("version_1")
+    assert step_of("lightning_logs/version_1/checkpoints/last.ckpt") == 8
 
 
-@pytest.mark.parametrize("limit", [{"max_epochs": 2}, {"max_steps": 6}])
+@pytest.mark.parametrize("limit", [{"max_epochs": 2}, {"max_steps": 6}, {"max_epochs": 9}])
 def test_a_call_that_trains_nothing_says_so_and_writes_nothing(limit, capsys, recwarn):
     def build():
         stopper = EarlyStopping("val_loss", min_delta=100, patience=2)

@@ -47,6 +47,9 @@ class Annealed(Regression):
         super().__init__(dropout=0.5)
         self.temperature, self.total, self.best, self.starts = temperature, 0, None, 0
 
+    def on_fit_start(self):
+        self.net[0].bias.data *= 0.5
+
     def on_train_start(self):
         self.starts += 1
         self.luck = torch.rand(3)  # no checkpoint holds it
@@ -318,6 +321,24 @@ def test_a_module_that_has_trained_further_goes_back_to_the_checkpoint():
     saver = SaveEverywhere(["on_window_end"])
     used = train(Annealed(), callbacks=[saver])
     assert_same_weights(train(used, saver.paths[5]), train(Annealed()))
+
+
+def test_functions_in_schedulers_and_groups_come_from_the_code(on):
+    class Shaped(torch.optim.lr_scheduler.LRScheduler):
+        def __init__(self, optimizer):
+            self.shapes = [lambda step: 0.1 / (1 + step)]
+            super().__init__(optimizer)
+
+        def get_lr(self):
+            return [self.optimizer.param_groups[0]["limit"](self.shapes[0](self.last_epoch))]
+
+    class Functional(Regression):
+        def configure_optimizers(self):
+            group = {"params": self.parameters(), "limit": lambda rate: max(rate, 0.04)}
+            optimizer = torch.optim.SGD([group], 0.1)
+            return [optimizer], [Shaped(optimizer)]
+
+    assert_exact(on, Functional, every=5)
 
 
 def test_state_that_could_never_come_back_is_refused_by_the_first_save():

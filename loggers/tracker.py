@@ -165,7 +165,7 @@ class Tracker(RunIdentity):
                 self.start()
 
     def log_settings(self, settings: Mapping[str, Any]) -> None:
-        self._choice.fixed = True
+        self._choice.fixed |= settings["call"] == "fit"  # an evaluation leaves it open to a resume
         self._is_trained |= settings["call"] == "fit"
         self._keeps_status = settings["call"] != "fit" and bool(self._folder.status())
         if not self._keeps_status:

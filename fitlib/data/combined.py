@@ -64,7 +64,6 @@ class CombinedFeed(Feed):
             return self._ahead[1]
         return {
             "kind": self.kind,
-            "over": self.exhausted(),
             "epoch": self.epoch,
             "ended": self._ended,
             "members": [member.state_dict() for member in self._members],

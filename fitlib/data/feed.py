@@ -78,7 +78,7 @@ class Feed(ABC):
         self.shared = False
         #: The batches that are taken in a row. Workers load so many more during the steps.
         self.window = options.window
-        #: The closed feed that read the same loader object in this process, if `resume` follows it.
+        #: The closed feed that read the same loader object in this process, if this goes on from it.
         self.earlier: Feed | None = None
 
     @abstractmethod
@@ -113,11 +113,9 @@ class Feed(ABC):
     def close(self) -> None:
         """Stop the workers."""
 
-    def resume(
-        self, states: list[dict[str, Any]], over: bool | None = None, anew: bool = False
-    ) -> None:
-        """Bring all ranks to the saved place, as `seek` does, or refuse on all of them."""
-        self.seek(states, all(each.get("over") for each in states) if over is None else over, anew)
+    def resume(self, states: list[dict[str, Any]], under_way: int | None, anew: bool) -> None:
+        """Bring all ranks to the saved place, or refuse. `under_way` is an epoch with data left."""
+        self.seek(states, under_way is None or states[0]["epoch"] != under_way, anew)
         self.earlier = None
         ranks = self.options.group.gather(self.options.obstacles, "the place in the data")
         if obstacles := [obstacle for rank in ranks for obstacle in rank]:

@@ -144,7 +144,6 @@ class IndexedFeed(Feed):
         stateful = filter(has_state, self._datasets)
         return {
             "kind": self.kind,
-            "over": self.exhausted(),
             "epoch": self.epoch,
             "shared": self.shared,
             **self._place._asdict(),
@@ -160,6 +159,9 @@ class IndexedFeed(Feed):
         needs_place = not (over or anew)
         state = self._own_state(states, needs_place)
         if state is None:
+            return
+        if over and self.earlier is not None:  # its parts are there already, or were edited since
+            self._order.count_from(state["order"])
             return
         self._resume_data_sets(state)
         epoch, earlier = state["epoch"], self.earlier

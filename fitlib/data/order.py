@@ -106,6 +106,10 @@ class Order:
         first = self._first or {"epoch": None, "generators": self._generators.capture()}
         return {"first": first, "sampler": self._sampler_state}
 
+    def count_from(self, state: dict[str, Any]) -> None:
+        """Take over the samplers' first epoch, from which a later restart runs them again."""
+        self._first = state["first"] if state["first"]["epoch"] is not None else None
+
     def resume(
         self, state: dict[str, Any], epoch: int | None, limit: int | None, earlier: "Order | None"
     ) -> None:

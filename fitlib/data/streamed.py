@@ -98,6 +98,10 @@ class StreamedFeed(Feed):
             return False
         return self._ended or (self.limit is not None and self._dealt >= self.limit * self._ranks)
 
+    def skip(self, batches: int) -> None:
+        if not (self.one_shot and self.earlier is not None):  # or it is past them already
+            super().skip(batches)
+
     def mark(self) -> object:
         return self._mark if self.shared and not self._noisy else None
 
@@ -113,7 +117,6 @@ class StreamedFeed(Feed):
             | (state["start"] if self.epoch is None else {})
             | {
                 "kind": self.kind,
-                "over": self.exhausted(),
                 "epoch": self.epoch,
                 "lap": self._lap,
                 "dealt": self._dealt,
@@ -163,7 +166,8 @@ class StreamedFeed(Feed):
         if not fits:
             state, start = (_without(each, "own", "inner") for each in (state, start))
         snapshot = state if over or state["epoch"] is None else start
-        reader.restore_between_passes(snapshot, snapshot.get("ended", True))
+        if not (over and self.earlier is not None):  # or the parts are there already
+            reader.restore_between_passes(snapshot, snapshot.get("ended", True))
         self._start = {"values": {}} | _without(snapshot, "start", "counters")
         verdict = {"shared": self.shared, "decided": self._decided, "alike": self._alike}
         if over:

@@ -105,6 +105,9 @@ def _build(run: Run, kind: str) -> list[Feed]:
 
     if kind == "train":
         built = [sources.training_feed(source, options(name, 0))]
+        if run.data.earlier is not None and run.data.earlier.loaders["train"] is source:
+            built[0].earlier = run.data.earlier.feeds["train"][0]
+        run.data.earlier = None
     else:
         several = fit_arguments(getattr(run.module, STEPS[kind]), 3, optional=1) == 3
         loaders = sources.evaluation_loaders(source, several)

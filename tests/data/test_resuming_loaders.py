@@ -375,6 +375,36 @@ def test_a_resume_that_would_skip_samples_is_refused_or_starts_the_epoch_anew(bu
     with pytest.raises(ValueError, match=f"{reason}.*restart_epoch_on_resume=True"):
         train(build, saver.paths[7], [note])
     assert batches == []
+    train(build, saver.paths[7], [note], restart_epoch_on_resume=True)
+    assert batches == [1] * 5 + [2] * 5
+
+
+def test_a_live_stream_loses_nothing_to_a_restart_of_its_epoch():
+    taken = []
+
+    def live():
+        while True:
+            taken.append(len(taken))
+            yield torch.full((2, 4), taken[-1] / 100), torch.ones(2, 1)
+
+    saver, options = SaveEverywhere(["on_window_end"]), {"restart_epoch_on_resume": True}
+    train(live, callbacks=[saver], max_steps=3, **options)
+    train(live, saver.paths[-1], max_steps=5, **options)
+    assert len(taken) == 5
+
+
+def test_a_restarted_epoch_of_an_endless_stream_begins_where_the_last_one_ended():
+    class Endless(Cursor):
+        def __iter__(self):
+            while True:
+                self.position += 1
+                yield torch.full((4,), self.position / 100), torch.ones(1)
+
+    saver, dataset = SaveEverywhere(["on_window_end"]), Endless()
+    options = {"limit_train_batches": 3, "max_epochs": 2, "restart_epoch_on_resume": True}
+    train(lambda: DataLoader(Endless(), 2), callbacks=[saver], **options)
+    train(lambda: DataLoader(dataset, 2), saver.paths[4], **options)
+    assert dataset.position == 12
 
 
 def test_state_that_lives_in_workers_is_warned_of():

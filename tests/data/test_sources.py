@@ -246,3 +246,15 @@ def test_an_endless_stream_loses_no_batch_at_its_stated_length():
                 yield self.first - 1
 
     assert seen(GoesOn(3), max_epochs=3) == list(range(9))
+
+
+def test_a_second_run_draws_a_new_order_until_the_seed_is_set_again():
+    def two_runs():
+        torch.manual_seed(1)
+        return [seen(DataLoader(range(20), 20, shuffle=True)) for _ in range(2)], torch.rand(())
+
+    (first, second), draw = two_runs()
+    assert first != second
+    assert two_runs() == ([first, second], draw)
+    assert draw == torch.rand((), generator=torch.Generator().manual_seed(1))
+    assert draw == torch.rand((), generator=torch.Generator().manual_seed(torch.initial_seed()))

@@ -16,6 +16,7 @@ from fitlib.datamodule import FitDataModule
 from fitlib.logger import Logger, Loggers
 from fitlib.loops import calls
 from fitlib.module import FitModule
+from fitlib.process import seeds
 from fitlib.process.console import say, say_results, warn
 from fitlib.profiling import profiler_for
 from fitlib.progress import Progress
@@ -87,6 +88,7 @@ class Fitter(RunView):
         inference_mode: bool = True,
         use_distributed_sampler: bool = True,
         reload_dataloaders_every_n_epochs: int = 0,
+        restart_epoch_on_resume: bool = False,
         compile: bool | Mapping[str, Any] = False,
         cuda_graph: bool | str = False,
         profiler: Any = None,
@@ -146,6 +148,7 @@ class Fitter(RunView):
             with serving(self.callbacks, run.key) as self._service:
                 self.strategy.launch(functools.partial(calls.run_fit, run, ckpt_path, safe))
         finally:
+            seeds.pass_on_seed()
             if run.training.frozen is not None:
                 self._fitted, run.training.best_path = run, self._best_path()
             elif self._fitted is not None:  # it was refused, and the run stands where it stood
@@ -273,6 +276,7 @@ class Fitter(RunView):
                 )
                 return False
             run.memory, run.progress = contents.recall(fitted), fitted.progress
+            run.data.earlier = fitted.data
             self._run = run.module._run = run
         return True
 

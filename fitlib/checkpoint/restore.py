@@ -8,6 +8,7 @@ from fitlib.checkpoint import parts
 from fitlib.checkpoint.comparing import copy_containers
 from fitlib.checkpoint.opening import HYPERPARAMETERS, require_loaded
 from fitlib.checkpoint.plain import Unloaded, snapshot
+from fitlib.metrics.epoch import EpochMetrics
 from fitlib.process.console import say, warn
 from fitlib.progress import Progress, Task
 from fitlib.state import foreign
@@ -119,21 +120,20 @@ def rest(run: Run, checkpoint: Checkpoint) -> None:
     run.requests.end_epoch |= any(each.get("end_epoch") for each in state["ranks"])
     if state["ranks"]:
         run.metrics.resume(run.module, [each["metrics"] for each in state["ranks"]])
+    progress, anew = run.progress, run.settings.restart_epoch_on_resume
+    under_way = progress.epoch if progress.in_epoch and not progress.data_ended else None
+    if anew and under_way is not None and progress.batches:
+        say(f"Epoch {under_way} starts again from its first batch.")
+        assert run.metrics.epoch is not None
+        run.metrics.epoch.reset_objects()
+        run.metrics.epoch, progress.batches = EpochMetrics(), 0
     if not state["ranks"] or state.get("lost_window"):  # all that is known is the batches done
-        if run.progress.in_epoch:
-            feed.begin(run.progress.epoch)
-            feed.skip(run.progress.batches)
-    elif not _has_its_place(run, state):
-        feed.resume([each["data"][0] for each in state["ranks"]])
+        if progress.in_epoch:
+            feed.begin(progress.epoch)
+            feed.skip(progress.batches)
+    # A second `fit` may begin an epoch with other data.
+    elif run.ckpt_path is not None or under_way is not None or state["loader"][1] == feed.length():
+        feed.resume([each["data"][0] for each in state["ranks"]], under_way, anew)
     reasons = run.strategy.group.gather(feed.options.resume_warnings, "the place in the data")
     if (reason := next((each for rank in reasons for each in rank), None)) is not None:
         warn(f"The resumed run may differ from the unbroken one: {reason}")
-
-
-def _has_its_place(run: Run, state: dict[str, Any]) -> bool:
-    """Whether a second `fit` begins an epoch with the first one's loader, or with other data."""
-    if run.ckpt_path is not None or (run.progress.in_epoch and not run.progress.data_ended):
-        return False
-    loader, length = state["loader"]
-    is_same: bool = loader == id(run.data.loaders["train"])
-    return is_same or length != run.data.feeds["train"][0].length()

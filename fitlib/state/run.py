@@ -55,6 +55,8 @@ class Data:
     feeds: dict[str, list[Feed]] = field(default_factory=dict)
     #: The batch that `loss_weight` is being asked about.
     being_weighed: Batch | None = None
+    #: Those of the `fit` that this one goes on from, until the training feed is built.
+    earlier: "Data | None" = None
 
 
 class Pace(NamedTuple):

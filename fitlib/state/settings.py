@@ -46,6 +46,7 @@ class Settings:
     inference_mode: bool
     use_distributed_sampler: bool
     reload_dataloaders_every_n_epochs: int
+    restart_epoch_on_resume: bool
     compile: bool | Mapping[str, Any]
     cuda_graph: bool | str
 
@@ -136,7 +137,13 @@ class Settings:
             raise unknown_choice("on_nonfinite", self.on_nonfinite, ["raise", "skip", "ignore"])
         if self.deterministic not in (None, True, False, "warn"):
             raise unknown_choice("deterministic", self.deterministic, ["True", "False", "warn"])
-        for name in ("benchmark", "detect_anomaly", "inference_mode", "use_distributed_sampler"):
+        for name in (
+            "benchmark",
+            "detect_anomaly",
+            "inference_mode",
+            "use_distributed_sampler",
+            "restart_epoch_on_resume",
+        ):
             check_flag(name, getattr(self, name))
         if self.deterministic is True and self.benchmark:
             raise ValueError(

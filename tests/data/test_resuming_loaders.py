@@ -419,3 +419,28 @@ def test_state_that_lives_in_workers_is_warned_of():
     train(lambda: DataLoader(Counted(4), 2, num_workers=1), callbacks=[saver], max_epochs=1)
     with pytest.warns(UserWarning, match="every sample once.*lives in its workers"):
         train(lambda: DataLoader(Counted(4), 2, num_workers=1), saver.paths[0], max_epochs=1)
+
+
+@pytest.mark.parametrize("stop", [2, 3, 4])
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: noisy_batches(10**9),
+        lambda: KeepsIterator(samples(6), 2),
+        lambda: DataLoader(Augmented(10), 4, sampler=Counting()),
+        lambda: DataLoader(Augmented(10), 4, sampler=InPlace()),
+        lambda: DataLoader(Shuffling(), 4),
+        lambda: DataLoader(Bookmarked(), 4),
+        lambda: StatefulDataLoader(Augmented(10), 4, shuffle=True),
+    ],
+)
+def test_a_second_fit_goes_on_with_the_same_loader_and_can_be_resumed(build, stop):
+    unbroken = train(build, limit_train_batches=3)
+    seed_everything(0, verbose=False)
+    module, loader = Regression(dropout=0.2), build()
+    fitter = quiet_fitter(max_epochs=3, max_steps=stop, limit_train_batches=3)
+    fitter.fit(module, loader)
+    fitter.max_steps = 7
+    fitter.fit(module, loader)
+    fitter.save_checkpoint("seven.ckpt")
+    assert_same_weights(train(build, "seven.ckpt", limit_train_batches=3), unbroken)

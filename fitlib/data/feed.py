@@ -78,7 +78,7 @@ class Feed(ABC):
         self.shared = False
         #: The batches that are taken in a row. Workers load so many more during the steps.
         self.window = options.window
-        #: The closed feed that read the same loader object in this process, if this goes on from it.
+        #: The closed feed of the same loader object, if a second `fit` goes on from it.
         self.earlier: Feed | None = None
 
     @abstractmethod

@@ -27,7 +27,14 @@ from fitlib.data.parts import (
 )
 from fitlib.data.stand_ins import Batches
 from fitlib.data.worker_streams import UNDECIDED, WorkerStreams
-from fitlib.data.workers import Workers, has_workers, rebuild, signals_held_back, unchanged
+from fitlib.data.workers import (
+    Workers,
+    has_workers,
+    rebuild,
+    signals_held_back,
+    starts_persistent_workers,
+    unchanged,
+)
 from fitlib.process import seeds
 from fitlib.process.seeds import PrivateGenerators, SideStream
 
@@ -78,7 +85,7 @@ class Reader:
         self._stream, self._own_seed, self._aligned = SideStream(0), 0, PrivateGenerators()
         self._iterator: Iterator[Any] | None = None
         self._next: list[Any] = []
-        self._endless = False
+        self._endless = self._later = False
         #: The batches that are taken in a row.
         self.in_a_row = 1
         #: The pass's stated length, and its batches and samples so far.
@@ -106,10 +113,10 @@ class Reader:
             inner = [stream for stream in reversed(streams) if stream is not self.loader]
             set_epoch([*inner, self.loader], epoch)
         self.pipelines.set_pass(common_seed, epoch + (lap << 16) if self._options.training else 0)
-        later = self._options.training and (epoch, lap) != (0, 0)
+        self._later = self._options.training and (epoch, lap) != (0, 0)
         for workers, in_workers in self._workers:
             in_workers.seed.fill_(seed)
-            in_workers.renews.fill_(later and workers.loader.persistent_workers)
+            in_workers.renews.fill_(self._later and workers.loader.persistent_workers)
         if self._batches is not None and self._source is not self._batches:
             self._source.generator.manual_seed(seed)  # this gives `get_worker_info().seed`
 
@@ -192,6 +199,10 @@ class Reader:
             with self._stream:
                 return next(self._iterator, _END)
         with self._starting():  # a generator starts its workers only when it is read
+            if self._later and self.map_style and starts_persistent_workers(self.loader):
+                # That start draws a seed which later passes do not, ahead of the sampler's.
+                with self.memory.preserved(), SideStream(0):
+                    self._open()
             return next(self._open(), _END)
 
     @contextlib.contextmanager

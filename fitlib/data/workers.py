@@ -18,7 +18,15 @@ from torch.utils.data import DataLoader, get_worker_info
 
 from fitlib.process.signals import STOP_SIGNALS, is_listening
 
-__all__ = ["Workers", "Wrapper", "has_workers", "rebuild", "signals_held_back", "unchanged"]
+__all__ = [
+    "Workers",
+    "Wrapper",
+    "has_workers",
+    "rebuild",
+    "signals_held_back",
+    "starts_persistent_workers",
+    "unchanged",
+]
 
 
 class Wrapper:
@@ -142,6 +150,10 @@ def _fork_server(process: int) -> Any:
 
 def has_workers(loader: object) -> bool:
     return isinstance(loader, DataLoader) and getattr(loader, "num_workers", 0) > 0
+
+
+def starts_persistent_workers(loader: "DataLoader[Any]") -> bool:
+    return loader.persistent_workers and loader._iterator is None
 
 
 def unchanged(batch: Any) -> Any:

@@ -28,6 +28,7 @@ class CombinedFeed(Feed):
 
     def begin(self, epoch: int) -> None:
         self.epoch, self._ended, self._ahead = epoch, False, None
+        self._pass_on_earlier()
         for member in self._members:
             member.limit, member.window = self.length(), self.window
             member.begin(epoch)
@@ -79,13 +80,18 @@ class CombinedFeed(Feed):
             return
         if over or not anew:
             self.epoch, self._ended = state["epoch"], state["ended"] or over
+        self._pass_on_earlier()
         for position, member in enumerate(self._members):
-            if isinstance(self.earlier, CombinedFeed):
-                member.earlier = self.earlier._members[position]
             member.limit = self.length()
             member.seek([each["members"][position] for each in states], over, anew)
             member.earlier = None
         self.shared = all(member.shared for member in self._members)
+
+    def _pass_on_earlier(self) -> None:
+        if isinstance(self.earlier, CombinedFeed):
+            for member, earlier in zip(self._members, self.earlier._members, strict=False):
+                member.earlier = earlier
+        self.earlier = None
 
     def close(self) -> None:
         for member in self._members:

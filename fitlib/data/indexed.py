@@ -102,6 +102,9 @@ class IndexedFeed(Feed):
 
     def begin(self, epoch: int) -> None:
         self._pass.close()
+        if (used := self._used_order(epoch)) is not None:
+            self._order.resume(used.state_dict(), epoch, self._total_limit(), used)
+        self.earlier = None
         if not self.options.training:
             self._pass.enter_context(
                 evaluation_pass(self._loader, self.options, self._generators, epoch)
@@ -164,11 +167,8 @@ class IndexedFeed(Feed):
             self._order.count_from(state["order"])
             return
         self._resume_data_sets(state)
-        epoch, earlier = state["epoch"], self.earlier
-        used = (
-            earlier._order if isinstance(earlier, IndexedFeed) and earlier.epoch == epoch else None
-        )
-        self._order.resume(state["order"], epoch, self._total_limit(), used)
+        epoch = state["epoch"]
+        self._order.resume(state["order"], epoch, self._total_limit(), self._used_order(epoch))
         if epoch is None or (anew and not over):
             return
         place, before, group = (
@@ -207,6 +207,13 @@ class IndexedFeed(Feed):
             self._workers.close(self._loaded)
         self._loaded = self._next = None
         self._rounds = self._tickets.rounds = iter(())
+
+    def _used_order(self, epoch: int | None) -> Order | None:
+        """Return the order by which an earlier `fit` has begun this epoch on the same samplers."""
+        earlier = self.earlier
+        return (
+            earlier._order if isinstance(earlier, IndexedFeed) and earlier.epoch == epoch else None
+        )
 
     def _resume_data_sets(self, state: dict[str, Any]) -> None:
         stateful = list(filter(has_state, self._datasets))

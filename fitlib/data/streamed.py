@@ -75,6 +75,11 @@ class StreamedFeed(Feed):
         goes_on = self.one_shot and self._opened is not None
         if not goes_on and (self.epoch is not None or self._opened != epoch):
             self._abandon()
+            earlier = self.earlier
+            if isinstance(earlier, StreamedFeed) and earlier.epoch == epoch and not self.one_shot:
+                self._reader.restore_between_passes(
+                    earlier._start, earlier._start.get("ended", True)
+                )
             self._open(epoch)
         self.epoch, self._dealt, self._ended, self._restored = epoch, 0, False, None
 
@@ -101,6 +106,7 @@ class StreamedFeed(Feed):
     def skip(self, batches: int) -> None:
         if not (self.one_shot and self.earlier is not None):  # or it is past them already
             super().skip(batches)
+        self.earlier = None
 
     def mark(self) -> object:
         return self._mark if self.shared and not self._noisy else None

@@ -444,3 +444,27 @@ def test_a_second_fit_goes_on_with_the_same_loader_and_can_be_resumed(build, sto
     fitter.fit(module, loader)
     fitter.save_checkpoint("seven.ckpt")
     assert_same_weights(train(build, "seven.ckpt", limit_train_batches=3), unbroken)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: DataLoader(range(10), 2, True, generator=torch.Generator().manual_seed(1)),
+        lambda: DataLoader(range(10), 2, sampler=Counting()),
+        lambda: StatefulDataLoader(range(10), 2, shuffle=True),
+    ],
+)
+def test_a_second_fit_after_an_error_in_a_window_has_the_rest_of_that_order(build):
+    class Failing(Regression):
+        def training_step(self, batch):
+            if len(seen) == 14 and not failed:
+                failed.append(True)
+                raise ZeroDivisionError
+            seen.extend(batch.tolist())
+            return self(torch.ones(4)).sum()
+
+    seen, failed, module, loader, fitter = [], [], Failing(), build(), quiet_fitter(max_epochs=2)
+    with pytest.raises(ZeroDivisionError):
+        fitter.fit(module, loader)
+    fitter.fit(module, loader)
+    assert sorted(seen[10:]) == list(range(10))

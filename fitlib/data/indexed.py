@@ -106,8 +106,9 @@ class IndexedFeed(Feed):
             self._order.resume(used.state_dict(), epoch, self._total_limit(), used)
         self.earlier = None
         if not self.options.training:
+            loaders = [] if self._fetch is None else [self._loader]
             self._pass.enter_context(
-                evaluation_pass(self._loader, self.options, self._generators, epoch)
+                evaluation_pass(loaders, self.options, self._generators, epoch)
             )
         self._open(epoch, Place())
 

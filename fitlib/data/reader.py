@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 import math
 import multiprocessing
 from collections.abc import Iterable, Iterator
@@ -61,6 +62,8 @@ class Reader:
                 self._source = rebuild(loader, self._batches, batch_size=None, collate_fn=unchanged)
 
         self._parts = parts_of(loader)
+        #: The loader itself if it is a DataLoader, and those that it wraps.
+        self.loaders = [part for part in self._parts if isinstance(part, DataLoader)]
         self.pipelines = libraries.Pipelines(self._parts, options.shard)
         here = [loader] if has_workers(loader) else [loader, *layers(dataset)]
         self.memory = Memory([*here, *samplers_of(loader), *self._parts])
@@ -73,7 +76,7 @@ class Reader:
         self._datasets += [loader] if has_state(loader) and not self._is_loader else []
 
         self._workers: list[tuple[Workers, WorkerStreams]] = []
-        for each in filter(has_workers, self._parts):
+        for each in filter(has_workers, self.loaders):
             reseeds = each.persistent_workers or (each is loader and self._batches is not None)
             streams = WorkerStreams(reseeds, saved=each is self._stateful and options.training)
             started = self._source if each is loader else each
@@ -85,6 +88,8 @@ class Reader:
         self._stream, self._own_seed, self._aligned = SideStream(0), 0, PrivateGenerators()
         self._iterator: Iterator[Any] | None = None
         self._next: list[Any] = []
+        self._looked: dict[tuple[str, str], tuple[Any, Any]] = {}
+        self._attributes: list[Any] = []
         self._endless = self._later = False
         #: The batches that are taken in a row.
         self.in_a_row = 1
@@ -107,7 +112,8 @@ class Reader:
         self._passes += 1
         if self._passes > 1:
             libraries.forget_loaded_places(self._parts)
-        set_epoch(samplers_of(self.loader), epoch)
+        for each in {id(each): each for each in (self.loader, *self.loaders)}.values():
+            set_epoch(samplers_of(each), epoch)
         if self._options.training:
             streams = [part for part in self._parts if isinstance(part, IterableDataset)]
             inner = [stream for stream in reversed(streams) if stream is not self.loader]
@@ -130,7 +136,15 @@ class Reader:
     def look(self) -> list[Any]:
         """Return the next batch in a list, or an empty one, and leave it to be read."""
         if not self._next:
-            self._next = [self._fetch()]
+            before = self.memory.values()
+            try:
+                self._next = [self._fetch()]
+            finally:
+                after = self.memory.values()
+                self._looked = {
+                    k: (v, after.get(k)) for k, v in before.items() if v != after.get(k)
+                }
+                self._attributes = self._attributes_now()
         item = self._next[0]
         return [] if item is _END else [item if self._batches is None else item[0]]
 
@@ -160,6 +174,10 @@ class Reader:
             return not (more_to_come and self.read < self.size + loader.num_workers - 1)
         return True
 
+    def gave_all_samples(self) -> bool:
+        """Whether this pass has given as many samples as a map-style data set has."""
+        return self.map_style and self._given >= (size_of(self.loader.dataset) or math.inf)
+
     def finish(self) -> None:
         """Ask once more, as a `for` loop would, since an iterable may reset itself at its end."""
         if not (self.one_shot or self._endless):
@@ -168,10 +186,20 @@ class Reader:
             if self._endless:  # its next pass may go on from here
                 self.memory.restore(before)
 
+    def edited_since_look(self) -> bool:
+        """Whether something, such as a hook, has set an attribute of a part since then."""
+        pairs = itertools.zip_longest(self._attributes, self._attributes_now(), fillvalue=_END)
+        return any(then is not now for then, now in pairs)
+
+    def _attributes_now(self) -> list[Any]:
+        return [v for part in self._parts for v in getattr(part, "__dict__", {}).values()]
+
     def abandon(self, start: Snapshot) -> None:
-        """Undo a pass of which only the first batch was looked at."""
+        """Undo a pass of which only the first batch was looked at, but no edit since."""
         self._stop_workers()
-        self.memory.restore((start["generators"], start["values"]))
+        now = self.memory.values()
+        values = {key: old for key, (old, new) in self._looked.items() if now.get(key) == new}
+        self.memory.restore((start["generators"], values))
         self._iterator, self._next, self._passes = None, [], 0
 
     def close(self) -> None:

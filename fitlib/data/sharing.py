@@ -24,7 +24,7 @@ from fitlib.data.workers import Workers, Wrapper, has_workers, rebuild, signals_
 from fitlib.process.console import warn
 from fitlib.process.seeds import PrivateGenerators, SideStream, derive
 
-__all__ = ["Reading", "compare_ranks", "evaluation_pass"]
+__all__ = ["Reading", "ambiguous", "compare_ranks", "evaluation_pass"]
 
 _PURPOSE = "a comparison of the ranks' data"
 _SEARCH_SECONDS = 10
@@ -133,16 +133,16 @@ def _refuse_overlap(loader: Any, options: FeedOptions, size: int) -> None:
         by_chance = len(first) + len(other) - len(set(first)) - len(set(other))
         if_same = len(first) * len(other) / max(first_size, other_size, 1)
         if common - 2 * by_chance >= max(if_same / 3, 3):
-            raise _ambiguous(options, "Sort what you list from a set or a folder, seed any split")
+            raise ambiguous(options, "Sort what you list from a set or a folder, seed any split")
 
 
 def _refuse_other_order(loader: Any, options: FeedOptions, length: int | None) -> None:
     drawn = Counter(str(i) for batch in _indices(loader, options, length or 0) for i in batch)
     if _same(options, checksum(sorted(drawn.items(), key=str))) and drawn:
-        raise _ambiguous(options, "Let its sampler draw from the global generators")
+        raise ambiguous(options, "Let its sampler draw from the global generators")
 
 
-def _ambiguous(options: FeedOptions, remedy: str) -> ValueError:
+def ambiguous(options: FeedOptions, remedy: str) -> ValueError:
     return ValueError(
         f"The ranks have the same samples in {options.name}, but in an order that differs from "
         f"rank to rank, so sharding it would lose some and repeat others. {remedy}, and build the "
@@ -193,13 +193,13 @@ def _load(
 
 @contextlib.contextmanager
 def evaluation_pass(
-    loader: Any, options: FeedOptions, generators: PrivateGenerators, epoch: int
+    loaders: list[Any], options: FeedOptions, generators: PrivateGenerators, epoch: int
 ) -> Iterator[None]:
-    """Surround one pass over a loader that is not for training."""
+    """Surround one pass of evaluation, which reads these DataLoaders."""
     with contextlib.ExitStack() as undo:
         if options.traceless:
             undo.callback(generators.restore, generators.capture())
-        if isinstance(loader, DataLoader) and options.group.size > 1:
+        for loader in loaders if options.group.size > 1 else ():
             _leave_out_padding(loader, options, epoch, undo)
         yield
 

@@ -12,7 +12,7 @@ from fitlib.data.checksums import checksum, checksum_of_tensors, checksums
 from fitlib.data.feed import Batch, Feed, FeedOptions
 from fitlib.data.parts import size_of
 from fitlib.data.reader import Reader
-from fitlib.data.sharing import Reading, compare_ranks, evaluation_pass
+from fitlib.data.sharing import Reading, ambiguous, compare_ranks, evaluation_pass
 from fitlib.data.worker_streams import UNDECIDED
 from fitlib.process.seeds import PrivateGenerators, derive
 
@@ -73,7 +73,8 @@ class StreamedFeed(Feed):
 
     def begin(self, epoch: int) -> None:
         goes_on = self.one_shot and self._opened is not None
-        if not goes_on and (self.epoch is not None or self._opened != epoch):
+        in_hand = self.epoch is None and self._opened == epoch
+        if not goes_on and (not in_hand or self._reader.edited_since_look()):
             self._abandon()
             earlier = self.earlier
             if isinstance(earlier, StreamedFeed) and earlier.epoch == epoch and not self.one_shot:
@@ -91,6 +92,8 @@ class StreamedFeed(Feed):
         self._mark = (self._reader.read, self._checksum)
         if self.exhausted():
             self._pass.close()
+            if self._alike and not self.shared and self._reader.gave_all_samples():
+                raise ambiguous(self.options, "Let it draw only from the global generators")
         return batch
 
     def exhausted(self, peek: bool = False) -> bool:
@@ -205,7 +208,7 @@ class StreamedFeed(Feed):
         if not self.options.training:
             generators = reader.memory.generators
             self._pass.enter_context(
-                evaluation_pass(reader.loader, self.options, generators, epoch)
+                evaluation_pass(reader.loaders, self.options, generators, epoch)
             )
         if self._opened is not None or not self._start:  # or a resume has just put it there
             self._start = reader.capture() | {"ended": self._ended}

@@ -188,3 +188,39 @@ def test_validation_leaves_a_generator_that_training_shares_as_it_was(on):
         return module.net[0].weight.tolist()
 
     assert weights(1.0) == weights(0)
+
+
+def test_padding_is_left_out_of_a_loader_inside_a_wrapper(on):
+    loader = DataLoader(range(7), 2, sampler=DistributedSampler(range(7), on.ranks, on.rank))
+    results = on.fitter().predict(Echo(), lambda: (batch * 10 for batch in loader))
+    assert sorted(torch.cat(results).tolist()) == list(range(0, 70, 10))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_sized_stream_follows_what_a_hook_sets_before_its_first_epoch(on, workers):
+    class Shifted(Sized):
+        shift = 0
+
+        def __iter__(self):
+            return (noisy(number + self.shift) for number in self.numbers)
+
+    stream = Shifted(range(6))
+    shift = {"on_train_epoch_start": lambda _: setattr(stream, "shift", 10)}
+    batches = trained_on(on, DataLoader(stream, 2, num_workers=workers), callbacks=shift)
+    assert sorted(column(batches)) == list(range(10, 16))
+
+
+@pytest.mark.several_ranks
+def test_a_subclass_may_take_its_ranks_batches_but_not_all_in_its_own_order(on):
+    class Striding(DataLoader):
+        def __iter__(self):
+            return itertools.islice(super().__iter__(), on.rank, None, on.ranks)
+
+    class Rotating(DataLoader):
+        def __iter__(self):
+            batches = list(super().__iter__())
+            return iter(batches[on.rank :] + batches[: on.rank])
+
+    assert sorted(column(trained_on(on, Striding(Numbers(11), 2, True)))) == list(range(11))
+    with on.raises(ValueError, "same samples.*from rank to rank"):
+        on.fitter().predict(Echo(), Rotating(Numbers(11), 2))

@@ -11,12 +11,14 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset
 
+from fitlib.data.checksums import checksum
 from fitlib.data.parts import has_state
-from fitlib.process.seeds import derive
+from fitlib.process.seeds import PrivateGenerators, derive
 
 __all__ = [
     "Pipelines",
-    "copies_its_generator",
+    "Shards",
+    "drawn_from",
     "forget_loaded_places",
     "has_drained",
     "is_torchdata",
@@ -34,8 +36,13 @@ def is_torchdata(loader: Any) -> bool:
     return _is(loader, "torchdata", "StatefulDataLoader")
 
 
-def copies_its_generator(part: Any) -> bool:
-    """Whether it is a step of a Hugging Face stream, whose generator only stands for a seed."""
+def drawn_from(generators: list[Any], parts: list[Any]) -> list[Any]:
+    """Leave out the generators of Hugging Face's streams, which only stand for a seed."""
+    seeds = PrivateGenerators(*filter(_is_step, parts)).each
+    return [each for each in generators if not any(each is seed for seed in seeds)]
+
+
+def _is_step(part: Any) -> bool:
     return _is(part, "datasets", "_BaseExamplesIterable")
 
 
@@ -65,6 +72,39 @@ def forget_loaded_places(parts: list[Any]) -> None:
     for part in parts:
         if _is(part, "datasets", "IterableDataset"):
             part.load_state_dict({})
+
+
+class Shards:
+    """The order of a Hugging Face stream's files, which `shuffle` fixes as it is called.
+
+    Without a seed, that order differs in each process.
+    """
+
+    def __init__(self, parts: list[Any]) -> None:
+        shuffled = any(_is(part, "datasets", "BufferShuffledExamplesIterable") for part in parts)
+        steps = filter(_is_step, parts) if shuffled else ()
+        values = (getattr(step, "kwargs", {}).values() for step in steps)
+        #: Lists of one length in one step belong together, item by item.
+        self._lists = [[value for value in each if isinstance(value, list)] for each in values]
+        self.order = self._names()
+
+    def rearrange(self, order: list[list[list[int]]]) -> None:
+        """Bring the files into the `order` of another process, if they are the same files."""
+        for lists, mine, theirs in zip(self._lists, self.order, order, strict=False):
+            moves = {
+                len(names): list(map({name: i for i, name in enumerate(names)}.__getitem__, wanted))
+                for names, wanted in zip(mine, theirs, strict=False)
+                if sorted(set(names)) == sorted(wanted) == sorted(names)
+            }
+            for items in lists:
+                items[:] = [items[i] for i in moves.get(len(items), range(len(items)))]
+        self.order = self._names()
+
+    def _names(self) -> list[list[list[int]]]:
+        return [
+            [[checksum(getattr(item, "_fingerprint", item)) for item in items] for items in lists]
+            for lists in self._lists
+        ]
 
 
 class Pipelines:

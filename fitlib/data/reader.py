@@ -65,6 +65,7 @@ class Reader:
         #: The loader itself if it is a DataLoader, and those that it wraps.
         self.loaders = [part for part in self._parts if isinstance(part, DataLoader)]
         self.pipelines = libraries.Pipelines(self._parts, options.shard)
+        self._shards = libraries.Shards(self._parts)
         here = [loader] if has_workers(loader) else [loader, *layers(dataset)]
         self.memory = Memory([*here, *samplers_of(loader), *self._parts])
         self._built, self._passes = self.memory.values(), 0
@@ -126,8 +127,13 @@ class Reader:
         if self._batches is not None and self._source is not self._batches:
             self._source.generator.manual_seed(seed)  # this gives `get_worker_info().seed`
 
-    def part_ways(self, seed: int, aligned: PrivateGenerators, in_workers: bool = True) -> None:
-        """Draw from this seed after the pass's first batch, unless it is 0."""
+    def part_ways(self, seed: int, positions: list[int], in_workers: bool) -> None:
+        """Draw from this seed after the pass's first batch, unless it is 0.
+
+        That holds for the global generators, and for the private ones at these positions.
+        """
+        chosen = [each for i, each in enumerate(self.memory.generators.each) if i in positions]
+        aligned = PrivateGenerators(*libraries.drawn_from(chosen, self._parts))
         self._own_seed, self._aligned = seed, aligned
         for _, streams in self._workers:
             streams.own_seed.fill_(seed if in_workers else 0)
@@ -266,6 +272,15 @@ class Reader:
         """Sum up the numbers and listings in the parts. Ranks that were built alike agree in it."""
         return checksum(list(self._built.values()))
 
+    def shuffles(self) -> tuple[list[Any], list[Any]]:
+        """Return what libraries drew when the stream was built, which may differ by process."""
+        return self.pipelines.seeds, self._shards.order
+
+    def adopt_shuffles(self, shuffles: tuple[list[Any], list[Any]]) -> None:
+        if len(shuffles[0]) == len(self.pipelines.seeds):
+            self.pipelines.seeds = list(shuffles[0])
+        self._shards.rearrange(shuffles[1])
+
     def capture(self) -> Snapshot:
         """Describe what the parts hold now. It serves the pass under way, and the next one."""
         generators, values = self.memory.capture()
@@ -303,7 +318,7 @@ class Reader:
             "endless": self._endless,
             "passes": self._passes,
             "counters": [streams.counters.clone() for _, streams in self._workers],
-            "shuffle_seeds": self.pipelines.seeds,
+            "shuffles": self.shuffles(),
         }
 
     def take_over(self, state: dict[str, Any], over: bool) -> None:
@@ -316,8 +331,8 @@ class Reader:
             if workers.loader.persistent_workers:  # those that count passes, as in this process
                 counts = counters[int(over)].tolist()
                 streams.counted = [count if count < self._passes else 0 for count in counts]
-        if len(saved := state.get("shuffle_seeds", ())) == len(self.pipelines.seeds):
-            self.pipelines.seeds = list(saved)
+        if "shuffles" in state:
+            self.adopt_shuffles(state["shuffles"])
         libraries.forget_loaded_places(self._parts)
         if libraries.is_torchdata(self.loader):  # the data module may have loaded one
             self.loader.load_state_dict({})

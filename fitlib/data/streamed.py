@@ -14,7 +14,7 @@ from fitlib.data.parts import size_of
 from fitlib.data.reader import Reader
 from fitlib.data.sharing import Reading, ambiguous, compare_ranks, evaluation_pass
 from fitlib.data.worker_streams import UNDECIDED
-from fitlib.process.seeds import PrivateGenerators, derive
+from fitlib.process.seeds import derive
 
 __all__ = ["StreamedFeed"]
 
@@ -192,10 +192,9 @@ class StreamedFeed(Feed):
         """Give all ranks the generators of rank 0, unless their parts were built to differ."""
         group, reader = self.options.group, self._reader
         generators = reader.memory.generators
-        mine = (generators.capture(), reader.pipelines.seeds, reader.outline())
+        mine = (generators.capture(), reader.shuffles(), reader.outline())
         ranks = group.gather(mine, _PURPOSE)
-        if len(ranks[0][1]) == len(reader.pipelines.seeds):
-            reader.pipelines.seeds = ranks[0][1]
+        reader.adopt_shuffles(ranks[0][1])
         if reader.map_style or len({outline for *_, outline in ranks}) == 1:
             each_generator = zip(*(map(checksum, states) for states, *_ in ranks), strict=False)
             self._aligned = [i for i, sums in enumerate(each_generator) if len(set(sums)) > 1]
@@ -248,12 +247,10 @@ class StreamedFeed(Feed):
         self._part_ways()
 
     def _part_ways(self) -> None:
-        rank, generators = self.options.group.rank, self._reader.memory.generators.each
-        seed = 0
+        rank, seed = self.options.group.rank, 0
         if rank and self._alike and not (self._decided and self.shared):
             seed = self._seed(rank)[1] if self._decided else UNDECIDED
-        aligned = PrivateGenerators(*(g for i, g in enumerate(generators) if i in self._aligned))
-        self._reader.part_ways(seed, aligned, in_workers=not self._blind)
+        self._reader.part_ways(seed, self._aligned, in_workers=not self._blind)
 
     # Reading
 

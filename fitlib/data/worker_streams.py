@@ -8,7 +8,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 from torch.utils.data.dataloader import _DatasetKind
 
 from fitlib.data.checksums import checksum
-from fitlib.data.libraries import copies_its_generator
+from fitlib.data.libraries import drawn_from
 from fitlib.data.parts import Memory, has_state, parts_of
 from fitlib.process import seeds
 from fitlib.process.seeds import PrivateGenerators, derive
@@ -49,11 +49,9 @@ class WorkerStreams:
         parts = parts_of(info.dataset)
         self._id, self._memory = worker_id, Memory(parts)
         self._values = self._memory.values()
-        copied = PrivateGenerators(*filter(copies_its_generator, parts)).each
         self._salted = [
             (generator := PrivateGenerators(each), checksum(generator.capture()))
-            for each in self._memory.generators.each
-            if not any(each is other for other in copied)
+            for each in drawn_from(self._memory.generators.each, parts)
         ]
         integers = [key for key, value in self._values.items() if type(value) is int]
         self._integers = integers[:_MOST_COUNTERS]

@@ -227,6 +227,9 @@ WHOLE = {
     "hf shuffled": lambda n, r, w, **o: DataLoader(
         with_noise(hugging_face(n).shuffle(1, buffer_size=8, max_buffer_input_shards=1)), **o
     ),
+    "hf unseeded": lambda n, r, w, **o: DataLoader(
+        with_noise(hugging_face(n).shuffle(buffer_size=8, max_buffer_input_shards=1)), **o
+    ),
     "hf torchdata": lambda n, r, w, **o: StatefulDataLoader(with_noise(hugging_face(n)), **o),
     "hf shuffled torchdata": lambda n, r, w, **o: StatefulDataLoader(
         with_noise(hugging_face(n).shuffle(1, buffer_size=8)), **o

@@ -48,7 +48,7 @@ def check(kind, seed, most_ranks=2):
         seen += more
     for epoch in range(EPOCHS):
         assert sorted(number for e, _, number, _ in seen if e == epoch) == expected, case
-    if len(set(ranks)) == 1:
+    if len(set(ranks)) == 1 and "unseeded" not in kind:
         assert by_rank(seen) == by_rank(fit(ranks[0], data, **options)[0]), case
 
 

@@ -14,7 +14,9 @@ from tests.data.test_sources import Recorder, seen
 heavy = pytest.mark.heavy
 
 
-@pytest.mark.parametrize("kind", ["hf", "hf shuffled torchdata", "web", "web loader"])
+@pytest.mark.parametrize(
+    "kind", ["hf", "hf unseeded", "hf shuffled torchdata", "web", "web loader"]
+)
 def test_stops_in_one_process(kind):
     check(kind, 0, most_ranks=1)
 

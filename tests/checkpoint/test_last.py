@@ -137,6 +137,25 @@ def test_another_experiment_in_a_named_folder_is_refused(named, other):
     assert last(other(), epochs=2, ckpt_path=path, **options())[0] == 4
 
 
+def test_an_evaluation_before_the_fit_hides_no_earlier_run():
+    for epochs in (1, 2):
+        fitter, module = (
+            quiet_fitter(max_epochs=epochs, logger=True, enable_checkpointing=True),
+            Other(),
+        )
+        fitter.validate(module, loader(), verbose=False)
+        fitter.fit(module, loader(), ckpt_path="last")
+        assert fitter.log_dir.endswith("version_0")
+    assert steps_in(fitter.checkpoint_callback.dirpath) == {
+        "epoch=1-step=8.ckpt": 8,
+        "last.ckpt": 8,
+    }
+    watcher = quiet_fitter(logger=True, enable_checkpointing=True)
+    for call in (watcher.validate, watcher.test):
+        call(Other(), loader(), ckpt_path="last", verbose=False)
+        assert watcher.ckpt_path == fitter.checkpoint_callback.last_model_path
+
+
 def test_evaluation_takes_the_run_of_its_own_settings():
     for lr in (0.1, 0.2):
         last(Other(lr), data=Fold(0))

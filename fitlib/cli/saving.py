@@ -49,11 +49,15 @@ class SaveConfigCallback(Callback):
     def setup(self, fitter: Fitter, module: FitModule, stage: str) -> None:
         if self.already_saved or not fitter.is_global_zero or fitter.dry_run:
             return
+        self.already_saved = True
+        # A resume that is refused or trains nothing leaves the config that was really used.
+        fitter._run.once_logs_open(lambda: self._save(fitter, module, stage))
+
+    def _save(self, fitter: Fitter, module: FitModule, stage: str) -> None:
         if self.save_to_log_dir:
             with storage.explained(f"Cannot save the config in {fitter.log_dir}"):
                 self._write(RunFolder(storage.absolute(fitter.log_dir)), stage)
         self.save_config(fitter, module, stage)
-        self.already_saved = True
 
     def save_config(self, fitter: Fitter, module: FitModule, stage: str) -> None:
         """Override it to send `self.config` elsewhere too. It is called once, on rank 0."""

@@ -17,14 +17,16 @@ from fitlib.metrics.objects import is_metric
 from fitlib.state.hooks import callback_keys, is_built_in
 from fitlib.state.run import Run
 
-__all__ = ["Numbers", "capture", "changes", "merged", "put", "remember", "rewind", "since"]
+__all__ = ["Numbers", "capture", "changes", "merged", "put", "reach", "remember", "rewind", "since"]
 
 #: The module, data module, a callback or an optimizer; the path to a part of it; an attribute.
 Key = tuple[str, str, str]
 #: A number, None, or a scalar tensor with whether it lies on the device. Text stands for the rest.
 Numbers = dict[Key, Any]
 
-#: On each object: what its last `fit` has changed, as (the value before, the value after).
+#: Before `setup`, after it, and just before the sanity check.
+_STAGES = ("entry", "setup", "given")
+#: On each object: what its last `fit` has changed, with the values at each stage and in the end.
 _MEMORY = "_numbers_of_last_fit"
 #: The attributes that are not the user's.
 INTERNAL = {*vars(nn.Module()), _MEMORY}
@@ -94,29 +96,43 @@ def merged(run: Run, saved: dict[Key, list[Any]], given: Numbers) -> Numbers:
 
 def remember(run: Run) -> None:
     """Note on each object what this `fit` has changed, for `rewind`."""
-    at = run.training.numbers_at
-    left, memories = capture(run), dict[str, dict[tuple[str, str], Any]]()
-    # Amounts go back to before `setup`, which may scale them. A flag may say that it has run.
-    amounts = {k: v for k, v in at["entry"].items() if not isinstance(v, (bool, str, type(None)))}
-    before = at["given"] | amounts
-    for key, value in since(before, left).items():
-        memories.setdefault(key[0], {})[key[1:]] = (before.get(key, ABSENT), value)
-    for (root, path), owner in _owners(run).items():
+    at, owners, left = run.training.numbers_at, _owners(run), capture(run)
+    memories: dict[str, dict[tuple[str, str], list[Any]]] = {}
+    for key in since(at["entry"], left) | since(at["given"], left):
+        default = _value(getattr(type(owners[key[:2]]), key[2], ABSENT))
+        values = [at[stage].get(key, default if stage != "given" else ABSENT) for stage in _STAGES]
+        # The start may scale an amount, and so must find it as it was. A flag, None or 0 rather
+        # stands for what it builds only once.
+        if type(values[0]) not in (int, float) or values[0] <= 0:
+            values = [values[-1]] * len(_STAGES)
+        memories.setdefault(key[0], {})[key[1:]] = [*values, left[key]]
+    for (root, path), owner in owners.items():
         if not path and (root in memories or _MEMORY in vars(owner)):
             vars(owner)[_MEMORY] = memories.get(root, {})
 
 
 def rewind(run: Run) -> Collection[Key]:
     """Make used objects look as the user's code gave them, and say what was set by hand since."""
-    memories: dict[Key, Any] = {
+    memories: dict[Key, list[Any]] = {
         (root, part, name): values
         for (root, path), owner in _owners(run).items()
         for (part, name), values in ({} if path else vars(owner).get(_MEMORY, {})).items()
     }
     now = capture(run) if memories else {}
-    edited = {k for k, (_, left) in memories.items() if not _same(now.get(k, ABSENT), left)}
-    put(run, {key: before for key, (before, _) in memories.items() if key not in edited})
+    edited = {k for k, values in memories.items() if not _same(now.get(k, ABSENT), values[-1])}
+    rewound = {key: values for key, values in memories.items() if key not in edited}
+    put(run, {key: values[0] for key, values in rewound.items()})
+    run.training.numbers_at["rewound"] = rewound
     return edited
+
+
+def reach(run: Run, stage: str) -> None:
+    """Note the numbers at a stage of the start, after making up for code that runs only once."""
+    at, now, i = run.training.numbers_at, capture(run), _STAGES.index(stage)
+    rewound = at.get("rewound", {}).items() if i else ()
+    skipped = {k: v[i] for k, v in rewound if _same(now.get(k), v[i - 1]) and v[i] is not v[i - 1]}
+    put(run, skipped)
+    at[stage] = now | skipped
 
 
 def _owners(run: Run) -> dict[tuple[str, str], Any]:

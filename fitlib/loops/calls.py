@@ -138,8 +138,9 @@ def _set_up_training(run: Run, checkpoint: dict[str, Any] | None, cleanup: ExitS
         cleanup.callback(_put_back_if_refused, run, as_left)
         for key in edited if run.ckpt_path is None else ():
             state["numbers"].pop(key, None)
-    run.training.numbers_at["entry"] = numbers.capture(run)
+    numbers.reach(run, "entry")
     set_up(run, checkpoint)
+    numbers.reach(run, "setup")
     if checkpoint is None:
         _configure_optimizers(run)
         return
@@ -228,7 +229,7 @@ def _sanity_check(run: Run) -> None:
 def _start_training(run: Run, checkpoint: dict[str, Any] | None, as_loaded: Any) -> None:
     if validates := bool(loaders.feeds(run, "val")):
         loaders.validation_interval(run)
-    run.training.numbers_at["given"] = numbers.capture(run)
+    numbers.reach(run, "given")
     run.training.given, run.training.pace = settings.as_given(run), estimate.pace(run)
     if validates and checkpoint is None and run.settings.num_sanity_val_steps:
         _sanity_check(run)

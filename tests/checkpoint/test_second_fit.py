@@ -146,6 +146,30 @@ def test_other_optimizers_start_anew_with_a_schedule_for_what_is_left(capsys):
     assert capsys.readouterr().out.count("so they start anew") == 1
 
 
+@pytest.mark.parametrize("once", [False, True])
+def test_what_setup_has_scaled_or_built_stays_as_it_is(once):
+    class Scaling(Regression):
+        factor = 0.25
+
+        def __init__(self):
+            super().__init__()
+            self.table, self.size = None, 0
+
+        def setup(self, stage):
+            if self.table is None or not once:
+                self.factor *= 2
+            if self.table is None:
+                self.table, self.size = [1, 2], 2
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1 * self.factor * self.size, momentum=0.5)
+
+    module, fitter = Scaling(), quiet_fitter()
+    for fitter.max_steps in (2, 4, 7):
+        fitter.fit(module, loader())
+    assert_same_weights(module, plain_weights(7))
+
+
 def test_other_data_is_read_whole():
     module, fitter, seen = Regression(), quiet_fitter(max_epochs=1), []
     fitter.fit(module, loader())

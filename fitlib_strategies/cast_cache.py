@@ -14,10 +14,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-__all__ = ["caching", "uncached"]
+__all__ = ["caching", "drop", "uncached"]
 
+_ABOVE_PYTHON = torch._C.DispatchKey.PythonTLSSnapshot
 _lock = threading.Lock()
 _steps = 0  # that are running, in all threads
+
+
+def drop() -> None:
+    """Drop the cached casts, but not in a `__torch_dispatch__`, where a cast holds their lock."""
+    if not torch._C._dispatch_tls_is_dispatch_key_excluded(_ABOVE_PYTHON):
+        torch.clear_autocast_cache()
 
 
 @contextlib.contextmanager
@@ -69,7 +76,7 @@ def _count_steps(change: int) -> None:
 
 def _dropping(method: Callable[..., Any]) -> Callable[..., Any]:
     def dropping(*args: Any, **kwargs: Any) -> Any:
-        torch.clear_autocast_cache()
+        drop()
         return method(*args, **kwargs)
 
     return dropping
@@ -82,7 +89,7 @@ def _pausing(mode: Any) -> dict[str, Any]:
         enter(self)
         if not torch.is_grad_enabled():
             self.cached_casts = torch.is_autocast_cache_enabled()
-            torch.clear_autocast_cache()
+            drop()
             torch.set_autocast_cache_enabled(False)
 
     def leaving(self: Any, *error: Any) -> None:

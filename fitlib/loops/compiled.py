@@ -28,6 +28,8 @@ def compiled_step(run: Run, name: str) -> Callable[..., Any]:
     options = {} if given is True else dict(given)
     if run.settings.cuda_graph:  # a graph has one shape, and its kernels must not change under it
         options.setdefault("dynamic", False)
+    if run.strategy.root_device.type == "neuron":
+        options.setdefault("backend", "neuron")
     tracker = LabelTracker()
     counts_labels = name == "training_step" and not overrides(run.module, "loss_weight")
 

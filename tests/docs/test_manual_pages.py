@@ -49,7 +49,7 @@ def test_the_code_on_checkpoints_loads_the_saved_weights(page):
 def test_the_code_on_optimization_weighs_tokens_and_trains_both_players():
     methods = {"torch": torch}
     exec(code_in("docs/optimization.md"), methods)
-    assert methods["loss_weight"](None, {"labels": torch.tensor([1, -100, 2])}) == 2
+    assert methods["loss_weight"](None, {"mask": torch.tensor([1, 0, 1])}) == 2
 
     class GAN(Regression):
         automatic_optimization, training_step = False, methods["training_step"]

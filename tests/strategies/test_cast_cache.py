@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from fitlib.testing.suite.toys import Regression, loader, quiet_fitter
@@ -160,3 +161,22 @@ def test_several_clipped_updates_in_a_step_equal_a_plain_loop(reentrant, compile
     with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
         plain.updates(batch, update)
     torch.testing.assert_close(module.state_dict(), plain.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.timeout(60, method="thread")
+def test_a_dispatch_mode_may_turn_gradients_off_in_the_middle_of_a_cast():
+    seen = []
+
+    class Looking(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            with torch.no_grad():
+                seen.append(operator)
+            return operator(*args, **(kwargs or {}))
+
+    class Watched(Regression):
+        def loss(self, batch):
+            with Looking():
+                return super().loss(batch)
+
+    quiet_fitter(max_steps=1, precision="bf16-mixed").fit(Watched(), loader())
+    assert torch.ops.aten._to_copy.default in seen

@@ -54,8 +54,9 @@ class Settings:
 def _given(run: LoggedRun) -> dict[str, str]:
     fit = run.fits[-1] if run.fits else {}
     given = {name: value for name, value in fit.items() if name in ("module", "seed", "fitter")}
-    if isinstance(seed := given.get("seed"), int) and seed >= 2**32:
-        given["seed"] = "random"  # torch drew it, and so it differs in every run
+    if isinstance(seed := given.get("seed"), int):
+        # Show what the user set. Each run of a process adds 2**32, and torch's own has 64 bits.
+        given["seed"] = seed % 2**32 if seed < 2**48 else "random"
     return _flat(given)
 
 

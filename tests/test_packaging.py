@@ -177,6 +177,18 @@ def test_the_core_requires_five_packages():
     assert [Requirement(line).name for line in lines] == CORE
 
 
+def test_all_that_a_user_installs_has_a_lower_bound():
+    config = configparser.ConfigParser()
+    config.read(ROOT / "setup.cfg")
+    lists = dict(config["options.extras_require"], core=config["options"]["install_requires"])
+    needs = [
+        Requirement(line)
+        for name in lists.keys() - {"test", "lint"}
+        for line in filter(None, lists[name].splitlines())
+    ]
+    assert [n.name for n in needs if not {">=", "=="} & {s.operator for s in n.specifier}] == []
+
+
 def test_importing_fitlib_imports_no_optional_package():
     """This environment has them all, so an import inside `try` shows too."""
     script = (

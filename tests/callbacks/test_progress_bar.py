@@ -146,7 +146,7 @@ def test_a_notebook_keeps_one_line(tmp_path, monkeypatch):
     cell = nbformat.v4.new_code_cell(
         "from fitlib.testing.suite.toys import Regression, loader, quiet_fitter\n"
         "fitter = quiet_fitter(max_epochs=3, enable_progress_bar=True)\n"
-        "fitter.fit(Regression(), loader(), loader())"
+        "fitter.fit(Regression(), loader(), loader());"  # or the cell would show what fit returns
     )
     notebook = nbformat.v4.new_notebook(cells=[cell])
     nbclient.execute(notebook, timeout=200, startup_timeout=200)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import operator
 import types
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -16,6 +17,7 @@ from torch.utils.data import DataLoader, Dataset
 from fitlib.process.seeds import PrivateGenerators
 
 __all__ = [
+    "Edits",
     "Memory",
     "attributes_of",
     "changed_by_passes",
@@ -75,7 +77,7 @@ def samplers_of(loader: Any) -> list[Any]:
     return found
 
 
-def parts_of(*roots: Any) -> list[Any]:
+def parts_of(*roots: Any, containers: bool = False) -> list[Any]:
     """List the roots and what they hold, nearest first: transforms, inner loaders and so on.
 
     The search stays out of fitlib's own objects, such as the module.
@@ -88,7 +90,7 @@ def parts_of(*roots: Any) -> list[Any]:
         if not (id(part) in found or isinstance(part, _LEAVES) or crowded or _is_ours(type(part))):
             found[id(part)] = part
             waiting.extend(_children(part))
-    return [part for part in found.values() if type(part) not in _CONTAINERS]
+    return [part for part in found.values() if containers or type(part) not in _CONTAINERS]
 
 
 def _is_ours(kind: type) -> bool:
@@ -115,6 +117,25 @@ def _children(part: Any) -> Iterable[Any]:
                 children.append(cell.cell_contents)
         return children
     return [value for name, value in getattr(part, "__dict__", {}).items() if name != "_iterator"]
+
+
+class Edits:
+    """Notices that something has set an attribute of a loader's parts, or added to a list there."""
+
+    def __init__(self, loader: Any) -> None:
+        self._parts = parts_of(loader, containers=True)
+        self._seen = self._now()
+
+    def forget(self) -> None:
+        self._seen = self._now()
+
+    def any(self) -> bool:
+        now = self._now()
+        return len(now) != len(self._seen) or any(map(operator.is_not, now, self._seen))
+
+    def _now(self) -> list[Any]:
+        lasts = [part[-1] for part in self._parts if type(part) in (list, deque) and part]
+        return lasts + [v for part in self._parts for v in getattr(part, "__dict__", {}).values()]
 
 
 def attributes_of(part: Any) -> dict[str, Any]:

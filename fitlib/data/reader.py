@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import itertools
 import math
 import multiprocessing
 from collections.abc import Iterable, Iterator
@@ -90,7 +89,6 @@ class Reader:
         self._iterator: Iterator[Any] | None = None
         self._next: list[Any] = []
         self._looked: dict[tuple[str, str], tuple[Any, Any]] = {}
-        self._attributes: list[Any] = []
         self._endless = self._later = False
         #: The batches that are taken in a row.
         self.in_a_row = 1
@@ -150,7 +148,6 @@ class Reader:
                 self._looked = {
                     k: (v, after.get(k)) for k, v in before.items() if v != after.get(k)
                 }
-                self._attributes = self._attributes_now()
         item = self._next[0]
         return [] if item is _END else [item if self._batches is None else item[0]]
 
@@ -191,14 +188,6 @@ class Reader:
             self._endless = self._fetch() is not _END
             if self._endless:  # its next pass may go on from here
                 self.memory.restore(before)
-
-    def edited_since_look(self) -> bool:
-        """Whether something, such as a hook, has set an attribute of a part since then."""
-        pairs = itertools.zip_longest(self._attributes, self._attributes_now(), fillvalue=_END)
-        return any(then is not now for then, now in pairs)
-
-    def _attributes_now(self) -> list[Any]:
-        return [v for part in self._parts for v in getattr(part, "__dict__", {}).values()]
 
     def abandon(self, start: Snapshot) -> None:
         """Undo a pass of which only the first batch was looked at, but no edit since."""

@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from fitlib.data.checksums import checksum, checksum_of_tensors, checksums
 from fitlib.data.feed import Batch, Feed, FeedOptions
-from fitlib.data.parts import size_of
+from fitlib.data.parts import Edits, size_of
 from fitlib.data.reader import Reader
 from fitlib.data.sharing import Reading, ambiguous, compare_ranks, evaluation_pass
 from fitlib.data.worker_streams import UNDECIDED
@@ -19,6 +19,7 @@ from fitlib.process.seeds import derive
 __all__ = ["StreamedFeed"]
 
 _PURPOSE = "a comparison of the ranks' first batches"
+_WATCHED_BATCHES = 64
 
 
 class StreamedFeed(Feed):
@@ -41,7 +42,9 @@ class StreamedFeed(Feed):
             reading = compare_ranks(loader, options)
         #: Whether a pass starts with one seed on all ranks.
         self._alike = reading is not Reading.OWN
+        #: Whether the ranks' batches may differ, though the stream is shared.
         self._noisy = reading is Reading.NOISY
+        self._edits: Edits | None = None
         self._decided = group.size == 1 or reading is not Reading.ALIKE
         self.shared = self._alike and (self._decided or reader.map_style)
         #: By position, the generators that the ranks took from rank 0.
@@ -66,6 +69,7 @@ class StreamedFeed(Feed):
                 self._open(options.epoch, early=not self.one_shot)
                 if options.traceless or not self._decided:
                     self._abandon()
+            self._edits = Edits(loader) if options.training or sized else None
 
     def full_length(self) -> int | None:
         length = size_of(self._reader.loader)
@@ -74,7 +78,7 @@ class StreamedFeed(Feed):
     def begin(self, epoch: int) -> None:
         goes_on = self.one_shot and self._opened is not None
         in_hand = self.epoch is None and self._opened == epoch
-        if not goes_on and (not in_hand or self._reader.edited_since_look()):
+        if not goes_on and (not in_hand or (self._edits is not None and self._edits.any())):
             self._abandon()
             earlier = self.earlier
             if isinstance(earlier, StreamedFeed) and earlier.epoch == epoch and not self.one_shot:
@@ -85,11 +89,19 @@ class StreamedFeed(Feed):
         self.epoch, self._dealt, self._ended, self._restored = epoch, 0, False, None
 
     def take(self) -> Batch | None:
+        # A stream that the steps add to, as to a replay buffer, holds no samples to lose.
+        watched = (
+            self._edits if self.shared and self._dealt < _WATCHED_BATCHES * self._ranks else None
+        )
+        if watched is not None and self._dealt and watched.any():
+            self._noisy = True
         if self._ahead is not None:
             (batch, _), self._ahead = self._ahead, None
         else:
             batch = None if self.exhausted() else self._advance()
         self._mark = (self._reader.read, self._checksum)
+        if watched is not None:
+            watched.forget()
         if self.exhausted():
             self._pass.close()
             if self._alike and not self.shared and self._reader.gave_all_samples():
@@ -136,6 +148,7 @@ class StreamedFeed(Feed):
                 "shared": self.shared,
                 "decided": self._decided,
                 "alike": self._alike,
+                "noisy": self._noisy,
                 "aligned": self._aligned,
                 "blind": self._blind,
                 "first_batch": self._first_batch,
@@ -158,7 +171,7 @@ class StreamedFeed(Feed):
         if before == ranks and state.get("decided", needs_place) and self._alike:
             self.shared, self._decided = state["shared"], True
             self._alike = state.get("alike", self.shared or ranks == 1)
-            self._aligned = list(state.get("aligned", ()))
+            self._aligned, self._noisy = list(state.get("aligned", ())), state.get("noisy", False)
         fits = (self._alike or ranks == 1) if whole else before == ranks
         # A stream that was cut short may go on from there in the next epoch.
         goes_on = over and not anew and not state["ended"] and reader.can_load(state)

@@ -224,3 +224,15 @@ def test_a_subclass_may_take_its_ranks_batches_but_not_all_in_its_own_order(on):
     assert sorted(column(trained_on(on, Striding(Numbers(11), 2, True)))) == list(range(11))
     with on.raises(ValueError, "same samples.*from rank to rank"):
         on.fitter().predict(Echo(), Rotating(Numbers(11), 2))
+
+
+def test_a_replay_buffer_that_starts_alike_may_fill_with_each_ranks_own_steps(on):
+    buffer = [0.0, 1.0]
+
+    def replay():
+        while True:
+            yield torch.tensor([buffer[-1], random.choice(buffer)])
+
+    play = {"on_train_batch_end": lambda _: buffer.append(random.random())}
+    batches = trained_on(on, replay, callbacks=play, max_steps=4)
+    assert len({batch[0].item() for batch in batches}) == 1 + 3 * on.ranks

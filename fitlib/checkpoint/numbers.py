@@ -28,8 +28,8 @@ Numbers = dict[Key, Any]
 _STAGES = ("entry", "setup", "given")
 #: On each object: what its last `fit` has changed, with the values at each stage and in the end.
 _MEMORY = "_numbers_of_last_fit"
-#: The attributes that are not the user's.
-INTERNAL = {*vars(nn.Module()), _MEMORY}
+#: The attributes that are not the user's. The last two are ZeRO-3's (tried with DeepSpeed 0.20).
+INTERNAL = {*vars(nn.Module()), _MEMORY, "ds_grads_remaining", "applied_pre_backward_ref_cnt"}
 
 
 def capture(run: Run) -> Numbers:

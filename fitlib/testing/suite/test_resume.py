@@ -1,6 +1,7 @@
 """Promises 4 and 5: a resumed run ends like the unbroken one."""
 
 import random
+import warnings
 
 import pytest
 import torch
@@ -37,7 +38,10 @@ def train(
     fitter = on.fitter(logger=ContinuedLogger(), callbacks=callbacks, **options)
     for limit in (*stops, fitter.max_steps):
         fitter.max_steps = limit
-        fitter.fit(module, data(), DataLoader(Augmented(7), 3), ckpt_path=ckpt_path)
+        with warnings.catch_warnings():
+            if kinds:  # each layer that is frozen or changes its mode makes another graph
+                warnings.filterwarnings("ignore", "XLA has compiled")
+            fitter.fit(module, data(), DataLoader(Augmented(7), 3), ckpt_path=ckpt_path)
         ckpt_path = None
         noise()  # as other code between the calls draws
     return outcome(fitter, module)

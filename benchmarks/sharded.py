@@ -1,11 +1,13 @@
 """Per-rank memory under each stage, and a step's time against the engine's own hand-written loop.
 
     python benchmarks/sharded.py [--devices 2] [--precision bf16-mixed] [--only memory|time]
+    python benchmarks/sharded.py --devices 4 --strategies fsdp replicas tensor_parallel
 
 The model is the GPT of examples/gpt.py, with 101M parameters, AdamW and clipping.
 """
 
 import argparse
+import collections
 import copy
 import ctypes
 import gc
@@ -19,8 +21,10 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from fitlib import FitModule, Fitter
+from fitlib_strategies import FSDPStrategy
 from fitlib_strategies.sharded import zero_config
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
@@ -32,6 +36,11 @@ HALF = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 #: DDP has 4 more than the usual 16 while it accumulates, for the buckets that it sends.
 PREDICTED = {"ddp": (20, 0), "deepspeed_stage_1": (8, 8), "deepspeed_stage_2": (4, 12)}
 PREDICTED |= {"deepspeed_stage_3": (0, 16), "fsdp": (0, 16)}
+#: These need `--devices 4` or more. Only the MLPs are split, which hold two thirds of the weights,
+#: so the rest is sharded across half of the ranks.
+PLAN = {"blocks.*.mlp.0": "colwise", "blocks.*.mlp.2": "rowwise"}
+MESHES = {"replicas": {"replicas": 2}, "tensor_parallel": {"tensor_parallel": 2}}
+PREDICTED_ON_MESH = {"replicas": (0, 2 * 16), "tensor_parallel": (0, 16 * (2 / 3 + 2 / 3))}
 
 
 def loss_of(net: nn.Module, codes: torch.Tensor) -> torch.Tensor:
@@ -77,7 +86,7 @@ class Timed(Module):
     def on_train_start(self):
         self.ours, self.theirs, self.batches = [], [], []
         name, half = self.args.name, HALF.get(self.args.precision)
-        loop = own_fsdp_loop if name == "fsdp" else own_deepspeed_loop
+        loop = own_deepspeed_loop if name.startswith("deepspeed") else own_fsdp_loop
         self.own_step = loop(self.build().to(self.device), self.fitter.strategy, half)
 
     def on_train_batch_start(self, batch, batch_idx):
@@ -104,10 +113,19 @@ class Timed(Module):
 
 def own_fsdp_loop(net, strategy, half):
     kind = strategy.root_device.type
-    mesh = init_device_mesh(kind, (strategy.group.size,))
+    sizes = {k: n for k, n in strategy.mesh.sizes(strategy.group.size).items() if n > 1}
+    mesh = init_device_mesh(kind, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+    if "tensor" in sizes:
+        styles = {"colwise": ColwiseParallel, "rowwise": RowwiseParallel}
+        parallelize_module(net, mesh["tensor"], {name: styles[s]() for name, s in PLAN.items()})
     for layer in [*net.blocks, net]:
-        fully_shard(layer, mesh=mesh)
-    optimizer, scaler = adamw(net), torch.amp.GradScaler(kind, enabled=half is torch.float16)
+        fully_shard(layer, mesh=mesh[tuple(axis for axis in sizes if axis != "tensor")])
+    by_mesh = collections.defaultdict(list)  # torch takes no norm across two meshes
+    for parameter in net.parameters():
+        by_mesh[parameter.device_mesh].append(parameter)
+    groups = [{"params": each} for each in by_mesh.values()]
+    optimizer = torch.optim.AdamW(groups, 1e-4, fused=True)
+    scaler = torch.amp.GradScaler(kind, enabled=half is torch.float16)
 
     def step(batch):
         optimizer.zero_grad()
@@ -115,7 +133,10 @@ def own_fsdp_loop(net, strategy, half):
             loss = loss_of(net, batch)
         scaler.scale(loss).backward()
         scaler.unscale_(optimizer)
-        nn.utils.clip_grad_norm_(net.parameters(), 1.0)
+        norms = [nn.utils.get_total_norm([p.grad for p in each]) for each in by_mesh.values()]
+        norm = torch.stack([each.full_tensor() for each in norms]).norm()
+        for parameters in by_mesh.values():
+            nn.utils.clip_grads_with_norm_(parameters, 1.0, norm)
         scaler.step(optimizer)
         scaler.update()
 
@@ -149,8 +170,11 @@ def bytes_in_use(device: torch.device) -> int:
 
 
 def fit(kind: type[Module], args: argparse.Namespace, batches: int, **options) -> Module:
+    mesh = dict(MESHES.get(args.name, {}))
+    if split := mesh.get("tensor_parallel"):
+        mesh["tensor_parallel_plan"] = {f"net.{name}": style for name, style in PLAN.items()}
     fitter = Fitter(
-        strategy=args.name,
+        strategy=FSDPStrategy(**mesh) if mesh else args.name,
         devices=args.devices,
         precision=args.precision,
         gradient_clip_val=1.0,
@@ -160,7 +184,8 @@ def fit(kind: type[Module], args: argparse.Namespace, batches: int, **options) -
         enable_model_summary=False,
         **options,
     )
-    codes = torch.randint(LETTERS, (batches * args.devices, args.batch_size, args.context + 1))
+    count = batches * args.devices // (split or 1)
+    codes = torch.randint(LETTERS, (count, args.batch_size, args.context + 1))
     module = kind(args)
     module.before = bytes_in_use(fitter.strategy.root_device)
     fitter.fit(module, list(codes))
@@ -171,7 +196,7 @@ def report_memory(args: argparse.Namespace) -> None:
     small = argparse.Namespace(**vars(args) | {"width": 32, "layers": 1})
     fit(Measured, small, 4, max_epochs=1, accumulate_grad_batches=2)  # so that all is imported
     module = fit(Measured, args, 4, max_epochs=1, accumulate_grad_batches=2)
-    whole, split = PREDICTED[args.name]
+    whole, split = (PREDICTED | PREDICTED_ON_MESH)[args.name]
     module.print(
         f"{args.name:18} {(module.held - module.before) / module.count:5.1f} bytes per parameter "
         f"on a rank; fp32 predicts {whole + split / args.devices:.1f}"
@@ -195,7 +220,8 @@ def main() -> None:
         parser.add_argument(f"--{flag}", type=int, default=default)
     parser.add_argument("--precision", default="32-true", choices=["32-true", *HALF])
     parser.add_argument("--only", choices=["memory", "time"])
-    parser.add_argument("--strategies", nargs="+", default=list(PREDICTED), choices=PREDICTED)
+    names = [*PREDICTED, *MESHES]
+    parser.add_argument("--strategies", nargs="+", default=list(PREDICTED), choices=names)
     args = parser.parse_args()
     logging.getLogger("fitlib").setLevel(logging.WARNING)
     for name in args.strategies if args.only != "time" else ():

@@ -2,6 +2,7 @@
 
 from fitlib.callback import Callback, Checkpoint
 from fitlib.callbacks.accumulation import GradientAccumulationScheduler
+from fitlib.callbacks.activation_checkpointing import ActivationCheckpointing
 from fitlib.callbacks.device_stats import DeviceStatsMonitor
 from fitlib.callbacks.early_stopping import EarlyStopping
 from fitlib.callbacks.finetuning import BackboneFinetuning, BaseFinetuning, UnfreezeSchedule
@@ -19,6 +20,7 @@ from fitlib.callbacks.timer import Timer
 from fitlib.callbacks.weight_averaging import EMAWeightAveraging, WeightAveraging
 
 __all__ = [
+    "ActivationCheckpointing",
     "BackboneFinetuning",
     "BaseFinetuning",
     "Callback",

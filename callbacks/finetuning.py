@@ -16,7 +16,6 @@ from fitlib.callbacks.parameter_groups import (
     schedulers_following,
     separate,
 )
-from fitlib.callbacks.whole_parameters import require_whole_parameters
 from fitlib.module import FitModule
 from fitlib.process.arguments import check_count
 from fitlib.process.console import say, warn
@@ -110,7 +109,6 @@ class BaseFinetuning(Callback):
 
     def setup(self, fitter: FitterView, module: FitModule, stage: str) -> None:
         if stage == "fit":
-            require_whole_parameters(fitter.strategy, type(self).__name__)
             self._fitter, self._saved, self._epoch = fitter, {}, -1
             self.freeze_before_training(module)
 

@@ -1,7 +1,9 @@
 """Keep an average of the weights, and validate, save and finish with it."""
 
+import contextlib
 import copy
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -10,10 +12,11 @@ from torch.nn.parameter import is_lazy
 
 from fitlib.bases.view import FitterView
 from fitlib.callback import Callback
-from fitlib.callbacks.whole_parameters import require_whole_parameters
 from fitlib.module import FitModule
 from fitlib.process.arguments import check_count
 from fitlib_strategies import gradients
+from fitlib_strategies.advice import did_you_mean
+from fitlib_strategies.sharded.tensors import fill, stored_form
 from fitlib_strategies.wide_buffers import plain
 
 __all__ = ["EMAWeightAveraging", "WeightAveraging"]
@@ -26,7 +29,8 @@ class WeightAveraging(Callback):
     """Averages the weights after each update, all with the same share unless a function is given.
 
     `avg_fn` and `multi_avg_fn` are those of `torch.optim.swa_utils.AveragedModel`. Until the
-    first update of the average, the module and its checkpoints are left alone.
+    first update of the average, the module and its checkpoints are left alone. `module` names
+    the only submodule to average. Where the weights are sharded, so is their average.
     """
 
     _swaps_weights_in = ("on_train_end",)
@@ -38,17 +42,37 @@ class WeightAveraging(Callback):
         *,
         avg_fn: Callable[[Tensor, Tensor, Any], Tensor] | None = None,
         multi_avg_fn: Callable[[list[Tensor], list[Tensor], Any], None] | None = None,
+        module: str = "",
     ) -> None:
+        if not isinstance(module, str):
+            raise TypeError('module must be the name of a submodule, such as "generator".')
         if avg_fn is not None and multi_avg_fn is not None:
             raise ValueError("Give avg_fn or multi_avg_fn, not both.")
         self.device = None if device is None else torch.device(device)
-        self.use_buffers = use_buffers
+        self.use_buffers, self.module = use_buffers, module
         self._avg_fn, self._multi_avg_fn = avg_fn, multi_avg_fn
         self.n_averaged = 0
         self._average: Weights = {}
         #: The weights that are being trained, while the module has the average in their place.
         self._trained: Weights | None = None
         self._latest_step = self._epoch = 0
+        self._model: weakref.ref[FitModule] | None = None
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        """Let the module run on the average in a `with` block, which every rank must enter."""
+        module = None if self._model is None else self._model()
+        if module is None or self._trained is not None:  # there is none yet, or it is in already
+            yield
+            return
+        self._put_average_in(module)
+        try:
+            yield
+        finally:
+            self._put_trained_back(module)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_model": None}
 
     def should_update(self, step_idx: int | None = None, epoch_idx: int | None = None) -> bool:
         """Decide after an update or after a whole epoch, each counted from 0."""
@@ -56,10 +80,17 @@ class WeightAveraging(Callback):
 
     def setup(self, fitter: FitterView, module: FitModule, stage: str) -> None:
         if stage == "fit":
-            require_whole_parameters(fitter.strategy, type(self).__name__)
             if sum(isinstance(each, WeightAveraging) for each in fitter.callbacks) > 1:
                 raise ValueError("callbacks has more than one weight average. Keep one.")
             self.n_averaged, self._average, self._trained = 0, {}, None
+            self._model = weakref.ref(module)
+
+    def on_fit_start(self, fitter: FitterView, module: FitModule) -> None:
+        if self.module not in (known := dict(module.named_modules(remove_duplicate=False))):
+            raise ValueError(
+                f'{type(module).__name__} has no submodule "{self.module}" to average.'
+                f"{did_you_mean(self.module, known)}"
+            )
 
     def on_train_start(self, fitter: FitterView, module: FitModule) -> None:
         self._latest_step = fitter.global_step
@@ -91,7 +122,7 @@ class WeightAveraging(Callback):
 
     def teardown(self, fitter: FitterView, module: FitModule, stage: str) -> None:
         for weights in (self._average, self._trained or {}):  # kept for a later save_checkpoint
-            weights.update({name: tensor.cpu() for name, tensor in weights.items()})
+            weights.update({name: x.cpu() for name, x in weights.items() if type(x) is Tensor})
 
     def state_dict(self) -> dict[str, Any]:
         return {"latest_update_step": self._latest_step}
@@ -116,37 +147,38 @@ class WeightAveraging(Callback):
         if "current_model_state" not in checkpoint:
             return
         self.n_averaged = int(checkpoint["averaging_state"]["n_averaged"])
+        saved = checkpoint["state_dict"]
         self._average = {
-            name: self._kept(checkpoint["state_dict"].get(name, tensor), tensor)
-            for name, tensor in self._weights(module).items()
+            name: fill(self._kept(live), saved[name]) if name in saved else self._kept(live)
+            for name, live in self._weights(module).items()
         }
 
-    def _weights(self, module: nn.Module) -> Weights:
-        """Return what is averaged, with tied weights under their first name only."""
+    def _weights(self, module: FitModule) -> Weights:
+        """Return the live values of what is averaged, tied ones under their first name only."""
         found: dict[Tensor, str] = {}
+        kind, start = Tensor if self.use_buffers else nn.Parameter, f"{self.module}.".lstrip(".")
         for name, value in module.state_dict(keep_vars=True).items():
-            if isinstance(value, Tensor if self.use_buffers else nn.Parameter) and not is_lazy(
-                value
-            ):
+            if name.startswith(start) and isinstance(value, kind) and not is_lazy(value):
                 found.setdefault(value, name)
-        return {name: tensor for tensor, name in found.items()}
+        held = module.fitter.strategy.held
+        return {name: held(tensor) for tensor, name in found.items()}
 
-    def _kept(self, value: Tensor, live: Tensor) -> Tensor:
+    def _kept(self, live: Tensor) -> Tensor:
         """Copy into at least fp32: in 16 bits, a thousandth of a difference would round to 0."""
         wide = live.is_floating_point()
         dtype = torch.promote_types(live.dtype, torch.float32) if wide else live.dtype
-        copied: Tensor = plain(value).detach().to(self.device or live.device, dtype, copy=True)
-        return copied
+        return _copy(live, self.device or live.device, dtype)
 
     @torch.no_grad()
-    def _update(self, module: nn.Module) -> None:
+    def _update(self, module: FitModule) -> None:
         averages, latest = [], []
         for name, tensor in self._weights(module).items():
             if name in self._average and (tensor.is_floating_point() or tensor.is_complex()):
-                averages.append(self._average[name])
-                latest.append(tensor.to(self._average[name]))
+                averages.append(average := self._average[name])
+                alike = (average.device, average.dtype) == (tensor.device, tensor.dtype)
+                latest.append(tensor if alike else _copy(tensor, average.device, average.dtype))
             else:  # the first update, or a count such as batch norm's
-                self._average[name] = self._kept(tensor, tensor)
+                self._average[name] = self._kept(tensor)
         if self._avg_fn is not None:
             for average, tensor in zip(averages, latest, strict=True):
                 average.copy_(self._avg_fn(average, tensor, self.n_averaged))
@@ -157,37 +189,46 @@ class WeightAveraging(Callback):
         self.n_averaged += 1
 
     @torch.no_grad()
-    def _put_average_in(self, module: nn.Module) -> None:
+    def _put_average_in(self, module: FitModule) -> None:
         if self.n_averaged and self._trained is None:
             weights = self._weights(module)
             self._trained = {
-                name: plain(weights[name]).to(average.device, copy=True)
+                name: _copy(weights[name], average.device, weights[name].dtype)
                 for name, average in self._average.items()
             }
             for name, average in self._average.items():
                 weights[name].copy_(average)
 
     @torch.no_grad()
-    def _put_trained_back(self, module: nn.Module) -> None:
+    def _put_trained_back(self, module: FitModule) -> None:
         if self._trained is not None:
             weights = self._weights(module)
             for name, trained in self._trained.items():
                 weights[name].copy_(trained)
             self._trained = None
 
-    def _replaced(self, module: nn.Module, state: dict[str, Any], new: Weights) -> dict[str, Any]:
+    def _replaced(self, module: FitModule, state: dict[str, Any], new: Weights) -> dict[str, Any]:
         live, result = module.state_dict(keep_vars=True), copy.copy(state)
         by_tensor = {id(live[name]): value for name, value in new.items()}
         for name in state.keys() & live.keys():
             if id(live[name]) in by_tensor:
-                result[name] = by_tensor[id(live[name])].to(state[name].device)
+                value = stored_form(by_tensor[id(live[name])])
+                result[name] = value.to(state[name].device) if isinstance(value, Tensor) else value
         return result
+
+
+def _copy(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """Unlike `to`, this leaves a sharded tensor sharded."""
+    values = plain(tensor).detach()
+    return torch.empty_like(values, dtype=dtype, device=device).copy_(values)
 
 
 class EMAWeightAveraging(WeightAveraging):
     """Keeps `average = decay * average + (1 - decay) * weights`, every so many updates.
 
     It begins with a copy of the weights, once both the step and the epoch to start at are reached.
+    With `warmup`, the decay after n updates is at most `(1 + n) / (10 + n)`, so that the average
+    soon forgets the untrained weights.
     """
 
     def __init__(
@@ -198,13 +239,17 @@ class EMAWeightAveraging(WeightAveraging):
         update_every_n_steps: int = 1,
         update_starting_at_step: int | None = None,
         update_starting_at_epoch: int | None = None,
+        *,
+        module: str = "",
+        warmup: bool = False,
     ) -> None:
         if not 0 <= decay <= 1:
             raise ValueError(f"decay={decay} must be from 0 to 1, such as 0.999.")
         check_count("update_every_n_steps", update_every_n_steps, 1)
         check_count("update_starting_at_step", update_starting_at_step or 0, 0)
         check_count("update_starting_at_epoch", update_starting_at_epoch or 0, 0)
-        super().__init__(device, use_buffers, multi_avg_fn=self._decay)
+        super().__init__(device, use_buffers, multi_avg_fn=self._decay, module=module)
+        self.warmup = warmup
         self.decay, self.update_every_n_steps = decay, update_every_n_steps
         self.update_starting_at_step = update_starting_at_step
         self.update_starting_at_epoch = update_starting_at_epoch
@@ -218,4 +263,5 @@ class EMAWeightAveraging(WeightAveraging):
         )
 
     def _decay(self, averages: list[Tensor], latest: list[Tensor], count: int) -> None:
-        gradients.lerp(averages, latest, 1 - self.decay)
+        decay = min(self.decay, (1 + count) / (10 + count)) if self.warmup else self.decay
+        gradients.lerp(averages, latest, 1 - decay)

@@ -17,8 +17,9 @@ NOISE = 16
 
 
 class GAN(FitModule):
-    def __init__(self) -> None:
+    def __init__(self, loss: str = "logistic") -> None:
         super().__init__()
+        self.save_hyperparameters()
         self.automatic_optimization = False
         self.generator = nn.Sequential(
             *(nn.Linear(NOISE + 10, 128), nn.BatchNorm1d(128), nn.ReLU()),
@@ -39,6 +40,14 @@ class GAN(FitModule):
         """Return the logit of "this is a real image of that digit"."""
         return self.discriminator(images).gather(1, digits[:, None])
 
+    def gradient_penalty(self, real: Tensor, fake: Tensor, digits: Tensor) -> Tensor:
+        """Return how far the discriminator's slope is from 1, between real and drawn images."""
+        shares = torch.rand(len(real), 1, 1, 1, device=self.device)
+        between = (shares * real + (1 - shares) * fake).requires_grad_()
+        score = self.realness(between, digits).sum()
+        (slopes,) = torch.autograd.grad(score, between, create_graph=True)
+        return (slopes.flatten(1).norm(dim=1) - 1).square().mean()
+
     def training_step(self, batch: list[Tensor]) -> None:
         real, digits = batch
         generator_optimizer, discriminator_optimizer = self.optimizers()
@@ -46,12 +55,15 @@ class GAN(FitModule):
 
         # minimize reaches only its optimizer's parameters, so no network has to be frozen.
         # It also applies the Fitter's accumulation and precision, steps and clears the gradients.
-        real_logits = self.realness(real, digits)
-        fake_logits = self.realness(fake.detach(), digits)
-        d_loss = softplus(-real_logits).mean() + softplus(fake_logits).mean()
+        wasserstein = self.hparams.loss == "wgan-gp"
+        cost = nn.Identity() if wasserstein else softplus
+        d_loss = cost(-self.realness(real, digits)).mean()
+        d_loss = d_loss + cost(self.realness(fake.detach(), digits)).mean()
+        if wasserstein:
+            d_loss = d_loss + 10 * self.gradient_penalty(real, fake.detach(), digits)
         self.minimize(d_loss, discriminator_optimizer)
 
-        g_loss = softplus(-self.realness(fake, digits)).mean()
+        g_loss = cost(-self.realness(fake, digits)).mean()
         self.minimize(g_loss, generator_optimizer)
         self.log_dict({"g_loss": g_loss, "d_loss": d_loss}, prog_bar=True)
 
@@ -83,11 +95,14 @@ def main() -> None:
     parser.add_argument(
         "--logger", nargs="+", default="csv", help="such as tensorboard (default: csv)"
     )
+    parser.add_argument(
+        "--loss", choices=["logistic", "wgan-gp"], default="logistic", help="default: %(default)s"
+    )
     flags = parser.parse_args()
     seed_everything(flags.seed)
     train, _ = load_digits(flags.data)
 
-    gan = GAN()
+    gan = GAN(flags.loss)
     fitter = Fitter(
         strategy=flags.strategy,
         devices=flags.devices,

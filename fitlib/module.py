@@ -252,6 +252,13 @@ class FitModule(ModuleBase, Scriptable):
     def logger(self) -> Logger | None:
         return next(iter(self.loggers), None)
 
+    def whole_weights(self) -> contextlib.AbstractContextManager[None]:
+        """Make sharded weights whole inside a `with` block, which every rank must enter.
+
+        There, one rank alone can read, save or run the module. Elsewhere it changes nothing.
+        """
+        return self._run.strategy.whole_weights(self) if self._run else contextlib.nullcontext()
+
     @property
     def device(self) -> torch.device:
         if self._run and self._run.state.stage and self._run.strategy.reads_shards:

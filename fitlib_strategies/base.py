@@ -196,11 +196,25 @@ class Strategy:
     def end_window(self, module: nn.Module) -> None:
         """Finish a window, whether or not it made an update."""
 
+    def align_weights(self, module: nn.Module) -> None:
+        """Give all ranks rank 0's weights, after a window in which some of them lacked a batch.
+
+        Those have missed whatever a step or a batch hook does to weights, as to a momentum teacher.
+        """
+
     # State. What goes in and comes out is whole and named as in the user's own module.
 
     def whole(self, parameter: Tensor) -> Tensor:
         """Return the full value of a parameter or its `grad`. If sharded, this gathers a copy."""
         return parameter.detach()
+
+    def held(self, parameter: Tensor) -> Tensor:
+        """Return a parameter's live values, as a tensor whose `empty_like` is sharded as it is."""
+        return parameter
+
+    def whole_weights(self, module: nn.Module) -> contextlib.AbstractContextManager[None]:
+        """Surround code that reads, changes or runs the module, on some ranks or on all."""
+        return contextlib.nullcontext()
 
     def module_state(self, module: nn.Module) -> dict[str, Any]:
         return saved_state(module)

@@ -110,6 +110,9 @@ class DDPStrategy(ParallelStrategy, Capturable):
         if self.broadcast_buffers and self._buffers is not None:
             self._broadcast(self._buffers.alike(self.group), "the buffers")
 
+    def align_weights(self, module: nn.Module) -> None:
+        self._broadcast([each.data for each in module.parameters()], "the weights")
+
     def _reducer(self, parameters: Iterable[Tensor]) -> Reducer:
         """Find the reducer of the trainable parameters, which change when layers are unfrozen."""
         trainable = [p for p in parameters if p.requires_grad and p not in self._sparse]

@@ -28,7 +28,7 @@ class HeldGradients:
                 self.sums[parameter].add_(grad)
             else:
                 wide = torch.promote_types(grad.dtype, torch.float32)
-                self.sums[parameter] = grad.to(wide, copy=True)
+                self.sums[parameter] = torch.empty_like(grad, dtype=wide).copy_(grad)
             parameter.grad = None
 
     def take_halves(self, parameters: Iterable[Tensor]) -> None:

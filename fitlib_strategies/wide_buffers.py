@@ -35,6 +35,8 @@ class WideBuffer(Tensor):
     def __torch_function__(
         cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if not all(issubclass(cls, each) for each in types):  # a sharded weight must come first
+            return NotImplemented
         kind, kwargs = _kind(function), kwargs or {}
         with torch._C.DisableTorchFunctionSubclass():
             if kind == "untouched":

@@ -15,6 +15,17 @@ from fitlib.hparams import HasHyperparameters
 __all__ = ["DataModuleBase", "ModuleBase"]
 
 
+class _NoneUntilSet:
+    """Stands for `net = None` in a class, which would hide the layer that `self.net` gets."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, module: Any, owner: Any = None) -> Any:
+        tables = (getattr(module, name, {}) for name in ("_modules", "_parameters", "_buffers"))
+        return next((table[self._name] for table in tables if self._name in table), None)
+
+
 class ModuleBase(ModuleHooks, DataHooks, HasHyperparameters):
     """The part of `FitModule` that is there to be overridden."""
 
@@ -28,6 +39,12 @@ class ModuleBase(ModuleHooks, DataHooks, HasHyperparameters):
     _run: Any = None
     #: If the whole is in eval mode, the layers that were so already.
     _in_eval_before: frozenset[str] | None = None
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        for name, value in list(vars(cls).items()):
+            if value is None and not name.startswith("__") and not hasattr(ModuleBase, name):
+                setattr(cls, name, _NoneUntilSet(name))
 
     # What to compute
 

@@ -1,10 +1,10 @@
-"""The `fitlib` command. Only `fit`, `validate`, `test` and `predict` need jsonargparse."""
+"""The `fitlib` command. Only those that read a config need jsonargparse."""
 
 import argparse
 import contextlib
 import dataclasses
+import importlib
 import json
-import os
 import signal
 import sys
 import warnings
@@ -19,9 +19,9 @@ from fitlib.checkpoint.choosing import checkpoint_at
 from fitlib.cli import doctor, export, inspection
 from fitlib.cli.mistakes import ConfigError, reporting
 from fitlib.cli.stored import Stored, open_stored
-from fitlib.process.console import shorten
+from fitlib.process.console import forgiving, shorten
 from fitlib.recording.secrets import scrub
-from fitlib_strategies.advice import did_you_mean
+from fitlib_strategies.advice import did_you_mean, require
 
 __all__ = ["main"]
 
@@ -31,6 +31,7 @@ RUNS = {
     "test": "Run test_step on all batches.",
     "predict": "Run predict_step on all batches, and save the results.",
 }
+_PLAN = {"plan": "Estimate what a rank of a large FSDP job holds and sends, without running it."}
 _TOOLS = {
     "runs": "List the runs below folders, with their scores and the settings that differ.",
     "report": "Write one page that compares the runs below folders.",
@@ -44,20 +45,26 @@ def main(arguments: Sequence[str] | None = None) -> None:
     words = list(sys.argv[1:] if arguments is None else arguments)
     first = words[0] if words else "--help"
     try:
-        with reporting("fitlib"), _plain_warnings():
+        with reporting("fitlib"), forgiving(), _plain_warnings():
             if first in (*_TOOLS, "-h", "--help", "--version"):
                 options = _parser().parse_args(words or [first])
-                print(options.run(options))
-            elif first in RUNS or first.startswith("-"):
-                if "" not in sys.path:  # as for `python -m`, so that class paths find local files
-                    sys.path.insert(0, "")
-                cli.FitCLI(args=words, parser_kwargs={"prog": "fitlib"})
+                print(options.run(options), flush=True)
+            elif first in (*RUNS, *_PLAN) or first.startswith("-"):
+                _use_config(words)
             else:
-                raise unknown_command(first, [*RUNS, *_TOOLS])
+                raise unknown_command(first, [*RUNS, *_PLAN, *_TOOLS])
     except KeyboardInterrupt:
         raise SystemExit(128 + signal.SIGINT) from None
-    except BrokenPipeError:  # the reader, such as `head`, has had enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _use_config(words: list[str]) -> None:
+    if "" not in sys.path:  # as for `python -m`, so that class paths find local files
+        sys.path.insert(0, "")
+    if words[0] in _PLAN:
+        require("jsonargparse", "cli")
+        print(importlib.import_module("fitlib.cli.plan").plan(words[1:]), flush=True)
+    else:
+        cli.FitCLI(args=words, parser_kwargs={"prog": "fitlib"})
 
 
 def unknown_command(word: str, commands: Sequence[str]) -> ConfigError:
@@ -90,7 +97,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
     parsers = {
         name: commands.add_parser(name, help=text, description=text)
-        for name, text in (RUNS | _TOOLS).items()
+        for name, text in (RUNS | _PLAN | _TOOLS).items()
     }
     for name, run in zip(_TOOLS, (_runs, _report, _inspect, _export, _doctor), strict=True):
         parsers[name].set_defaults(run=run)

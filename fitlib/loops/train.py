@@ -110,6 +110,8 @@ def train_window(run: Run, optimization: Optimization, transfer: Callable[..., A
     run.busy_with = "window end"
     if batch_end is not None:
         hooks.call("on_train_batch_end", *batch_end)
+    if window.round_ranks and window.round_ranks[-1] < run.strategy.data_group.size:
+        run.strategy.align_weights(run.module)
     run.busy_with = None
 
 

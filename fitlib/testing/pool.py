@@ -79,9 +79,9 @@ class Pool:
 
 def shared_pool(target: Target) -> Pool:
     """Return the ranks that all targets of this size and environment use."""
-    key = (target.ranks, target.accelerator, *target.environment.items())
+    key = (target.processes, target.accelerator, *target.environment.items())
     if key not in _pools or _pools[key].processes[0].poll() is not None:
-        _pools[key] = Pool(target.ranks, target.environment)
+        _pools[key] = Pool(target.processes, target.environment)
     return _pools[key]
 
 
@@ -95,7 +95,7 @@ def run_on(target: Target, test: Callable[..., None], arguments: dict[str, Any],
     """Run a test on each of the target's ranks. `name` is pytest's, with the case in brackets."""
     __tracebackhide__ = True
     refusal = target.refusal(name)
-    if target.ranks == 1 and refusal is None and not target.environment:
+    if target.processes == 1 and refusal is None and not target.environment:
         test(**arguments)
         return
     pool = shared_pool(target)

@@ -29,27 +29,41 @@ class Target:
     environment: Mapping[str, object] = field(default_factory=dict)
     #: What it refuses: the start of a test's name, or "name[case", and the words of the error.
     refuses: Mapping[str, str] = field(default_factory=dict)
+    #: How many processes work on each rank's batches, as under tensor parallelism.
+    split: int = 1
 
     def __str__(self) -> str:
         name = getattr(self.strategy, "__name__", self.strategy)
-        return f"{name if isinstance(name, str) else 'strategy'}-{self.accelerator}x{self.ranks}"
+        return (
+            f"{name if isinstance(name, str) else 'strategy'}-{self.accelerator}x{self.processes}"
+        )
+
+    @property
+    def processes(self) -> int:
+        return self.ranks * self.split
 
     @property
     def rank(self) -> int:
-        return int(os.environ.get("RANK", 0))
+        """Among the ranks that share out the data."""
+        return int(os.environ.get("RANK", 0)) // self.split
+
+    @property
+    def is_first(self) -> bool:
+        """Whether this is the one process that logs and warns."""
+        return int(os.environ.get("RANK", 0)) == 0
 
     def fitter(self, **options: Any) -> Fitter:
         strategy = self.strategy if isinstance(self.strategy, str) else self.strategy()
-        place = {"strategy": strategy, "accelerator": self.accelerator, "devices": self.ranks}
+        place = {"strategy": strategy, "accelerator": self.accelerator, "devices": self.processes}
         fitter: Fitter = quiet_fitter(**{**place, **self.options, **options})
         return fitter
 
     def raises(self, kind: type[BaseException], match: str) -> AbstractContextManager[Any]:
         """A rank that hears of the error before it meets it raises a RankError that quotes it."""
-        return pytest.raises(kind if self.ranks == 1 else (kind, RankError), match=match)
+        return pytest.raises(kind if self.processes == 1 else (kind, RankError), match=match)
 
     def warns(self, match: str) -> AbstractContextManager[Any]:
-        if self.rank == 0:
+        if self.is_first:
             return pytest.warns(UserWarning, match=match)
         return contextlib.nullcontext()
 

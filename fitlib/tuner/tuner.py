@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from fitlib.callbacks.whole_parameters import require_whole_parameters
 from fitlib.datamodule import FitDataModule
 from fitlib.fitter import Fitter
 from fitlib.module import FitModule
@@ -51,7 +50,11 @@ class Tuner:
         """Return the largest batch size per rank that all ranks can train on, and set it."""
         fitter = self.fitter
         job = self._job("scale_batch_size", model, train_dataloaders, val_dataloaders, datamodule)
-        require_whole_parameters(fitter.strategy, "scale_batch_size")
+        if fitter.strategy.reads_shards:
+            raise ValueError(
+                "scale_batch_size needs every rank to hold whole parameters, which "
+                f'{type(fitter.strategy).__name__} shards. Use strategy="ddp", or one device.'
+            )
         if fitter.strategy.root_device.type == "xla":
             raise ValueError("scale_batch_size cannot recover from a failed allocation on XLA.")
         if mode not in ("power", "binsearch", "halve"):

@@ -4,8 +4,6 @@ import torch
 from torch import Tensor, nn
 from torch.linalg import vector_norm
 
-from fitlib.module import FitModule
-
 __all__ = ["grad_norm"]
 
 
@@ -19,14 +17,9 @@ def grad_norm(
     order = float(norm_type)
     if not order > 0:
         raise ValueError(f'norm_type={norm_type!r} must be a number above 0, or "inf".')
-    run = module._run if isinstance(module, FitModule) else None
     stem, norms = f"grad_{order}_norm", {}
     for name, parameter in module.named_parameters():
         if (gradient := parameter.grad) is not None:
-            if run is not None:  # it may be sharded
-                gradient = run.strategy.whole(gradient)
-            elif hasattr(gradient, "full_tensor"):
-                gradient = gradient.full_tensor()
             gradient = gradient.coalesce().values() if gradient.is_sparse else gradient
             norms[stem + group_separator + name] = vector_norm(gradient.detach(), order)
     if norms:

@@ -20,8 +20,8 @@ from torch.overrides import TorchFunctionMode
 
 from fitlib_strategies.distributed.process_group import ProcessGroup
 from fitlib_strategies.nested import tensors_in
-from fitlib_strategies.sharded.set_aside import ShardedPlaceholder, reads_no_values, set_aside
 from fitlib_strategies.sharded.shard import Shard, even_shard, gathered
+from fitlib_strategies.sharded.tensors import ShardedParameter, reads_no_values, set_aside
 
 __all__ = ["building_sharded"]
 
@@ -102,7 +102,7 @@ class _Builder(TorchFunctionMode):
         while self.whole:
             self.free(*self.whole.popitem())
         for parameter in module.parameters():
-            if isinstance(parameter, ShardedPlaceholder) or is_lazy(parameter):
+            if isinstance(parameter, ShardedParameter) or is_lazy(parameter):
                 continue
             memory = self.known.get(parameter.untyped_storage())
             shard = memory.shard if memory and parameter.is_contiguous() else None

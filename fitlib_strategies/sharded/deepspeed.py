@@ -15,14 +15,13 @@ from fitlib_strategies import gradients
 from fitlib_strategies.base import RunFacts
 from fitlib_strategies.hardware import Hardware
 from fitlib_strategies.parameters import parameters_of, with_gradient_on_any_rank
-from fitlib_strategies.precision import DoublePrecision
-from fitlib_strategies.sharded import pieces, weights, zero_config, zero_engine
+from fitlib_strategies.precision import DoublePrecision, HalfPrecision
+from fitlib_strategies.sharded import weights, zero_config, zero_engine
+from fitlib_strategies.sharded.gathered import half_layers_widen, vectors_of_norms
 from fitlib_strategies.sharded.half_weights import HalfWeights
-from fitlib_strategies.sharded.shard import Shard
 from fitlib_strategies.sharded.steps import Root, Steps
 from fitlib_strategies.sharded.strategy import ShardedStrategy
 from fitlib_strategies.sharded.zero_engine import FlatEngine, PartitionedEngine
-from fitlib_strategies.sharded.zero_guards import ShardedGradient
 
 __all__ = ["DeepSpeedStrategy"]
 
@@ -49,10 +48,11 @@ class DeepSpeedStrategy(ShardedStrategy):
         super().__init__(timeout, process_group_backend, state_dict_type)
         self.config = zero_config.read_config(config or {})
         self.stage = zero_config.merge(self.config, stage, offload_optimizer, offload_parameters)
-        self.lockstep = self.stage > 1
+        self.lockstep, self._shards_weights = self.stage > 1, self.stage == 3
         self._engine: FlatEngine | PartitionedEngine | None = None
         self._half_weights: HalfWeights | None = None
-        self._module: nn.Module | None = None
+        #: Gradients that lie in a buffer of the engine, which its next backward pass overwrites.
+        self._borrowed: set[Tensor] = set()
 
     def configure(self, hardware: Hardware) -> None:
         super().configure(hardware)
@@ -69,7 +69,6 @@ class DeepSpeedStrategy(ShardedStrategy):
             raise ValueError('DeepSpeed runs in fp32, bf16 or fp16, and not in "64-true".')
         # The engine starts with the optimizers. Until then the weights keep their shapes and type.
         self._prepare(module, convert=False)
-        self._module = module
         if self.stage < 3:
             self._born_sharded = False
             for parameter in module.parameters():
@@ -77,33 +76,66 @@ class DeepSpeedStrategy(ShardedStrategy):
 
     def setup_optimizers(self, optimizers: Sequence[Optimizer], manual: bool) -> None:
         assert self._module is not None
-        assert self._snapshot is not None
-        module, root = self._module, Root(self._module)
-        trained = self._trained(optimizers)
-        plugin = self.precision_plugin
-        half = getattr(plugin, "dtype", None) if trained else None
+        module, trained, plugin = self._module, self._trained(optimizers), self.precision_plugin
+        true = isinstance(plugin, HalfPrecision)
+        # Under mixed precision, whole weights stay fp32 as they do elsewhere.
+        halved = true or self.stage == 3 or zero_config.asks_for_half(self.config)
+        half = getattr(plugin, "dtype", None) if halved and trained else None
+        apart = vectors_of_norms(module) if half and not true else set()
+        if apart.issuperset(trained):
+            half, apart = None, set()
+        trained = [each for each in trained if each not in apart]
         config = zero_config.for_engine(self.config, module, half, self.group.size)
-        with weights.as_plain_pieces(module.parameters()):
-            self._half_weights = HalfWeights(module, trained, plugin)
+        if isinstance(plugin, HalfPrecision):
+            with weights.as_plain_pieces(module.parameters()):
+                self._half_weights = HalfWeights(module, trained, plugin.dtype)
         if self.stage == 3:
-            self._engine = PartitionedEngine(trained, half, self.root_device)
-            self._engine.start(root, self._bring, config)
+            self._start_partitioned(module, trained, apart, half, config)
         elif trained:
-            self._engine = FlatEngine(trained, half, self.root_device)
-            self._engine.start(config)
-        if self.stage > 1 and self._engine is not None:
-            self._steps = Steps(root, self.group, {each: each for each in module.parameters()})
-            owners = [m for m in module.modules() if list(m.parameters(recurse=self.stage == 3))]
-            self._steps.follow(owners, gathering=self.stage == 3)
-            self._steps.anchored_on = self.root_device if trained and not manual else None
-        self._snapshot.mark()
+            self._start_flat(module, trained, half, config)
+        if self._engine is not None:
+            self._keeper.refresh = self._engine.refresh
+        if self._steps is not None and trained and not manual:
+            self._steps.anchored_on = self.root_device
+        self._started()
         self._adopt(optimizers)
+
+    def _start_flat(
+        self, module: nn.Module, trained: list[Tensor], half: Any, config: dict[str, Any]
+    ) -> None:
+        self._engine = FlatEngine(trained, half, self._keeper, self._shards)
+        self._engine.start(config)
+        owners = [m for m in module.modules() if list(m.parameters(recurse=False))]
+        if half and self._half_weights is None:
+            half_layers_widen(owners, self.root_device)
+        if self.stage == 2:
+            leaves: dict[Tensor, Tensor] = {each: each for each in module.parameters()}
+            self._steps = Steps(Root(module), module, self.group, leaves)
+            self._steps.follow(owners, gathering=False)
+
+    def _start_partitioned(
+        self,
+        module: nn.Module,
+        trained: list[Tensor],
+        apart: set[Tensor],
+        half: Any,
+        config: dict[str, Any],
+    ) -> None:
+        self._engine = engine = PartitionedEngine(trained, half, self._keeper, self._shards)
+        for parameter in filter(apart.__contains__, module.parameters()):
+            self._bring(parameter)
+        sharded = [each for each in module.parameters() if each not in apart]
+        engine.start(module, sharded, self._bring, half if self._half_weights else None, config)
+        leaves: dict[Tensor, Tensor] = {
+            each: engine.twins.get(each, each) for each in module.parameters()
+        }
+        self._steps = Steps(engine.root, module, self.group, leaves)
+        self._steps.follow(list(engine.doubles), gathering=True)
+        self._steps.keep = engine.keep
 
     def _trained(self, optimizers: Sequence[Optimizer]) -> list[Tensor]:
         assert self._module is not None
         zero_config.check_optimizers(self.config, optimizers)
-        for optimizer in optimizers:
-            pieces.require_elementwise(optimizer, self.root_device, self.title)
         owned = set(parameters_of(*optimizers))
         trained = {name: each for name, each in self._module.named_parameters() if each in owned}
         if len(trained) < len(owned):
@@ -119,11 +151,14 @@ class DeepSpeedStrategy(ShardedStrategy):
 
     def run_step(self, step: Callable[..., T], *args: Any) -> T:
         # The engine starts a step with a collective, and manual steps may have parted the ranks.
-        if self.stage == 3 and self._steps and self._optimizers and not self._steps.anchored_on:
+        if self.stage == 3 and self._steps and self._elementwise and not self._steps.anchored_on:
             self.group.gather(None, "the start of a step")
+        if not isinstance(self._engine, PartitionedEngine):
+            return super().run_step(step, *args)
+        self._engine.release_kept()
         return super().run_step(step, *args)
 
-    # Gradients. Once reduced, they are a `ShardedGradient` each, and the engine has none.
+    # Gradients. Once they are reduced, the engine has none.
 
     def backward(
         self,
@@ -157,23 +192,24 @@ class DeepSpeedStrategy(ShardedStrategy):
             self._reduce_local(self._take_reduced())
 
     def sync_gradients(self, parameters: Sequence[Tensor], weight: float) -> float:
-        trained = self._engine.trained if self._engine else []
-        local = any(type(each.grad) is Tensor for each in trained)
+        if not isinstance(self._engine, FlatEngine):
+            return super().sync_gradients(parameters, weight)
+        local = any(type(each.grad) is Tensor for each in self._engine.trained)
         total, any_local = self.group.sum([weight, local], "the gradients")
-        if any_local and self.stage == 3:
-            raise RuntimeError(
-                "At ZeRO stage 3, replace loss.backward() with self.manual_backward(loss)."
-            )
         if any_local:
             self._make_local()
             self._reduce_local({})
+        if any(each.requires_grad and each not in self._shards for each in parameters):
+            super().sync_gradients(parameters, weight)
         return total
 
     @contextlib.contextmanager
     def _reducing(self) -> Iterator[None]:
         assert self._engine is not None
         earlier = self._take_reduced()
-        if any(parameter.grad is not None for parameter in self._engine.trained):
+        if isinstance(self._engine, PartitionedEngine):
+            self._engine.gather_kept()
+        elif any(parameter.grad is not None for parameter in self._engine.trained):
             raise RuntimeError(
                 "Under DeepSpeed, replace loss.backward() with self.manual_backward(loss)."
             )
@@ -182,31 +218,23 @@ class DeepSpeedStrategy(ShardedStrategy):
         self._attach(earlier)
 
     def _take_reduced(self) -> dict[Tensor, Tensor]:
-        """Set the reduced gradients aside, so that the next ones are added to them in fp32."""
-        assert self._engine is not None
-        earlier = {}
-        for parameter in self._engine.trained:
-            if isinstance(gradient := parameter.grad, ShardedGradient):
-                earlier[parameter] = gradient.shard.values.to(torch.float32, copy=gradient.borrowed)
-                parameter.grad = None
-        return earlier
+        """The next ones are added to them in fp32."""
+        reduced, borrowed, self._borrowed = super()._take_reduced(), self._borrowed, set()
+        return {p: each.to(torch.float32, copy=p in borrowed) for p, each in reduced.items()}
 
     def _attach(self, earlier: dict[Tensor, Tensor]) -> None:
         assert self._engine is not None
         new, borrowed = self._engine.gradients()
         both = [each for each in earlier if each in new]
         gradients.add([earlier[each] for each in both], [new[each] for each in both])
-        for parameter, values in (new | earlier).items():
-            shard = self._engine.shards[parameter].holding(values)
-            ShardedGradient.attach(parameter, shard, borrowed and parameter not in earlier)
+        self._borrowed = new.keys() - earlier.keys() if borrowed else set()
+        self._put_reduced(new | earlier)
 
     def _make_local(self) -> None:
         """Turn reduced gradients into whole ones of which they are the mean across ranks."""
-        for parameter in self._engine.trained if self._engine else ():
-            if isinstance(parameter.grad, ShardedGradient):
-                shard, local = parameter.grad.shard, torch.zeros_like(parameter)
-                local.view(-1)[shard.start : shard.stop] = shard.values * self.group.size
-                parameter.grad = local
+        for parameter, values in self._take_reduced().items():
+            parameter.grad = local = torch.zeros_like(parameter)
+            self._shards[parameter].within(local).copy_(values * self.group.size)
 
     def _reduce_local(self, earlier: dict[Tensor, Tensor]) -> None:
         """Reduce whole gradients, whichever parameters each rank has them for."""
@@ -219,54 +247,25 @@ class DeepSpeedStrategy(ShardedStrategy):
 
     # Shards
 
-    def optimizer_step(self, optimizer: Optimizer, **arguments: Any) -> Any:
-        known = set(self._engine.trained if self._engine else ())
-        if not known.issuperset(parameters_of(optimizer)):
-            raise RuntimeError(
-                "DeepSpeed cannot take on parameters in mid-run. Give the optimizer all of them "
-                "from the start: frozen ones do not move until they are unfrozen."
-            )
-        return super().optimizer_step(optimizer, **arguments)
-
-    def whole(self, parameter: Tensor) -> Tensor:
-        if self.stage < 3 and not isinstance(parameter, ShardedGradient) and self._engine:
-            return parameter.detach()
-        with self._at_rest():
-            return super().whole(parameter).to(self.root_device)
-
-    def _engine_shard(self, tensor: Tensor) -> Shard | None:
-        if isinstance(tensor, ShardedGradient):
-            return tensor.shard
-        return self._engine.shards.get(tensor) if self._engine else None
-
-    def _set_gradient(self, parameter: Tensor, values: Tensor) -> None:
-        assert self._engine is not None
-        ShardedGradient.attach(parameter, self._engine.shards[parameter].holding(values), False)
-
     @contextlib.contextmanager
-    def _at_rest(self, changing: Sequence[Tensor] = ()) -> Iterator[None]:
+    def _settled(self, changing: Sequence[Tensor]) -> Iterator[None]:
         engine = self._engine if self._engine and self._engine.started else None
         if engine is not None:
             engine.settle()
         yield
         if engine is not None and changing:
             engine.publish()
-            torch.autograd.graph.increment_version(changing)  # an older graph must now fail
+            twins = [engine.twins.get(each, each) for each in changing]
+            torch.autograd.graph.increment_version(twins)  # an older graph must now fail
 
-    def _stop_engine(self, module: nn.Module, connected: bool) -> dict[Tensor, Shard]:
-        assert self._snapshot is not None
-        engine, self._engine, self._module = self._engine, None, None
-        shards = dict(engine.shards) if engine else {}
-        for parameter in shards:
-            parameter.grad = None
-        if engine is not None:
-            engine.close()
-        self._snapshot.restore(zero_engine.LATER_ATTRIBUTES)
+    def _stop_engine(self, connected: bool) -> None:
+        if self._engine is not None:
+            self._engine.close()
         if self._half_weights is not None:
-            self._half_weights.restore(shards)
-        self._half_weights = None
+            self._half_weights.restore(self._shards)
+        self._engine = self._half_weights = None
+        self._borrowed = set()
         if self.stage < 3 and not connected:  # every rank has the weights that the module ran on
-            for parameter in shards:
+            for parameter in self._shards:
                 parameter.data = parameter.data.to("cpu", torch.float32, copy=True)
-            return {}
-        return shards
+            self._shards.clear()

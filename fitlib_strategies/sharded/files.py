@@ -20,11 +20,19 @@ from fitlib_strategies.distributed.process_group import ProcessGroup
 from fitlib_strategies.io import shard_folder, storage
 from fitlib_strategies.io.archive import CheckpointError, DamagedCheckpointError
 from fitlib_strategies.io.checkpoint_io import CheckpointIO
-from fitlib_strategies.sharded.shard import Shard, StoredTensor, gathered
+from fitlib_strategies.sharded.shard import Shard, StoredTensor, as_range, gathered
+from fitlib_strategies.sharded.tensors import Sharded
 
-__all__ = ["made_whole", "read_shards", "write_shards"]
+__all__ = ["made_whole", "read_shards", "with_users_tensors_whole", "write_shards"]
 
 _MARK = "__shard__"
+
+
+def with_users_tensors_whole(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """Gather the sharded tensors that hooks have added. They get ordinary ones back on loading."""
+    return dict(
+        _replace(checkpoint, lambda x: isinstance(x, Sharded), lambda x: x.detach().clone())
+    )
 
 
 def made_whole(checkpoint: dict[str, Any], group: ProcessGroup) -> dict[str, Any]:
@@ -48,6 +56,8 @@ def write_shards(
 ) -> dict[str, Any]:
     """Write this rank's file, and once all ranks have, return what commits them."""
     numbers: dict[Shard, int] = {}
+    saved = functools.cache(lambda shard: as_range(shard, group))
+    checkpoint = dict(_replace(checkpoint, _is_shard, saved))
     index = _replace(checkpoint, _is_shard, lambda s: {_MARK: numbers.setdefault(s, len(numbers))})
     if not numbers:
         return checkpoint
@@ -55,7 +65,8 @@ def write_shards(
     for path in paths if group.rank == 0 and options is None else ():
         with storage.explained(f"Cannot write the checkpoint {path}"):
             shard_folder.begin(path, token)
-    token = group.broadcast(token, "a sharded checkpoint")
+    # A path may hold each rank's own time of day.
+    token, paths = group.broadcast((token, list(paths)), "a sharded checkpoint")
     names = [f"{token}-rank{rank}.pt" for rank in range(group.size)]
     places = [[storage.join(path + shard_folder.SUFFIX, name) for path in paths] for name in names]
     mine = [(tuple(s.shape), s.values.dtype, s.start, s.stop) for s in numbers]
@@ -79,11 +90,11 @@ def write_shards(
 
 
 def read_shards(
-    checkpoint: dict[str, Any], path: str, io: CheckpointIO, lazy: bool, check: bool
+    checkpoint: dict[str, Any], path: str, io: CheckpointIO, lazy: bool, check: bool | slice
 ) -> dict[str, Any]:
     """Put whole tensors where the index has marks, or if `lazy`, a `StoredTensor` for each.
 
-    With `check`, all files are opened now. Otherwise damage shows when a file is first needed.
+    With `check`, all files or a slice of them are opened now. Damage to others shows at their use.
     """
     index = checkpoint.pop("shards")
     # A file that was renamed without its folder still finds it.
@@ -106,7 +117,8 @@ def read_shards(
         stored = StoredTensor(torch.Size(shape), dtype, ranges, lambda rank: opened(rank)[number])
         return stored if lazy else stored.whole()
 
-    for rank in range(len(index["files"])) if check else ():
+    checked = check if isinstance(check, slice) else slice(None if check else 0)
+    for rank in range(len(index["files"]))[checked]:
         opened(rank)
     return dict(_replace(checkpoint, _is_mark, lambda mark: tensor(mark[_MARK])))
 

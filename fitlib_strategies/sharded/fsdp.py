@@ -1,7 +1,7 @@
 """FSDP: weights, gradients and optimizer state are sharded, and gathered one unit at a time."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -10,10 +10,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fitlib_strategies.advice import unknown_choice
-from fitlib_strategies.distributed.reducer import Reducer
+from fitlib_strategies.distributed.process_group import ProcessGroup
+from fitlib_strategies.hardware import Hardware
 from fitlib_strategies.parameters import parameters_of
-from fitlib_strategies.sharded import pieces, wrapping
-from fitlib_strategies.sharded.shard import Shard
+from fitlib_strategies.precision import MixedPrecision
+from fitlib_strategies.sharded import splitting, wrapping
+from fitlib_strategies.sharded.mesh import Mesh
 from fitlib_strategies.sharded.steps import Steps
 from fitlib_strategies.sharded.strategy import ShardedStrategy
 
@@ -35,6 +37,9 @@ class FSDPStrategy(ShardedStrategy):
     def __init__(
         self,
         *,
+        replicas: int = 1,
+        tensor_parallel: int = 1,
+        tensor_parallel_plan: Mapping[str, str] | None = None,
         auto_wrap_policy: wrapping.Policy | None = None,
         activation_checkpointing_policy: wrapping.Policy | None = None,
         mixed_precision: "MixedPrecisionPolicy | None" = None,
@@ -55,79 +60,88 @@ class FSDPStrategy(ShardedStrategy):
             raise TypeError(f"cpu_offload={cpu_offload!r} must be True or False.")
         if sharding_strategy not in (choices := ["FULL_SHARD", "SHARD_GRAD_OP"]):
             raise unknown_choice("sharding_strategy", sharding_strategy, choices)
+        self.mesh = Mesh(replicas, tensor_parallel)
+        if tensor_parallel_plan is not None:
+            splitting.check_plan(tensor_parallel_plan, tensor_parallel)
+        self.tensor_parallel_plan = tensor_parallel_plan
         self.auto_wrap_policy = auto_wrap_policy
         self.activation_checkpointing_policy = activation_checkpointing_policy
         self.mixed_precision = mixed_precision
         self.cpu_offload = cpu_offload
         self.sharding_strategy = sharding_strategy
         self._engine: FullySharded | None = None
-        self._reducers: dict[tuple[int, ...], Reducer] = {}
+        self._data_group: ProcessGroup | None = None
+        self._split_group: ProcessGroup | None = None
+
+    @property
+    def data_group(self) -> ProcessGroup:
+        return self._data_group or self.group
+
+    def configure(self, hardware: Hardware) -> None:
+        super().configure(hardware)
+        self.mesh.require_fit(self.group.size)
+        if self.mesh.tensor_parallel > 1:
+            self._data_group = ProcessGroup(self.mesh.data_place(self._place))
+
+    def launch(self, job: Callable[[], T]) -> T:
+        def with_groups() -> T:
+            if self.mesh.tensor_parallel > 1:
+                self._data_group = self.mesh.along(self.group, "replica", "shard")
+                self._split_group = self.mesh.along(self.group, "tensor")
+            return job()
+
+        return super().launch(with_groups)
 
     def setup_module(self, module: nn.Module) -> None:
         from fitlib_strategies.sharded.fully_sharded import FullySharded
 
         self._prepare(module, convert=True)
+        self._engine = engine = FullySharded(module, self.mesh, self._keeper, self._shards)
+        units = self.shard(engine, self._bring)
+        self._steps = Steps(engine.root, module, self.group, engine.leaves)
+        self._steps.follow(units, gathering=True)
+        self._steps.keep, self._keeper.refresh = engine.kept.add, engine.refresh
+        self._started()
+
+    def shard(self, engine: "FullySharded", bring: Callable[[Tensor], None]) -> list[nn.Module]:
+        """Have an engine shard its module as the arguments say, and return the units."""
+        module = engine.root.module
+        split = splitting.layers(module, self.tensor_parallel_plan, self.mesh.tensor_parallel)
         # What a step sees of a module must not change in mid-step, as the rest's sharding would.
         manual = not getattr(module, "automatic_optimization", True)
-        units = wrapping.units(module, self.auto_wrap_policy, stock_layers=manual)
+        units = wrapping.units(module, self.auto_wrap_policy, stock_layers=manual, covering=split)
         if (policy := self.activation_checkpointing_policy) is not None:
             for layer in wrapping.selected(module, policy, "activation_checkpointing_policy"):
                 wrapping.recompute(layer)
-        options: dict[str, Any] = {"reshard_after_forward": self.sharding_strategy == "FULL_SHARD"}
-        if self.mixed_precision is not None:
-            options["mp_policy"] = self.mixed_precision
-        self._engine = engine = FullySharded(module, self.group)
-        engine.shard(units, self._bring, manual, self.root_device, self.cpu_offload, **options)
-        self._steps = Steps(engine.root, self.group, engine.leaves)
-        self._steps.follow(units, gathering=True)
-        for layer in engine.rest:
-            self._gather_outside_steps(layer)
-        assert self._snapshot is not None
-        self._snapshot.mark()
-
-    def _gather_outside_steps(self, layer: nn.Module) -> None:
-        """Let hooks call a layer whose parameters only a step would gather."""
-        steps, engine = self._steps, self._engine
-        assert steps is not None
-        assert engine is not None
-        forward = layer.forward
-
-        def gathering(*args: Any, **kwargs: Any) -> Any:
-            if steps.running or steps.in_backward:
-                return forward(*args, **kwargs)
-            self.group.calling(-1, type(layer).__name__)
-            try:
-                return steps.run(lambda: forward(*args, **kwargs))
-            finally:
-                engine.reshard()
-
-        gathering.__wrapped__ = forward  # type: ignore[attr-defined]
-        layer.forward = gathering
+        engine.offload, engine.policy = self.cpu_offload, self.mixed_precision
+        if self.mixed_precision is None and isinstance(self.precision_plugin, MixedPrecision):
+            engine.half = self.precision_plugin.dtype
+        for unit in units:
+            engine.shard(unit, bring, split, self.sharding_strategy == "FULL_SHARD")
+        engine.finish(bring, split, rest_whole=manual)
+        return units
 
     def setup_optimizers(self, optimizers: Sequence[Optimizer], manual: bool) -> None:
-        assert self._engine is not None
         assert self._steps is not None
-        for optimizer in optimizers:
-            pieces.require_elementwise(optimizer, self.root_device, self.title)
-            pieces.replace_parameters(optimizer, self._engine.current)  # a list from `__init__`
-            if not self._engine.leaves.keys() >= set(parameters_of(optimizer)):
-                raise ValueError("Under FSDP an optimizer can have the module's parameters only.")
+        if not self._steps.leaves.keys() >= set(parameters_of(*optimizers)):
+            raise ValueError("Under FSDP an optimizer can have the module's parameters only.")
         self._steps.anchored_on = self.root_device if optimizers and not manual else None
         self._adopt(optimizers)
 
+    def batch_to_device(self, batch: Any) -> Any:
+        if self._split_group is not None and self._engine is not None:
+            splitting.require_one_batch(batch, self._split_group)
+        return super().batch_to_device(batch)
+
     def run_step(self, step: Callable[..., T], *args: Any) -> T:
-        try:
-            result = super().run_step(step, *args)
-        except RuntimeError as error:
-            if "mixed torch.Tensor and DTensor" in str(error):
-                error.add_note(
-                    "A sharded weight was used outside the forward call of its unit. Choose "
-                    "larger units with FSDPStrategy(auto_wrap_policy=...), and clip with "
-                    "self.clip_gradients."
-                )
-            raise
-        if self._steps is not None and not (self._steps.running or self._steps.awaits_backward):
-            self._reshard()
+        if self._engine is None or self._steps is None or self._steps.running:
+            return super().run_step(step, *args)
+        self._engine.kept.clear()
+        result = super().run_step(step, *args)
+        if not torch.is_grad_enabled():
+            self._engine.end_without_backward()
+        elif not self._steps.awaits_backward:
+            self._engine.reshard()
         return result
 
     def backward(
@@ -138,62 +152,33 @@ class FSDPStrategy(ShardedStrategy):
         only: Sequence[Tensor] | None = None,
     ) -> None:
         assert self._steps is not None
-        assert self._engine is not None
         if self.group.size > 1:
             self._steps.require_one_plan(self._steps.compare(loss, only))
-        self._steps.backward(loss, propagate, only)
-        self._engine.finish_backward()
+        with self._reducing():
+            self._steps.backward(loss, propagate, only)
 
     def skip_backward(self) -> None:
         assert self._steps is not None
         plan = self._steps.require_one_plan(self._steps.compare(None, None))
-        self._steps.imitate(plan, any_order=True)
-        self._reshard()
-
-    def _reshard(self) -> None:
-        if self._engine is not None and self._steps is not None:
-            self._engine.reshard()
-
-    def sync_gradients(self, parameters: Sequence[Tensor], weight: float) -> float:
-        assert self._engine is not None
-        replicated = set(self._engine.replicated)
-        whole = [each for each in parameters if each in replicated and each.requires_grad]
-        if not whole:
-            return self.group.sum([weight], "the gradients")[0]
-        if (key := tuple(map(id, whole))) not in self._reducers:
-            self._reducers[key] = Reducer(whole, self.group, 25 << 20)
-        return self._reducers[key].finish(weight)
-
-    def _engine_shard(self, tensor: Tensor) -> Shard | None:
-        from fitlib_strategies.sharded.fully_sharded import shard_of
-
-        return shard_of(tensor, self.group)
-
-    def _set_gradient(self, parameter: Tensor, values: Tensor) -> None:
-        from fitlib_strategies.sharded.fully_sharded import gradient_like
-
-        parameter.grad = gradient_like(parameter, values)
+        with self._reducing():
+            self._steps.imitate(plan, any_order=True)
 
     @contextlib.contextmanager
-    def _at_rest(self, changing: Sequence[Tensor] = ()) -> Iterator[None]:
-        self._reshard()
+    def _reducing(self) -> Iterator[None]:
+        assert self._engine is not None
+        self._engine.begin_backward(self._take_reduced())
         yield
-        if self._engine is not None:  # a graph that has used the old values must now fail
-            leaves = self._engine.leaves
-            torch.autograd.graph.increment_version([leaves.get(p, p) for p in changing])
+        self._put_reduced(self._engine.end_backward())
 
-    def _stop_engine(self, module: nn.Module, connected: bool) -> dict[Tensor, Shard]:
-        assert self._snapshot is not None
-        engine, self._engine, shards = self._engine, None, {}
-        while self._reducers:
-            self._reducers.popitem()[1].close()
-        self._snapshot.restore()
-        if engine is not None:
-            engine.forget()
-            for optimizer in self._optimizers:
-                pieces.replace_parameters(optimizer, {v: k for k, v in engine.current.items()})
-            for own, current in engine.current.items():
-                own.requires_grad = current.requires_grad
-                if (shard := self._shard(current)) is not None:
-                    shards[own] = shard
-        return shards
+    @contextlib.contextmanager
+    def _settled(self, changing: Sequence[Tensor]) -> Iterator[None]:
+        if self._engine is not None:
+            self._engine.reshard()
+        yield
+        if self._engine is not None and changing:
+            self._engine.after_update(changing)
+
+    def _stop_engine(self, connected: bool) -> None:
+        if self._engine is not None:
+            self._engine.forget()
+        self._engine = None

@@ -4,7 +4,7 @@ import contextlib
 import json
 import threading
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 from fitlib_strategies.distributed.process_group import ProcessGroup
@@ -26,6 +26,8 @@ class _Trail(NamedTuple):
     calls: int = 0
     digest: int = 0
     latest: str = ""
+    #: A digest of the sharded tensors that it has changed.
+    changes: int = 0
 
     def __str__(self) -> str:
         return f'{self.calls} call(s), the last of "{self.latest}"' if self.calls else "no call"
@@ -35,7 +37,8 @@ class LockstepGroup(ProcessGroup):
     """Every message on the host also carries the rank's trail, so comparing them costs nothing."""
 
     same_calls = (
-        "All ranks must make the same calls, and a sharded module runs only on all ranks together."
+        "All ranks must make the same calls, and a sharded module runs only on all ranks together. "
+        "To use it on one rank, enter `with self.whole_weights():` on all."
     )
 
     def __init__(self, place: Placement) -> None:
@@ -46,10 +49,15 @@ class LockstepGroup(ProcessGroup):
 
     def calling(self, number: int, name: str) -> None:
         """Note that a layer is about to gather its parameters."""
-        self._trail = _Trail(self._trail.calls + 1, hash((self._trail.digest, number)), name)
+        calls, digest, _, changes = self._trail
+        self._trail = _Trail(calls + 1, hash((digest, number)), name, changes)
         if not self._began:  # so that a rank which calls nothing gets an error at once
             self.gather(None, STEP)
             self._began = True
+
+    def changing(self, shape: Sequence[int]) -> None:
+        """Note a change to this rank's part of a tensor, which the others must make to theirs."""
+        self._trail = self._trail._replace(changes=hash((self._trail.changes, *shape)))
 
     def gather(self, obj: T, purpose: str) -> list[T]:
         self._talking = True
@@ -89,11 +97,17 @@ class LockstepGroup(ProcessGroup):
                 continue
             theirs = _Trail(*seen[2])
             behind = talking if mine.calls < theirs.calls else seen[1]
-            if mine != theirs and (mine.calls == theirs.calls or behind):
+            if mine[:3] != theirs[:3] and (mine.calls == theirs.calls or behind):
                 world.post_failure(_explain(self.rank, mine, other, theirs))
 
 
 def _explain(rank: int, trail: _Trail, other: int, theirs: _Trail) -> str:
+    if trail[:3] == theirs[:3]:
+        return (
+            f"Ranks {rank} and {other} have made different changes to sharded weights, of which "
+            "each holds only a part. Make the same changes on all ranks. A rank that has run out "
+            "of batches gets no batch hooks, so change weights in on_window_end."
+        )
     return (
         f"The ranks have called different layers. Rank {rank} has made {trail}, and rank {other} "
         f"{theirs}. Sharded parameters need the same forward calls on every rank: skip a batch "

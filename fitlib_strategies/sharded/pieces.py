@@ -1,7 +1,7 @@
-"""Run the user's own optimizer on flat pieces of its parameters.
+"""Run the user's own optimizer on the parts of its parameters that this rank has.
 
-The optimizer keeps its parameters, groups and schedulers. Only during a step, and while its state
-is loaded, does it see the pieces in their place. Its state for a sharded parameter is flat.
+The optimizer keeps its parameters, groups and schedulers, and its state is sharded tensors. One
+that treats each element alone sees flat pieces during its step, so that its fastest kernels work.
 """
 
 import collections
@@ -13,96 +13,135 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from fitlib_strategies.parameters import parameters_of
+from fitlib_strategies.sharded.keeper import Keeper
 from fitlib_strategies.sharded.shard import Shard, StoredTensor, part_of
+from fitlib_strategies.sharded.tensors import Sharded, ShardedTensor, local_part
 
 __all__ = [
+    "exact",
+    "flat",
+    "is_elementwise",
+    "load_state",
     "on_pieces",
-    "replace_parameters",
-    "require_elementwise",
-    "state_as_pieces",
+    "shard_state",
     "state_as_shards",
 ]
-
-#: Where a rank's piece of a parameter lies: the whole shape and the start.
-Place = tuple[torch.Size, int]
 
 _ELEMENTWISE = {"SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Adagrad"}
 _ELEMENTWISE |= {"Adadelta", "ASGD", "Rprop", "DeepSpeedCPUAdam", "FusedAdam"}
 _COUNTERS = {"step", "eta", "mu", "mu_product"}  # one number, even for a parameter of one element
 
 
-def replace_parameters(optimizer: Optimizer, new: Mapping[Tensor, Tensor]) -> None:
-    for group in optimizer.param_groups:
-        group["params"] = [new.get(each, each) for each in group["params"]]
-    state = {new.get(key, key): value for key, value in optimizer.state.items()}
-    optimizer.state = collections.defaultdict(dict, state)
-
-
 @contextlib.contextmanager
 def on_pieces(optimizer: Optimizer, pieces: Mapping[Tensor, Tensor]) -> Iterator[None]:
-    replace_parameters(optimizer, pieces)
+    """Give an optimizer other tensors in the place of some parameters."""
+    _replace_parameters(optimizer, pieces)
     try:
         yield
     finally:
-        replace_parameters(optimizer, {piece: each for each, piece in pieces.items()})
+        _replace_parameters(optimizer, {piece: each for each, piece in pieces.items()})
 
 
-def state_as_shards(state: dict[str, Any], places: list[Place | None]) -> dict[str, Any]:
-    """Say in an optimizer's state dict where its flat tensors belong."""
+@contextlib.contextmanager
+def flat(optimizer: Optimizer, shards: Mapping[Tensor, Shard], keeper: Keeper) -> Iterator[None]:
+    """Let an optimizer see flat pieces of its parameters, their gradients and its state."""
+    pieces, sharded = {}, {}
+    for parameter, shard in shards.items():
+        pieces[parameter] = piece = _not_empty(shard.values.detach())
+        piece.requires_grad = parameter.requires_grad
+        if (gradient := parameter.grad) is not None:
+            piece.grad = _not_empty(local_part(gradient, shard).to(piece.dtype))
+        state = optimizer.state.get(parameter, {})
+        for name, value in state.items():
+            if isinstance(value, Sharded):
+                state[name] = _not_empty(value.shard.values)
+                sharded[state[name]] = value
+    try:
+        with on_pieces(optimizer, pieces):
+            yield
+    finally:
+        for parameter, shard in shards.items():
+            state = optimizer.state.get(parameter, {})
+            for name, value in state.items():
+                if isinstance(value, Tensor) and value in sharded:
+                    state[name] = sharded[value]
+                elif isinstance(value, Tensor) and value.dim() == 1 and name not in _COUNTERS:
+                    own = shard.holding(value[: shard.values.numel()])
+                    state[name] = ShardedTensor.of(own, keeper)
 
-    def describe(place: Place | None, name: str, value: Any) -> Any:
-        flat = isinstance(value, Tensor) and value.dim() == 1 and name not in _COUNTERS
-        return Shard(*place, value) if flat and place is not None else value
 
-    entries = state["state"].items()
+def exact(
+    optimizer: Optimizer, shards: Mapping[Tensor, Shard], keeper: Keeper
+) -> contextlib.AbstractContextManager[None]:
+    """Let an optimizer see the shards in the place of parameters that are whole or rounded."""
+    pieces: dict[Tensor, Tensor] = {}
+    for parameter, shard in shards.items():
+        if not isinstance(parameter, Sharded) or parameter.dtype is not shard.values.dtype:
+            pieces[parameter] = piece = ShardedTensor.of(shard, keeper)
+            piece.requires_grad = parameter.requires_grad
+            if (gradient := parameter.grad) is not None:
+                values = local_part(gradient, shard).to(shard.values)
+                piece.grad = ShardedTensor.of(shard.holding(values), keeper)
+    return on_pieces(optimizer, pieces)
+
+
+def shard_state(optimizer: Optimizer, shards: Mapping[Tensor, Shard], keeper: Keeper) -> None:
+    """Cut up the state that an optimizer has made before its first step, as Adagrad does."""
+    for parameter, shard in shards.items():
+        state = optimizer.state.get(parameter, {})
+        for name, value in state.items():
+            if name not in _COUNTERS and getattr(value, "shape", None) == shard.shape:
+                own = local_part(value, shard).to(shard.values, copy=True)
+                state[name] = ShardedTensor.of(shard.holding(own), keeper)
+
+
+def state_as_shards(optimizer: Optimizer) -> dict[str, Any]:
+    state = optimizer.state_dict()
+    entries = sorted(state["state"].items(), key=lambda entry: entry[0])
     return state | {
         "state": {
-            i: {k: describe(places[i], k, v) for k, v in own.items()}
-            for i, own in sorted(entries, key=lambda entry: entry[0])
+            number: {k: v.shard if isinstance(v, Sharded) else v for k, v in own.items()}
+            for number, own in entries
         }
     }
 
 
-def state_as_pieces(state: dict[str, Any], shards: list[Shard | None]) -> dict[str, Any]:
-    """Cut this rank's pieces out of the state dict of a whole optimizer."""
+def load_state(
+    optimizer: Optimizer, state: dict[str, Any], shards: Mapping[Tensor, Shard], keeper: Keeper
+) -> None:
+    """Load this rank's parts of the state dict of a whole optimizer."""
+    parameters, cut = dict(enumerate(parameters_of(optimizer))), []
 
-    def cut(number: int, name: str, value: Any) -> Any:
-        shard = shards[number] if number < len(shards) else None
-        if shard is None or name in _COUNTERS or not isinstance(value, (Tensor, StoredTensor)):
-            return value.whole() if isinstance(value, StoredTensor) else value
-        if value.shape == shard.shape:
+    def part(number: int, name: str, value: Any) -> Any:
+        shard = shards.get(parameters[number]) if number in parameters else None
+        if shard and name not in _COUNTERS and getattr(value, "shape", None) == shard.shape:
+            cut.append((parameters[number], name))
             return part_of(value, shard)
-        if value.shape:
-            raise ValueError(
-                f'its "{name}" has the shape {tuple(value.shape)} for a parameter of the shape '
-                f"{tuple(shard.shape)}."
-            )
-        return value
+        return value.whole() if isinstance(value, StoredTensor) else value
 
-    entries = state["state"].items()
-    return state | {"state": {i: {k: cut(i, k, v) for k, v in own.items()} for i, own in entries}}
+    own = {i: {k: part(i, k, v) for k, v in each.items()} for i, each in state["state"].items()}
+    with on_pieces(optimizer, {each: shard.values.detach() for each, shard in shards.items()}):
+        optimizer.load_state_dict(state | {"state": own})
+    for parameter, name in cut:
+        shard = shards[parameter].holding(optimizer.state[parameter][name])
+        optimizer.state[parameter][name] = ShardedTensor.of(shard, keeper)
 
 
-def require_elementwise(optimizer: Optimizer, device: torch.device, strategy: str) -> None:
-    """Raise unless the optimizer does to flat pieces what it does to a matrix, by trying both."""
+def is_elementwise(optimizer: Optimizer, device: torch.device) -> bool:
+    """Whether the optimizer does to flat pieces what it does to a matrix, found by trying both."""
     kind = type(optimizer)
-    if kind.__name__ in _ELEMENTWISE and kind.__module__.startswith(("torch.", "deepspeed.")):
-        return
+    if kind.__module__.startswith(("torch.optim", "deepspeed.")):
+        return kind.__name__ in _ELEMENTWISE
     numbers = torch.randn(4, 24, 20, generator=torch.Generator().manual_seed(0)).to(device)
-    cause = None
     try:
         for group in optimizer.param_groups:
             matrix = _trial(optimizer, group, [numbers])
             flat = _trial(optimizer, group, list(numbers.flatten(1).split([7, 473], dim=1)))
             torch.testing.assert_close(flat, matrix, rtol=1e-4, atol=1e-6)
-        return
-    except Exception as error:  # whatever the optimizer's own code raises
-        cause = error
-    raise ValueError(
-        f"{strategy} gives each rank flat pieces of the parameters, and {kind.__name__} does not "
-        "make the same update on those as on whole ones. Use an optimizer that treats each element "
-        'alone, such as AdamW or SGD, or strategy="ddp".'
-    ) from cause
+    except Exception:  # whatever the optimizer's own code raises
+        return False
+    return not matrix.equal(numbers[0].flatten())  # one that has not moved has shown nothing
 
 
 def _trial(optimizer: Optimizer, group: dict[str, Any], parts: list[Tensor]) -> Tensor:
@@ -119,3 +158,15 @@ def _trial(optimizer: Optimizer, group: dict[str, Any], parts: list[Tensor]) -> 
                 weight.grad = part[step].clone()
             twin.step()
     return torch.cat([weight.detach().flatten() for weight in weights])
+
+
+def _not_empty(piece: Tensor) -> Tensor:
+    """DeepSpeed's FusedAdam leaves out other tensors if it gets an empty one."""
+    return piece if piece.numel() else piece.new_zeros(1)
+
+
+def _replace_parameters(optimizer: Optimizer, new: Mapping[Tensor, Tensor]) -> None:
+    for group in optimizer.param_groups:
+        group["params"] = [new.get(each, each) for each in group["params"]]
+    state = {new.get(key, key): value for key, value in optimizer.state.items()}
+    optimizer.state = collections.defaultdict(dict, state)

@@ -1,7 +1,8 @@
-"""A rank's part of a tensor. Under FSDP and every ZeRO stage it is one range of the flat tensor."""
+"""A rank's part of a tensor: one range of the flat tensor, or of some of its columns."""
 
+import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from fitlib_strategies.distributed.process_group import ProcessGroup
 
-__all__ = ["Shard", "StoredTensor", "even_shard", "gathered", "part_of"]
+__all__ = ["Shard", "StoredTensor", "as_range", "even_shard", "gathered", "part_of", "take_changes"]
 
 
 @dataclass(eq=False)
@@ -19,14 +20,33 @@ class Shard:
     shape: torch.Size
     start: int
     values: Tensor
+    #: The same on all ranks, and equal for two tensors of one shape that are split alike.
+    scheme: Hashable = None
+    #: Whether another rank has the same elements, and is the one to count and save them.
+    spare: bool = False
+    #: Tensor parallelism splits some matrices by columns. `start` then counts within these.
+    columns: slice | None = None
 
     @property
     def stop(self) -> int:
         return self.start + self.values.numel()
 
+    @property
+    def rows(self) -> slice:
+        """Of a shard that has `columns`."""
+        assert self.columns is not None
+        width = self.columns.stop - self.columns.start
+        return slice(self.start // width, self.stop // width)
+
     def holding(self, values: Tensor) -> "Shard":
-        """Return the same range of another tensor, such as the gradient."""
-        return Shard(self.shape, self.start, values)
+        """Return the same part of another tensor, such as the gradient."""
+        return dataclasses.replace(self, values=values)
+
+    def within(self, whole: Tensor) -> Tensor:
+        """Return this part of a whole tensor, as a view if that is contiguous."""
+        if self.columns is None:
+            return whole.reshape(-1)[self.start : self.stop]
+        return whole[self.rows, self.columns]
 
 
 @dataclass(eq=False)
@@ -53,10 +73,23 @@ class StoredTensor:
 
 
 def part_of(source: Tensor | StoredTensor, like: Shard) -> Tensor:
-    """Copy the range that a shard has out of a whole tensor."""
-    if isinstance(source, StoredTensor):
+    """Copy the part that a shard has out of a whole tensor."""
+    if isinstance(source, Tensor):
+        return like.within(source.detach()).flatten().clone()
+    if like.columns is None:
         return source.read(like.start, like.stop)
-    return source.detach().reshape(-1)[like.start : like.stop].clone()
+    width = source.shape[1]
+    rows = source.read(like.rows.start * width, like.rows.stop * width)
+    return rows.view(-1, width)[:, like.columns].flatten()
+
+
+def take_changes(shard: Shard, whole: Tensor) -> None:
+    """Write a whole tensor's part into a shard. What is only rounded keeps the shard's digits."""
+    kept, new = shard.values, shard.within(whole.detach()).flatten().to(shard.values.device)
+    if new.dtype is not kept.dtype:
+        torch.where(new == kept.to(new.dtype), kept, new, out=kept)
+    elif new.data_ptr() != kept.data_ptr():
+        kept.copy_(new)
 
 
 def even_shard(tensor: Tensor, group: ProcessGroup) -> Shard:
@@ -67,11 +100,20 @@ def even_shard(tensor: Tensor, group: ProcessGroup) -> Shard:
     return Shard(tensor.shape, start, values.to("cpu", copy=True))
 
 
+def as_range(shard: Shard, group: ProcessGroup) -> Shard:
+    """Return what this rank saves of a tensor: a flat range that no other rank saves."""
+    if shard.columns is not None:
+        return even_shard(gathered(shard, group), group)
+    return shard.holding(shard.values[:0]) if shard.spare else shard
+
+
 def gathered(shard: Shard, group: ProcessGroup, device: torch.device | None = None) -> Tensor:
     """Return the whole tensor on every rank, bit for bit, however unevenly it is split."""
     with torch.inference_mode(False):
-        flat = shard.values.new_zeros(math.prod(shard.shape), device=device)
-    flat[shard.start : shard.stop] = shard.values.detach()
-    if group.size > 1 and flat.numel():
-        group.all_reduce(flat.view(torch.uint8), "the shards of a tensor")
-    return flat.view(shard.shape)
+        whole = shard.values.new_zeros(shard.shape, device=device)
+    if not shard.spare:
+        part = shard.within(whole)
+        part.copy_(shard.values.detach().view(part.shape))
+    if group.size > 1 and whole.numel():
+        group.all_reduce(whole.view(-1).view(torch.uint8), "the shards of a tensor")
+    return whole

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from fitlib_strategies.backward_graph import Output, adding_zeros, walk
 from fitlib_strategies.launch.world import RankError
 from fitlib_strategies.nested import tensors_in
-from fitlib_strategies.sharded.graph import Output, adding_zeros, walk
 from fitlib_strategies.sharded.lockstep import STEP, LockstepGroup
+from fitlib_strategies.sharded.tensors import edge_of
 
 __all__ = ["Plan", "Root", "Steps"]
 
@@ -49,12 +50,19 @@ class Plan(NamedTuple):
 class Steps:
     """Runs steps, and follows the layers that they call.
 
-    `leaves` has, for each parameter, the tensor that stands for it in autograd's graph.
+    `leaves` has, for each parameter, the tensor that stands for it inside its layer.
     """
 
-    def __init__(self, root: Root, group: LockstepGroup, leaves: Mapping[Tensor, Tensor]) -> None:
-        self.root, self.group, self.leaves = root, group, leaves
-        self._by_number = list(leaves.values())
+    def __init__(
+        self, root: Root, module: nn.Module, group: LockstepGroup, leaves: Mapping[Tensor, Tensor]
+    ) -> None:
+        self.root, self.module, self.group, self.leaves = root, module, group, leaves
+        # A sharded parameter itself gets the gradient of its uses outside its layer.
+        self._by_number = list(dict.fromkeys([*leaves.values(), *leaves]))
+        self._names: dict[Tensor, str] = {p: name for name, p in module.named_parameters()}
+        self._names |= {leaves[p]: name for p, name in self._names.items()}
+        #: Called for each layer that `torch.autograd.grad` goes through in a step.
+        self.keep: Callable[[nn.Module], None] = lambda layer: None
         self._numbers = {leaf: number for number, leaf in enumerate(self._by_number)}
         #: Where anchors are made. None unless a backward pass follows each step.
         self.anchored_on: torch.device | None = None
@@ -72,7 +80,7 @@ class Steps:
 
     def follow(self, layers: Sequence[nn.Module], gathering: bool) -> None:
         """Hook into layers, after the engine has. They are `gathering` if they hold shards."""
-        names = {layer: name for name, layer in self.root.module.named_modules()}
+        names = {layer: name for name, layer in self.module.named_modules()}
         # Here and not as decorators, which would double the time of `import fitlib`.
         enter, leave = map(torch.compiler.disable, (self._before_layer, self._after_layer))
         for number, layer in enumerate(layers):
@@ -98,7 +106,7 @@ class Steps:
         mine = None
         if loss is not None:
             leaves, nodes = walk([loss.grad_fn])
-            wanted = self._numbers.keys() & (self._numbers if only is None else self.targets(only))
+            wanted = self._numbers.keys() & (self._numbers if only is None else self._targets(only))
             mine = Plan(
                 tuple(self._numbers[leaf] for leaf in leaves if leaf in wanted),
                 tuple(self._layers),
@@ -109,8 +117,9 @@ class Steps:
             return [mine] * self.group.size
         return self.group.gather(mine, "the plans of a backward pass")
 
-    def targets(self, only: Sequence[Tensor]) -> list[Tensor]:
-        return [self.leaves.get(each, each) for each in only]
+    def _targets(self, only: Sequence[Tensor]) -> list[Tensor]:
+        both = dict.fromkeys([*(self.leaves.get(each, each) for each in only), *only])
+        return [each for each in both if each.requires_grad]
 
     def backward(
         self, loss: Tensor, propagate: Callable[..., None], only: Sequence[Tensor] | None
@@ -118,7 +127,7 @@ class Steps:
         anchor = self._anchor
         with self._backward_pass():
             if only is not None:
-                propagate(loss, inputs=self.targets(only))
+                propagate(loss, inputs=list(map(edge_of, self._targets(only))))
             else:
                 propagate(loss if anchor is None else loss + anchor.to(loss.dtype))
 
@@ -127,9 +136,8 @@ class Steps:
         first, *others = [plan for plan in plans if plan is not None] or [Plan((), (), ())]
         for other in others:
             if other != first:
-                names = {id(p): name for name, p in self.root.module.named_parameters()}
                 odd = sorted(set(first.parameters) ^ set(other.parameters))
-                name = names.get(id(list(self.leaves)[odd[0]])) if odd else None
+                name = self._names[self._by_number[odd[0]]] if odd else None
                 raise RankError(
                     "The loss depends on other layers on one rank than on another"
                     + (f', such as those of "{name}". ' if name else ". ")
@@ -146,14 +154,16 @@ class Steps:
         outputs = [self._outputs[number] for number in plan.outputs]
         leaves = [self._by_number[number] for number in plan.parameters]
         reached, _ = walk(output.edge.node for output in outputs)
-        if not any_order and list(filter(self._numbers.__contains__, reached)) != leaves:
+        ordered = set(self.leaves.values()).__contains__
+        if not any_order and list(filter(ordered, reached)) != list(filter(ordered, leaves)):
             raise RankError(
                 "training_step returned None on some ranks only, and uses a parameter outside any "
                 "layer's forward. Give the batch a loss_weight of 0, or skip it on all ranks."
             )
         unreached = set(leaves).difference(reached)
         assert self._anchor is not None
-        outputs += map(Output.of, [self._anchor, *filter(unreached.__contains__, leaves)])
+        with torch._C.DisableTorchFunctionSubclass():
+            outputs += map(Output.of, [self._anchor, *filter(unreached.__contains__, leaves)])
         with self._backward_pass(), adding_zeros(leaves):
             torch.autograd.backward([o.edge for o in outputs], [o.zeros() for o in outputs])
 
@@ -166,13 +176,15 @@ class Steps:
         finally:
             self.in_backward = False
 
-    def _require_backward_pass(self, gradients: Any) -> None:
-        if not self.in_backward:
+    def _before_backward(self, layer: nn.Module, gradients: Any) -> None:
+        if self.in_backward:
+            return
+        if torch.autograd._is_checkpoint_valid():  # it is not `torch.autograd.grad`
             raise RuntimeError(
-                "Sharded parameters are gathered only for the Fitter's own backward pass. Replace "
-                "loss.backward() with self.manual_backward(loss). For torch.autograd.grad through "
-                'a layer, as in a gradient penalty, use strategy="deepspeed_stage_2".'
+                "Sharded parameters get gradients only from the Fitter's own backward pass. "
+                "Replace loss.backward() with self.manual_backward(loss)."
             )
+        self.keep(layer)
 
     def _before_layer(self, number: int, name: str | None, *_: Any) -> None:
         if self.running:
@@ -183,6 +195,6 @@ class Steps:
     def _after_layer(self, layer: nn.Module, inputs: Any, output: Any) -> None:
         for tensor in tensors_in(output) if torch.is_grad_enabled() else ():
             if tensor.grad_fn is not None:
-                tensor.grad_fn.register_prehook(self._require_backward_pass)
+                tensor.grad_fn.register_prehook(functools.partial(self._before_backward, layer))
                 if self.running and self.anchored_on is not None and self.group.size > 1:
                     self._outputs.append(Output.of(tensor))

@@ -1,19 +1,25 @@
 """What FSDP and ZeRO share: everything that can be said in terms of shards."""
 
 import contextlib
+import copy
+import functools
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
+from torch._C import DisableTorchFunctionSubclass
 from torch.optim import Optimizer
 
 from fitlib_strategies import cast_cache, gradients
 from fitlib_strategies.advice import unknown_choice
 from fitlib_strategies.distributed import replicas
+from fitlib_strategies.distributed.process_group import ProcessGroup
+from fitlib_strategies.distributed.reducer import Reducer
 from fitlib_strategies.hardware import Hardware
 from fitlib_strategies.io.background import AsyncCheckpointIO
 from fitlib_strategies.io.checkpoint_io import TorchCheckpointIO
@@ -22,10 +28,18 @@ from fitlib_strategies.parallel import ParallelStrategy
 from fitlib_strategies.parameters import parameters_of
 from fitlib_strategies.sharded import files, pieces, weights
 from fitlib_strategies.sharded.building import building_sharded
+from fitlib_strategies.sharded.keeper import Keeper
 from fitlib_strategies.sharded.lockstep import LockstepGroup
-from fitlib_strategies.sharded.set_aside import ShardedPlaceholder, set_aside, take_back
-from fitlib_strategies.sharded.shard import Shard, StoredTensor, gathered, part_of
+from fitlib_strategies.sharded.shard import Shard, StoredTensor, gathered, part_of, take_changes
 from fitlib_strategies.sharded.steps import Steps
+from fitlib_strategies.sharded.tensors import (
+    Sharded,
+    ShardedParameter,
+    ShardedTensor,
+    local_part,
+    set_aside,
+    take_back,
+)
 from fitlib_strategies.sharded.undo import ModuleSnapshot
 
 __all__ = ["ShardedStrategy"]
@@ -40,11 +54,13 @@ class ShardedStrategy(ParallelStrategy, ABC):
     """A subclass starts an engine, runs the backward pass on it, and says where its shards are."""
 
     group: LockstepGroup
+    _keeper: Keeper
     lockstep = True
     inference_mode = False
     reads_shards = True
     #: The engine's name in errors.
     title: str
+    _shards_weights = True
 
     def __init__(
         self, timeout: timedelta, process_group_backend: str | None, state_dict_type: str
@@ -54,34 +70,37 @@ class ShardedStrategy(ParallelStrategy, ABC):
             raise unknown_choice("state_dict_type", state_dict_type, ["sharded", "full"])
         self.state_dict_type = state_dict_type
         self.checkpoint_io = TorchCheckpointIO(mapped=True)
+        self._module: nn.Module | None = None
         self._steps: Steps | None = None
         self._snapshot: ModuleSnapshot | None = None
         self._buffers: replicas.SharedBuffers | None = None
-        self._optimizers: list[Optimizer] = []
+        #: This rank's part of each parameter that the engine has. An optimizer steps on these.
+        self._shards: dict[Tensor, Shard] = {}
+        #: Whatever trains outside the engine is averaged as under DDP.
+        self._reducers: dict[tuple[int, ...], Reducer] = {}
+        #: For each optimizer, whether it treats each element alone.
+        self._elementwise: dict[Optimizer, bool] = {}
+        #: What ends `whole_weights`, while that lasts.
+        self._whole: contextlib.ExitStack | None = None
         self._born_sharded = False
-        #: For a save after the call: where each optimizer's state belongs, and the gradients.
-        self._places: weakref.WeakKeyDictionary[Optimizer, Any] = weakref.WeakKeyDictionary()
+        #: For a save after the call.
         self._left_gradients: dict[str, Any] = {}
 
     # What a subclass provides
 
     @abstractmethod
-    def _engine_shard(self, tensor: Tensor) -> Shard | None:
-        """Return this rank's live part of a parameter or gradient, or None if it is whole."""
-
-    @abstractmethod
-    def _set_gradient(self, parameter: Tensor, values: Tensor) -> None:
-        """Give a sharded parameter this rank's part of a synced gradient."""
-
-    @abstractmethod
-    def _at_rest(self, changing: Sequence[Tensor] = ()) -> AbstractContextManager[None]:
+    def _settled(self, changing: Sequence[Tensor]) -> AbstractContextManager[None]:
         """Surround the reading of shards, or the `changing` of some parameters' shards."""
 
     @abstractmethod
-    def _stop_engine(self, module: nn.Module, connected: bool) -> dict[Tensor, Shard]:
-        """Take the engine out of the module, and return the shards of the user's parameters."""
+    def _stop_engine(self, connected: bool) -> None:
+        """Take the engine out of the module. What is left in `_shards` goes back into it."""
 
     # Setting up
+
+    @property
+    def data_group(self) -> ProcessGroup:
+        return self.group
 
     def configure(self, hardware: Hardware) -> None:
         super().configure(hardware)
@@ -111,11 +130,12 @@ class ShardedStrategy(ParallelStrategy, ABC):
         parameters = dict.fromkeys(module.parameters())
         replicas.require_same_layout(parameters, self.group)
         weights.require_shardable(module, self.title)
-        sharded = any(isinstance(each, ShardedPlaceholder) for each in parameters)
+        sharded = any(isinstance(each, ShardedParameter) for each in parameters)
         self._born_sharded = sharded and module not in _CAME_WHOLE
         if not sharded:
             _CAME_WHOLE.add(module)
-        self._left_gradients = {}
+        self._left_gradients, self._module = {}, module
+        self._keeper = Keeper(self.group, self.root_device)
         with weights.as_plain_pieces(parameters):
             if convert:
                 self.precision_plugin.convert_module(module)
@@ -134,15 +154,25 @@ class ShardedStrategy(ParallelStrategy, ABC):
             parameter.data = parameter.data.to(self.root_device).contiguous()
             replicas.broadcast([parameter], self.group, "the initial weights")
 
+    def _started(self) -> None:
+        """Note that the engine is in the module, and will change it no more."""
+        assert self._module is not None
+        assert self._snapshot is not None
+        if self._steps is not None:
+            self._keeper.leaves = self._steps.leaves
+            for layer in self._module.modules():  # a copy has nothing of the engine
+                vars(layer)["__deepcopy__"] = functools.partial(self._copy, layer)
+        self._snapshot.mark()
+
+    def _copy(self, layer: nn.Module, memo: Any) -> nn.Module:
+        assert self._snapshot is not None
+        with self._snapshot.suspended():
+            return copy.deepcopy(layer, memo)
+
     def _adopt(self, optimizers: Sequence[Optimizer]) -> None:
-        """Cut up the state that an optimizer has made before its first step, as Adagrad does."""
-        self._optimizers = list(optimizers)
-        for parameter, state in (entry for each in optimizers for entry in each.state.items()):
-            shard = self._shard(parameter)
-            for name, value in state.items():
-                if shard and name != "step" and getattr(value, "shape", None) == shard.shape:
-                    own = self._shard(value)
-                    state[name] = (own.values if own else part_of(value, shard)).to(shard.values)
+        for optimizer in optimizers:
+            self._elementwise[optimizer] = pieces.is_elementwise(optimizer, self.root_device)
+            pieces.shard_state(optimizer, self._shards_of(optimizer), self._keeper)
 
     def teardown(self, module: nn.Module) -> None:
         if self._snapshot is None or self._buffers is None:
@@ -150,11 +180,17 @@ class ShardedStrategy(ParallelStrategy, ABC):
         connected = self.group.size == 1 or self.group.connected
         with self._at_rest():
             self._left_gradients = self.gradient_state(module) if connected else {}
-            self._places.update({each: self._places_of(each) for each in self._optimizers})
-        shards = self._stop_engine(module, connected)
+        while self._reducers:
+            self._reducers.popitem()[1].close()
+        for parameter in self._shards:
+            take_back(parameter)
+            parameter.grad = None
+        self._keeper.refresh, self._keeper.leaves = None, {}
+        self._stop_engine(connected)
+        self._snapshot.restore()
         self._buffers.close()
-        self._steps = self._snapshot = self._buffers = None
-        self._optimizers = []
+        self._module = self._steps = self._snapshot = self._buffers = None
+        shards, self._shards, self._elementwise = self._shards, {}, {}
         for parameter, shard in shards.items():
             if connected and not self._born_sharded:
                 parameter.data = gathered(shard, self.group).cpu()
@@ -169,12 +205,27 @@ class ShardedStrategy(ParallelStrategy, ABC):
         plain = super().run_step
         if self._steps is None:
             return plain(step, *args)
-        with cast_cache.uncached():  # the cache would hold the whole model
-            result: T = self._steps.run(lambda: plain(step, *args))
+        self._keeper.in_step = {}
+        try:
+            # Autocast's cache would hold a copy of the whole model.
+            with cast_cache.uncached() if self._shards_weights else contextlib.nullcontext():
+                result: T = self._steps.run(lambda: plain(step, *args))
+        finally:
+            self._keeper.in_step = None
         return result
 
+    def sync_gradients(self, parameters: Sequence[Tensor], weight: float) -> float:
+        if self._with_whole_gradients():  # the user has assigned them
+            self._put_reduced(self._take_reduced())
+        whole = [each for each in parameters if each not in self._shards and each.requires_grad]
+        if not whole:
+            return self.data_group.sum([weight], "the gradients")[0]
+        if (key := tuple(map(id, whole))) not in self._reducers:
+            self._reducers[key] = Reducer(whole, self.data_group, 25 << 20)
+        return self._reducers[key].finish(weight)
+
     def gradient_norm(self, parameters: Sequence[Tensor]) -> Tensor | None:
-        sharded, whole = self._gradients(parameters)
+        sharded, whole = self._gradients(parameters, counted_once=True)
         if not sharded:
             return gradients.total_norm(whole)
         own = gradients.total_norm([*sharded, *(whole if self.group.rank == 0 else ())])
@@ -196,47 +247,137 @@ class ShardedStrategy(ParallelStrategy, ABC):
             super().clip_gradients(part, limit, algorithm, norm)
 
     def optimizer_step(self, optimizer: Optimizer, **arguments: Any) -> Any:
-        parameters = parameters_of(optimizer)
-        with self._at_rest(changing=parameters):
-            flat = {}
-            for parameter in parameters:
-                if (shard := self._shard(parameter)) is not None:
-                    flat[parameter] = piece = shard.values.detach()
-                    piece.requires_grad = parameter.requires_grad
-                    gradient = self._shard(parameter.grad)
-                    piece.grad = None if gradient is None else gradient.values
-            with pieces.on_pieces(optimizer, flat):
-                return optimizer.step(**arguments)
+        shards = self._shards_of(optimizer)
+        with self._at_rest(changing=parameters_of(optimizer)), contextlib.ExitStack() as stack:
+            if self._elementwise[optimizer]:
+                with DisableTorchFunctionSubclass():
+                    stack.enter_context(pieces.flat(optimizer, shards, self._keeper))
+            else:
+                stack.enter_context(pieces.exact(optimizer, shards, self._keeper))
+            return optimizer.step(**arguments)
 
     def end_window(self, module: nn.Module) -> None:
         if self._buffers is not None:
             replicas.broadcast(self._buffers.current(), self.group, "the buffers")
 
-    def _shard(self, tensor: Tensor | None) -> Shard | None:
-        if tensor is None:
-            return None
-        return (
-            tensor.shard if isinstance(tensor, ShardedPlaceholder) else self._engine_shard(tensor)
-        )
+    def align_weights(self, module: nn.Module) -> None:
+        whole = [each.data for each in module.parameters() if not isinstance(each, Sharded)]
+        replicas.broadcast(whole, self.group, "the weights")
 
-    def _gradients(self, parameters: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    def _shards_of(self, optimizer: Optimizer) -> dict[Tensor, Shard]:
+        return {p: self._shards[p] for p in parameters_of(optimizer) if p in self._shards}
+
+    def _shard(self, tensor: Tensor) -> Shard | None:
+        return tensor.shard if isinstance(tensor, Sharded) else self._shards.get(tensor)
+
+    @contextlib.contextmanager
+    def _at_rest(self, changing: Sequence[Tensor] = ()) -> Iterator[None]:
+        whole, self._whole = self._whole, None
+        if whole is not None:
+            whole.close()
+        with self._settled(changing):
+            yield
+        if changing and self._keeper.in_step:
+            self._keeper.in_step = {}
+        if whole is not None:
+            assert self._module is not None
+            self._make_whole(self._module)
+
+    # Gradients. Between backward passes, a reduced one is a `ShardedTensor`.
+
+    def _take_reduced(self) -> dict[Tensor, Tensor]:
+        """Take this rank's parts of the reduced gradients away, so that more can be added."""
+        reduced = {}
+        with DisableTorchFunctionSubclass():
+            for parameter, shard in self._shards.items():
+                if isinstance(gradient := parameter.grad, Sharded):
+                    reduced[parameter], parameter.grad = local_part(gradient, shard), None
+        return reduced
+
+    def _put_reduced(self, reduced: dict[Tensor, Tensor]) -> None:
+        """Hand the parts back, with those of what the weights got outside their layers."""
+        if outside := self._with_whole_gradients():
+            self.group.gather(None, f"the gradients of {len(outside)} weights outside their layers")
+        with DisableTorchFunctionSubclass():
+            for parameter in outside:
+                assert parameter.grad is not None
+                mean = parameter.grad.detach().contiguous() / self.data_group.size
+                self.data_group.all_reduce(mean, "a gradient")
+                shard = self._shards[parameter]
+                reduced[parameter] = part_of(mean, shard).to(shard.values) + reduced.get(
+                    parameter, 0
+                )
+            for parameter, values in reduced.items():
+                shard = self._shards[parameter].holding(values)
+                parameter.grad = ShardedTensor.of(shard, self._keeper, parameter.dtype)
+
+    def _with_whole_gradients(self) -> list[Tensor]:
+        with DisableTorchFunctionSubclass():
+            return [
+                each
+                for each in self._shards
+                if isinstance(each, Sharded) and not isinstance(each.grad, Sharded | None)
+            ]
+
+    def _gradients(
+        self, parameters: Sequence[Tensor], counted_once: bool = False
+    ) -> tuple[list[Tensor], list[Tensor]]:
         """Return stand-ins that have this rank's sharded gradients, and the other parameters."""
         sharded, whole = [], []
-        for parameter in parameters:
-            if (shard := self._shard(parameter.grad)) is not None:
-                sharded.append(shard.values.detach())
-                sharded[-1].grad = shard.values
-            elif parameter.grad is not None:
-                whole.append(parameter)
+        with DisableTorchFunctionSubclass():
+            for parameter in parameters:
+                if isinstance(gradient := parameter.grad, Sharded):
+                    shard = gradient.shard
+                    values = shard.values[:0] if counted_once and shard.spare else shard.values
+                    sharded.append(values.detach())
+                    sharded[-1].grad = values
+                elif gradient is not None:
+                    whole.append(parameter)
         return sharded, whole
 
     # State. A `Shard` stands for a sharded tensor on the way out, a `StoredTensor` on the way in.
 
     def whole(self, parameter: Tensor) -> Tensor:
-        if (shard := self._shard(parameter)) is None:
-            return parameter.detach()
-        self.group.gather(None, f"the whole of a tensor of shape {tuple(shard.shape)}")
-        return gathered(shard, self.group)
+        if not isinstance(parameter, Sharded) or self._whole is not None:
+            return parameter.detach().clone() if self._whole else parameter.detach()
+        device = self.root_device if self._module else torch.device("cpu")
+        return Keeper(self.group, device).gather(parameter.shard)
+
+    def held(self, parameter: Tensor) -> Tensor:
+        if (shard := self._shards.get(parameter)) is None:
+            return parameter
+        if not isinstance(parameter, Sharded):  # the module runs on a whole copy
+            take_changes(shard, parameter)
+        return ShardedTensor.of(shard, self._keeper, parameter=parameter)
+
+    @contextlib.contextmanager
+    def whole_weights(self, module: nn.Module) -> Iterator[None]:
+        if self._whole is not None:
+            yield
+            return
+        self._make_whole(module)
+        with contextlib.ExitStack() as end:
+            end.push(self._end_whole)
+            yield
+
+    def _make_whole(self, module: nn.Module) -> None:
+        with contextlib.ExitStack() as stack:
+            keeper = self._keeper if self._module else Keeper(self.group, torch.device("cpu"))
+            own = self._shards if self._module else module.parameters()
+            sharded = [each for each in own if isinstance(each, ShardedParameter)]
+            for parameter in sharded:  # one that has stayed sharded after a call has none
+                stack.callback(setattr, parameter, "keeper", parameter.keeper)
+                parameter.keeper = keeper
+            if sharded:
+                stack.enter_context(keeper.lending(sharded))
+            if sharded and self._snapshot is not None:
+                stack.enter_context(self._snapshot.suspended())
+            self._whole = stack.pop_all() if sharded else None
+
+    def _end_whole(self, *error: Any) -> None:
+        whole, self._whole = self._whole, None
+        if whole is not None:
+            whole.__exit__(*error)
 
     def module_state(self, module: nn.Module) -> dict[str, Any]:
         with self._at_rest():
@@ -247,15 +388,10 @@ class ShardedStrategy(ParallelStrategy, ABC):
             weights.load(module, state, strict, self._shard)
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        live = optimizer in self._optimizers
-        places = self._places_of(optimizer) if live else self._places[optimizer]
-        return pieces.state_as_shards(optimizer.state_dict(), places)
+        return pieces.state_as_shards(optimizer)
 
     def load_optimizer_state(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
-        shards = {each: self._shard(each) for each in parameters_of(optimizer)}
-        flat = {each: shard.values.detach() for each, shard in shards.items() if shard}
-        with pieces.on_pieces(optimizer, flat):
-            optimizer.load_state_dict(pieces.state_as_pieces(state, list(shards.values())))
+        pieces.load_state(optimizer, state, self._shards_of(optimizer), self._keeper)
 
     def gradient_state(self, module: nn.Module) -> dict[str, Any]:
         found = super().gradient_state(module)
@@ -265,19 +401,16 @@ class ShardedStrategy(ParallelStrategy, ABC):
         for name, parameter in module.named_parameters():
             if (saved := state.get(name)) is None:
                 continue
-            if (shard := self._shard(parameter)) is not None:
-                self._set_gradient(parameter, part_of(saved, shard).to(shard.values))
+            if (shard := self._shards.get(parameter)) is not None:
+                self._put_reduced({parameter: part_of(saved, shard).to(shard.values)})
             else:
                 whole = saved.whole() if isinstance(saved, StoredTensor) else saved
                 parameter.grad = whole.to(parameter)
 
-    def _places_of(self, optimizer: Optimizer) -> list[pieces.Place | None]:
-        shards = map(self._shard, parameters_of(optimizer))
-        return [None if shard is None else (shard.shape, shard.start) for shard in shards]
-
     def store_shards(
         self, checkpoint: dict[str, Any], paths: Sequence[str], one_file: bool, options: Any
     ) -> dict[str, Any]:
+        checkpoint = files.with_users_tensors_whole(checkpoint)
         if one_file or self.state_dict_type == "full" or self.group.size == 1:
             return files.made_whole(checkpoint, self.group)
         return files.write_shards(checkpoint, paths, self.group, self.checkpoint_io, options)

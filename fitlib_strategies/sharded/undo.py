@@ -1,4 +1,7 @@
-"""Take an engine's changes out of a module again."""
+"""Take an engine's changes out of a module again, for good or for a while."""
+
+import contextlib
+from typing import Any
 
 from torch import nn
 
@@ -6,50 +9,59 @@ __all__ = ["ModuleSnapshot"]
 
 _HOOKS = [name for name, value in vars(nn.Module()).items() if name.endswith(("hooks", "kwargs"))]
 _HOOKS += ["_forward_hooks_always_called"]
+_ABSENT = object()
 
 
 class ModuleSnapshot:
     """A module as it was. What is changed between now and `mark` is what `restore` undoes."""
 
     def __init__(self, module: nn.Module) -> None:
-        self._layers = [
-            (layer, type(layer), dict(vars(layer)), dict(layer._parameters), _hooks(layer))
-            for layer in module.modules()
-        ]
+        self._layers = [(m, type(m), dict(m._parameters)) for m in module.modules()]
+        tables = [vars(m)[name] for m in module.modules() for name in _HOOKS]
+        self._tables = [(table, dict(table)) for table in (*map(vars, module.modules()), *tables)]
         # Names only: a parameter that is set aside has its shard among the values.
         self._parameters = [(each, set(vars(each))) for each in module.parameters()]
-        self._added: list[tuple[set[str], set[tuple[str, int]]]] | None = None
+        self._changes: list[tuple[dict[Any, Any], Any, Any]] | None = None
 
     def mark(self) -> None:
-        self._added = [
-            (vars(layer).keys() - attributes.keys(), _hooks(layer) - hooks)
-            for layer, _, attributes, _, hooks in self._layers
+        self._changes = [
+            (table, key, before.get(key, _ABSENT))
+            for table, before in self._tables
+            for key in table
+            if key not in before or (key == "forward" and table[key] is not before[key])
         ]
 
-    def restore(self, later_names: tuple[str, ...] = ()) -> None:
-        """Undo the changes, and remove attributes that start with one of `later_names`."""
-        if self._added is None:
-            self.mark()
-        assert self._added is not None
-        for (layer, kind, attributes, parameters, _), (names, hooks) in zip(
-            self._layers, self._added, strict=True
-        ):
-            layer.__class__ = kind
-            for name in vars(layer).keys() - attributes.keys():
-                if name in names or str(name).startswith(later_names):
-                    del vars(layer)[name]
-            for table, key in hooks:
-                getattr(layer, table).pop(key, None)
-            if "forward" in attributes:
-                vars(layer)["forward"] = attributes["forward"]
-            layer._parameters = attributes["_parameters"]
-            for name, parameter in parameters.items():
-                if parameter is not None:
-                    setattr(layer, name, parameter)  # an RNN also updates its list of weights
+    def restore(self) -> None:
+        """Undo the changes. No parameter may be set aside."""
+        self.suspended()
         for parameter, names in self._parameters:
             for name in vars(parameter).keys() - names:
                 del vars(parameter)[name]
 
+    def suspended(self) -> contextlib.ExitStack:
+        """Undo the changes to the layers, and return what makes them again when it is left."""
+        if self._changes is None:
+            self.mark()
+        undo, changes = contextlib.ExitStack(), self._changes or []
+        for table in {id(table): table for table, _, _ in changes}.values():
+            undo.callback(_reorder, table, list(table))  # hooks run in their table's order
+        for table, key, before in changes:
+            if key in table:
+                undo.callback(table.__setitem__, key, table.pop(key))
+            if before is not _ABSENT:
+                table[key] = before
+        for layer, kind, parameters in self._layers:
+            undo.callback(setattr, layer, "__class__", type(layer))
+            layer.__class__ = kind
+            for name, parameter in parameters.items():
+                if (current := layer._parameters.get(name)) is not parameter:
+                    undo.callback(layer._parameters.__setitem__, name, current)
+                if parameter is not None:
+                    setattr(layer, name, parameter)  # an RNN also updates its list of weights
+        return undo
 
-def _hooks(layer: nn.Module) -> set[tuple[str, int]]:
-    return {(table, key) for table in _HOOKS for key in getattr(layer, table)}
+
+def _reorder(table: dict[Any, Any], order: list[Any]) -> None:
+    for key in [*order, *(key for key in table if key not in order)]:
+        if key in table:
+            table[key] = table.pop(key)

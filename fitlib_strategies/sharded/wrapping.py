@@ -1,6 +1,7 @@
 """Which layers FSDP gathers as one unit, and which ones recompute their activations."""
 
 import collections
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Collection, Iterator
@@ -37,12 +38,14 @@ def selected(module: nn.Module, policy: Policy, name: str) -> list[nn.Module]:
     return list(filter(_can_be_called, found))
 
 
-def units(module: nn.Module, policy: Policy | None, stock_layers: bool) -> list[nn.Module]:
+def units(
+    module: nn.Module, policy: Policy | None, stock_layers: bool, covering: Collection[nn.Module]
+) -> list[nn.Module]:
     """Return the layers to shard one by one, children first.
 
     Without a policy they are the members of lists, such as a transformer's blocks, and with
     `stock_layers` also torch's own layers outside of those. A layer that shares a weight with
-    one outside itself is left to the unit around both.
+    one outside itself is left to the unit around both. A layer in `covering` is a unit or in one.
     """
     if policy is None:
         wanted = set(_usual_units(module, stock_layers, inside=False))
@@ -57,13 +60,23 @@ def units(module: nn.Module, policy: Policy | None, stock_layers: bool) -> list[
         inner, parameters = set(layer.modules()), list(layer.parameters())
         return bool(parameters) and all(owners[each] <= inner for each in parameters)
 
-    ordered = dict.fromkeys(_children_first(module))
-    return [layer for layer in ordered if layer in wanted and self_contained(layer)]
+    wanted = set(filter(self_contained, wanted))
+    wanted |= set(covering).difference(layer for unit in wanted for layer in unit.modules())
+    return [layer for layer in dict.fromkeys(_children_first(module)) if layer in wanted]
 
 
-def recompute(layer: nn.Module) -> None:
-    """Make a layer checkpoint its activations, in place, so that no name gains a prefix."""
+def recompute(layer: nn.Module) -> contextlib.ExitStack:
+    """Make a layer checkpoint its activations, and return what undoes that when it is closed.
+
+    The layer stays the same object, so that no name gains a prefix.
+    """
+    attributes, undo = vars(layer), contextlib.ExitStack()
+    if "forward" in attributes:
+        undo.callback(attributes.update, forward=attributes["forward"])
+    else:
+        undo.callback(attributes.pop, "forward")
     layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
+    return undo
 
 
 def _usual_units(parent: nn.Module, stock_layers: bool, inside: bool) -> Iterator[nn.Module]:

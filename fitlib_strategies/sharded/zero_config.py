@@ -19,7 +19,14 @@ from fitlib_strategies.advice import did_you_mean
 from fitlib_strategies.base import RunFacts
 from fitlib_strategies.precision import Precision
 
-__all__ = ["check_against", "check_optimizers", "for_engine", "merge", "read_config"]
+__all__ = [
+    "asks_for_half",
+    "check_against",
+    "check_optimizers",
+    "for_engine",
+    "merge",
+    "read_config",
+]
 
 Config = dict[str, Any]
 
@@ -116,6 +123,10 @@ def check_against(config: Config, facts: RunFacts, precision: Precision, ranks: 
         _take_loss_scale(_given(config.get("fp16", {})), precision, setting)
 
 
+def asks_for_half(config: Config) -> bool:
+    return any(config.get(key, {}).get("enabled") is True for key in ("fp16", "bf16", "bfloat16"))
+
+
 def check_optimizers(config: Config, optimizers: Sequence[Optimizer]) -> None:
     """The module's optimizer and scheduler are the ones that run, so the config may only agree."""
     if given := _given(config.get("scheduler", {}).get("params", {})):
@@ -173,7 +184,8 @@ def _take_loss_scale(given: Config, precision: Precision, setting: str) -> None:
                 f'The DeepSpeed config scales the loss, but {setting} does not. Use "16-mixed".'
             )
     elif given.get("loss_scale"):
-        precision.load_state_dict(state | {"scale": given["loss_scale"], "growth_factor": 1.0})
+        fixed = {"scale": given["loss_scale"], "growth_factor": 1.0, "backoff_factor": 1.0}
+        precision.load_state_dict(state | fixed)
     elif state:
         state["scale"] = 2.0 ** given.get("initial_scale_power", math.log2(state["scale"]))
         state["growth_interval"] = given.get("loss_scale_window", state["growth_interval"])

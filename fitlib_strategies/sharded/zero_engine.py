@@ -10,7 +10,7 @@ import logging
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from types import ModuleType
 from typing import Any
 
@@ -21,14 +21,14 @@ from torch.optim import Optimizer
 
 from fitlib_strategies import gradients
 from fitlib_strategies.advice import require
-from fitlib_strategies.sharded.shard import Shard
+from fitlib_strategies.sharded.gathered import Gathered
+from fitlib_strategies.sharded.keeper import Keeper
+from fitlib_strategies.sharded.shard import Shard, take_changes
 from fitlib_strategies.sharded.steps import Root
-from fitlib_strategies.sharded.zero_guards import Partitioned
+from fitlib_strategies.sharded.tensors import set_aside
+from fitlib_strategies.sharded.zero_layers import doubles_for
 
-__all__ = ["LATER_ATTRIBUTES", "Engine", "FlatEngine", "PartitionedEngine", "import_deepspeed"]
-
-#: The starts of the names that stage 3 gives to layers while it runs.
-LATER_ATTRIBUTES = ("ds_", "applied_pre_backward", "_external_params", "_ds_")
+__all__ = ["Engine", "FlatEngine", "PartitionedEngine", "import_deepspeed"]
 
 
 def import_deepspeed(device: torch.device) -> ModuleType:
@@ -57,11 +57,18 @@ class _StandIn(Optimizer):
 class Engine:
     """What the stages share. `trained` are the parameters that have fp32 weights in the engine."""
 
-    def __init__(self, trained: list[Tensor], half: torch.dtype | None, device: torch.device):
-        self.deepspeed = import_deepspeed(device)
-        self.trained, self.half, self.device = trained, half, device
-        #: This rank's part of each parameter that is sharded.
-        self.shards: dict[Tensor, Shard] = {}
+    def __init__(
+        self,
+        trained: list[Tensor],
+        half: torch.dtype | None,
+        keeper: Keeper,
+        shards: dict[Tensor, Shard],
+    ) -> None:
+        self.deepspeed = import_deepspeed(keeper.device)
+        self.trained, self.half, self.device = trained, half, keeper.device
+        self._keeper, self.shards = keeper, shards
+        #: For each parameter, the one that the engine has for it.
+        self.twins: dict[Tensor, Tensor] = {}
         #: The parameters that the latest backward pass has reached.
         self.reached: set[Tensor] = set()
         self.started = False
@@ -70,11 +77,12 @@ class Engine:
         self._undo = contextlib.ExitStack()
 
     def _initialize(self, model: nn.Module, config: dict[str, Any]) -> None:
-        frozen = [each for each in self.trained if not each.requires_grad]
+        trained = [self.twins[each] for each in self.trained]
+        frozen = [each for each in trained if not each.requires_grad]
         for parameter in frozen:  # or the engine would leave them out for good
             parameter.requires_grad = True
         with self._environment():
-            optimizer = _StandIn(self.trained) if self.trained else None
+            optimizer = _StandIn(trained) if trained else None
             self.engine, *_ = self.deepspeed.initialize(
                 model=model, optimizer=optimizer, config=config
             )
@@ -82,8 +90,9 @@ class Engine:
         self._undo.callback(self.engine.destroy)
         # Its hooks reduce only inside `reducing`, and never end a backward pass by themselves.
         self.engine._running_engine_backward = self.zero._coalesce_grad_reduction = True
-        for parameter in self.trained:
-            self._undo.enter_context(parameter.register_post_accumulate_grad_hook(self.reached.add))
+        for parameter, twin in zip(self.trained, trained, strict=True):
+            note = functools.partial(lambda own, _: self.reached.add(own), parameter)
+            self._undo.enter_context(twin.register_post_accumulate_grad_hook(note))
         for parameter in frozen:
             parameter.requires_grad = False
 
@@ -137,6 +146,9 @@ class Engine:
 
     def settle(self) -> None:
         """Take into the shards what the user has changed in the weights that the module runs on."""
+
+    def refresh(self, parameter: Tensor) -> None:
+        """Let the module run on one shard's new values."""
         raise NotImplementedError
 
     def publish(self) -> None:
@@ -154,17 +166,12 @@ def _paired(master: Tensor, live: Tensor) -> tuple[Tensor, Tensor]:
     return master.detach(), live.detach()
 
 
-def _take_changes(master: Tensor, live: Tensor) -> None:
-    if master.data_ptr() != live.data_ptr():
-        live = live.detach().to(master.device)
-        torch.where(live == master.to(live.dtype), master, live, out=master)
-
-
 class FlatEngine(Engine):
     """Stages 1 and 2: every rank has all weights, as views of one flat tensor."""
 
     def start(self, config: dict[str, Any]) -> None:
         exact = {each: each.data.cpu() for each in self.trained} if self.half else {}
+        self.twins = {each: each for each in self.trained}
         self._initialize(nn.ParameterList(self.trained), config)
         self._master, self._live = _paired(
             self.zero.single_partition_of_fp32_groups[0],
@@ -177,11 +184,15 @@ class FlatEngine(Engine):
                 start, length = mapping.lp_fragment_address.start, mapping.lp_fragment_address.numel
                 offset = mapping.hp_fragment_address.start
             self._offsets[parameter] = part = slice(int(offset), int(offset + length))
-            self.shards[parameter] = shard = Shard(parameter.shape, int(start), self._master[part])
+            shard = Shard(parameter.shape, int(start), self._master[part], len(self._offsets))
+            self.shards[parameter] = shard
             if mapping is not None:  # its view would keep the copy that `_paired` has let go
                 mapping.hp_fragment = shard.values
             if exact:
                 shard.values.copy_(exact.pop(parameter).view(-1)[shard.start : shard.stop])
+            if type(parameter) is nn.Parameter:
+                parameter.__class__ = Gathered
+                self._undo.callback(setattr, parameter, "__class__", nn.Parameter)
         self.started = True
 
     def reduce_local(self, gradients: dict[Tensor, Tensor]) -> None:
@@ -216,7 +227,10 @@ class FlatEngine(Engine):
             zero.reset_cpu_buffers()
 
     def settle(self) -> None:
-        _take_changes(self._master, self._live)
+        take_changes(Shard(self._master.shape, 0, self._master), self._live)
+
+    def refresh(self, parameter: Tensor) -> None:
+        parameter.data.copy_(self._keeper.gather(self.shards[parameter]))
 
     def publish(self) -> None:
         self.zero.update_lp_params()
@@ -225,8 +239,16 @@ class FlatEngine(Engine):
 class PartitionedEngine(Engine):
     """Stage 3: a layer's weights are gathered for its calls."""
 
-    def start(self, root: Root, bring: Callable[[Tensor], None], config: dict[str, Any]) -> None:
-        trained, exact = set(self.trained), {}
+    def start(
+        self,
+        module: nn.Module,
+        parameters: Collection[Tensor],
+        bring: Callable[[Tensor], None],
+        seen_as: torch.dtype | None,
+        config: dict[str, Any],
+    ) -> None:
+        """Shard `parameters`. The user's code finds the trained ones in the type `seen_as`."""
+        trained = set(self.trained)
         with self._environment():
             sharder = self.deepspeed.zero.Init(
                 config_dict_or_path=config, mem_efficient_linear=False
@@ -234,42 +256,61 @@ class PartitionedEngine(Engine):
         # torch's own would keep each gathered weight for the backward pass, through a view of it.
         self._undo.callback(setattr, nn.functional, "linear", nn.functional.linear)
         if config["zero_optimization"].get("memory_efficient_linear", True):
-            nn.functional.linear = self.deepspeed.runtime.zero.linear.zero3_linear_wrap
-        for parameter in root.parameters():
+            nn.functional.linear = self._linear_that_frees(nn.functional.linear)
+        for parameter in parameters:
             bring(parameter)
-            whole = parameter.data
+            whole = exact = parameter.data
             if parameter in trained:
-                parameter.data = whole.to(self.half or torch.float32)
-            sharder._convert_to_zero_parameters([parameter])
-            own = parameter.ds_tensor  # type: ignore[attr-defined]
-            start = min(dist.get_rank() * own.numel(), whole.numel())
-            values = whole.view(-1)[start : start + own.numel()]
-            self.shards[parameter] = Shard(whole.shape, start, own.data[: values.numel()])
-            if parameter in trained and self.half:
-                exact[parameter] = values.to("cpu", copy=True)
-        self._initialize(root, config)
+                whole, exact = whole.to(self.half or torch.float32), whole.float()
+            self.twins[parameter] = twin = nn.Parameter(whole, parameter.requires_grad)
+            sharder._convert_to_zero_parameters([twin])
+            length = twin.ds_tensor.numel()  # type: ignore[attr-defined]
+            start = min(dist.get_rank() * length, whole.numel())
+            values = exact.view(-1)[start : start + length].to("cpu", copy=True)
+            self.shards[parameter] = shard = Shard(whole.shape, start, values, "even")
+            set_aside(parameter, shard, self._keeper, seen_as if parameter in trained else None)
+
+        self.doubles = doubles_for(module, self.twins, trained, self._take_changes)
+        self.root = Root(nn.ModuleList(self.doubles.values()))
+        self._initialize(self.root, config)
         self._offload = self.zero.parameter_offload if self.trained else self.zero
-        self._pairs = []
         if self.trained:
             flats = self.zero.fp32_partitioned_groups_flat, self.zero.fp16_partitioned_groups_flat
-            self._pairs = [_paired(*pair) for pair in zip(*flats, strict=True)]
-        for parameter in root.parameters():
-            shard, source = self.shards[parameter], parameter.ds_tensor.data  # type: ignore[attr-defined]
+            for pair in zip(*flats, strict=True):
+                _paired(*pair)
+        for parameter, held in self.twins.items():
+            shard, source = self.shards[parameter], held.ds_tensor.data  # type: ignore[attr-defined]
             if parameter in trained:
-                source, _ = self.zero._get_fp32_opt_state_partition(parameter, False)
-            shard.values = source.detach()[: shard.values.numel()]
-            if parameter in exact:
-                shard.values.copy_(exact.pop(parameter))
-            if type(parameter) is nn.Parameter:
-                parameter.__class__ = Partitioned
-                self._undo.callback(setattr, parameter, "__class__", nn.Parameter)
+                source, _ = self.zero._get_fp32_opt_state_partition(held, False)
+            shard.values = source.detach()[: shard.values.numel()].copy_(shard.values)
+        self._kept: set[nn.Module] = set()
+        for name in ("pre_sub_module_backward_function", "post_sub_module_backward_function"):
+            hook = functools.partial(self._unless_kept, getattr(self._offload, name))
+            setattr(self._offload, name, hook)
         self.started = True
 
+    def keep(self, layer: nn.Module) -> None:
+        """Keep a layer gathered for this step, since the engine expects one backward pass."""
+        self._kept.add(self.doubles[layer])
+        self.gather_kept()
+
+    def gather_kept(self) -> None:
+        for double in filter(self._kept.__contains__, self.doubles.values()):
+            for twin in double.parameters():
+                self._wait_for(twin)
+                twin.is_external_param = True  # type: ignore[attr-defined]
+                twin.all_gather()  # type: ignore[attr-defined]
+
+    def release_kept(self) -> None:
+        while self._kept:
+            for twin in self._kept.pop().parameters():
+                twin.is_external_param = False  # type: ignore[attr-defined]
+
     def gradients(self) -> tuple[dict[Tensor, Tensor], bool]:
-        find = functools.partial(
-            self.zero._get_fp32_grad_state_partition, release_swap_buffers=False
-        )
-        parts = {each: find(each)[0][: self.shards[each].values.numel()] for each in self.reached}
+        parts = {}
+        for each in self.reached:
+            part, _ = self.zero._get_fp32_grad_state_partition(self.twins[each], False)
+            parts[each] = part[: self.shards[each].values.numel()]
         if self.half and not self.zero.offload_optimizer:
             copies = {each: torch.empty_like(self.shards[each].values) for each in parts}
             gradients.copy(list(copies.values()), list(parts.values()))
@@ -279,21 +320,47 @@ class PartitionedEngine(Engine):
     def _clear_gradients(self) -> None:
         self.zero.zero_grad()
 
-    def settle(self) -> None:
-        gathered: Sequence[Any] = [p for p in self._offload.persistent_parameters if p.numel()]
-        if gathered:  # small parameters stay whole, and so may have been changed in place
-            shards = [self.shards[each] for each in gathered]
-            own = [
-                p.ds_tensor.data[: s.values.numel()] for p, s in zip(gathered, shards, strict=True)
-            ]
-            new = [p.data.view(-1)[s.start : s.stop] for p, s in zip(gathered, shards, strict=True)]
-            gradients.copy(own, new)
-        for master, live in self._pairs:
-            _take_changes(master, live)
+    def refresh(self, parameter: Tensor) -> None:
+        twin: Any = self.twins[parameter]
+        self._wait_for(twin)
+        self._copy_to_engine(parameter)
+        if twin.ds_status.name == "AVAILABLE":
+            twin.data.copy_(self._keeper.gather(self.shards[parameter]))
 
     def publish(self) -> None:
         self._offload.partition_all_parameters()
         if self.trained:
-            for number in range(len(self._pairs)):
+            for number in range(len(self.zero.fp32_partitioned_groups_flat)):
                 self.zero._reassign_or_swap_out_partitioned_parameters(number)
             self.zero._post_step(set())
+        self._order_streams()
+
+    def _take_changes(self, parameter: Tensor) -> None:
+        take_changes(self.shards[parameter], self.twins[parameter])
+        self._copy_to_engine(parameter)
+
+    def _copy_to_engine(self, parameter: Tensor) -> None:
+        values = self.shards[parameter].values
+        self.twins[parameter].ds_tensor.data[: values.numel()].copy_(values)  # type: ignore[attr-defined]
+        self._order_streams()
+
+    def _order_streams(self) -> None:
+        """The engine gathers on a stream of its own, which would not wait for a change."""
+        if (stream := self._offload._DeepSpeedZeRoOffload__allgather_stream) is not None:
+            stream.wait_stream(self.deepspeed.get_accelerator().current_stream())
+
+    def _wait_for(self, twin: Tensor) -> None:
+        if twin in (on_their_way := self.root.ds_inflight_param_registry):  # type: ignore[operator]
+            on_their_way.pop(twin).wait()  # type: ignore[operator, union-attr]
+
+    def _unless_kept(self, hook: Callable[[nn.Module], None], double: nn.Module) -> None:
+        if double not in self._kept:
+            hook(double)
+
+    def _linear_that_frees(self, plain: Any) -> Any:
+        freeing = self.deepspeed.runtime.zero.linear.zero3_linear_wrap
+
+        def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+            return (freeing if hasattr(weight, "ds_id") else plain)(input, weight, bias)
+
+        return linear

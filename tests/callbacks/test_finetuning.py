@@ -118,13 +118,6 @@ def test_unfreezing_resumes_exactly(on, kind):
     assert_resumes_exactly(on, build, every=3, max_epochs=3)
 
 
-def test_a_strategy_that_shards_parameters_is_refused():
-    callback = UnfreezeSchedule({"net": 1})
-    fitter = quiet_fitter(strategy="fsdp", accelerator="cpu", max_steps=1, callbacks=callback)
-    with pytest.raises(ValueError, match="whole parameters, which FSDPStrategy shards"):
-        callback.setup(fitter, Regression(), "fit")
-
-
 def test_bad_settings_are_refused():
     with pytest.raises(TypeError, match="must name submodules"):
         UnfreezeSchedule(["net"])

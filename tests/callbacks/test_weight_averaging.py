@@ -150,16 +150,31 @@ def test_an_error_in_validation_leaves_the_trained_weights():
     assert_same_weights(module.net, plain_loop(chunks(list(loader()), 1)))
 
 
-def test_a_strategy_that_shards_parameters_is_refused():
-    callback = EMAWeightAveraging()
-    fitter = quiet_fitter(strategy="fsdp", accelerator="cpu", max_steps=1, callbacks=callback)
-    with pytest.raises(ValueError, match="whole parameters, which FSDPStrategy shards"):
-        callback.setup(fitter, Regression(), "fit")
+def test_one_submodule_is_averaged_with_a_decay_that_warms_up_and_can_be_applied():
+    module, seen = Regression(), []
+    average = EMAWeightAveraging(decay=0.3, module="net.3", warmup=True)
+
+    def look(_):
+        with average.applied():
+            seen.append(module.net[3].bias.item())
+
+    quiet_fitter(max_epochs=1, callbacks=[average, {"on_window_end": look}]).fit(module, loader())
+    net, biases = network(), []
+    plain_loop(chunks(list(loader()), 1), net, after_step=lambda: biases.append(net[3].bias.item()))
+    expected = biases[:1]
+    for decay, bias in zip([2 / 11, 3 / 12, 0.3], biases[1:], strict=True):
+        expected.append(decay * expected[-1] + (1 - decay) * bias)
+    assert seen == pytest.approx(expected, abs=1e-6)
+    assert module.net[3].bias.item() == seen[-1]
+    assert_same_weights(module.net[0], net[0], WITHIN)
 
 
 def test_bad_settings_are_refused():
     with pytest.raises(ValueError, match="from 0 to 1"):
         EMAWeightAveraging(decay=999)
+    fitter = quiet_fitter(max_steps=1, callbacks=[EMAWeightAveraging(module="nett")])
+    with pytest.raises(ValueError, match='no submodule "nett" to average. Did you mean "net"'):
+        fitter.fit(Regression(), loader())
     fitter = quiet_fitter(max_steps=1, callbacks=[EMAWeightAveraging(), WeightAveraging()])
     with pytest.raises(ValueError, match="more than one"):
         fitter.fit(Regression(), loader())

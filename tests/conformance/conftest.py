@@ -5,7 +5,7 @@ import inspect
 import pytest
 
 from fitlib.testing.pool import run_on
-from tests.conformance.targets import TARGETS, marks_of
+from tests.conformance.targets import TARGETS, MeshTarget, marks_of
 
 
 def pytest_generate_tests(metafunc):
@@ -16,6 +16,7 @@ def pytest_generate_tests(metafunc):
 def cases(metafunc, targets):
     least = 2 if metafunc.definition.get_closest_marker("several_ranks") else 1
     only = metafunc.definition.get_closest_marker("only")
+    targets = [each for each in targets if only or not isinstance(each, MeshTarget)]
     return [
         pytest.param(target, id=str(target), marks=marks_of(target))
         for target in targets

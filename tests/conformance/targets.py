@@ -2,13 +2,14 @@
 
 import os
 import re
+from collections import Counter
 from dataclasses import dataclass
 
 import pytest
 import torch
 
 from fitlib.testing import Target
-from fitlib_strategies import XLAStrategy
+from fitlib_strategies import FSDPStrategy, XLAStrategy
 
 
 def marks_of(target):
@@ -36,6 +37,34 @@ class XLATarget(Target):
             process_group_backend="gloo" if on_cpu else "xla",
         )
         return super().fitter(strategy=strategy, **options)
+
+
+class SplitsEveryLayer(FSDPStrategy):
+    """Makes a plan for each of the suite's modules, which splits whichever side is even."""
+
+    def setup_module(self, module):
+        uses = Counter(each for _, each in module.named_parameters(remove_duplicate=False))
+        self.tensor_parallel_plan = {
+            name: "rowwise_split_input" if layer.out_features % 2 else "colwise_gather_output"
+            for name, layer in module.named_modules()
+            if isinstance(layer, torch.nn.Linear)
+            and uses[layer.weight] == 1
+            and layer.weight.numel() % 2 == 0
+        }
+        super().setup_module(module)
+
+
+@dataclass(frozen=True)
+class MeshTarget(Target):
+    """FSDP on four processes: two replicas, or two ranks that each split their tensors in two."""
+
+    sample: tuple = ("test_",)
+
+    def fitter(self, **options):
+        strategy = (
+            SplitsEveryLayer(tensor_parallel=2) if self.split > 1 else FSDPStrategy(replicas=2)
+        )
+        return super().fitter(**{"strategy": strategy} | options)
 
 
 # Neuron gives a process its core only if it sees torchrun's variables.
@@ -67,11 +96,7 @@ XLA_RANKS = (
     "test_ranks_share",
     "test_training_and_validation_epochs",
 )
-SHARDED_REFUSES = {
-    "test_sparse_gradients": "cannot shard the sparse gradients",
-    "test_lbfgs": "LBFGS does not make the same update",
-    "test_a_step_with_a_closure": "LBFGS does not make the same update",
-}
+SHARDED_REFUSES = {"test_sparse_gradients": "cannot shard the sparse gradients"}
 SHARDED_GRADIENTS_REFUSE = {"test_a_rank_may_leave_out_a_minimize": "must make the same calls"}
 SHARDED_WEIGHTS_REFUSE = SHARDED_REFUSES | {
     "test_a_rank_may_leave_out_a_minimize": "same calls|same forward calls",
@@ -81,7 +106,6 @@ SHARDED_WEIGHTS_REFUSE = SHARDED_REFUSES | {
 ZERO_REFUSES = SHARDED_REFUSES | {
     "test_lbfgs": "fp32, bf16 or fp16",  # these two need "64-true"
     "test_a_step_with_a_closure": "fp32, bf16 or fp16",
-    "test_a_gan_matches_the_plain_loop_and_counts_windows[torch_clip": "clip with self.clip_grad",
     "test_every_precision_makes_the_same_update_to_its_accuracy[64-true": "fp32, bf16 or fp16",
 }
 SHARDED = {
@@ -90,6 +114,8 @@ SHARDED = {
     "deepspeed_stage_2": ZERO_REFUSES | SHARDED_GRADIENTS_REFUSE,
     "deepspeed_stage_3": SHARDED_WEIGHTS_REFUSE | ZERO_REFUSES,
 }
+MESH_SAMPLE = (*XLA_STATE, "test_a_mean_over_tokens", "test_minimize_accumulates", "test_a_gan")
+MESH_SAMPLE += ("test_an_error_on_one_rank", "test_training_and_validation_epochs", "test_predict")
 #: DeepSpeed chooses its device once in a process, so these get processes of their own.
 ON_CUDA = {"accelerator": "cuda", "environment": {"DS_ACCELERATOR": "cuda"}}
 
@@ -98,6 +124,8 @@ TARGETS = [
     Target("ddp", 2),
     Target("ddp", 3),
     *(Target(name, 2, refuses=refused) for name, refused in SHARDED.items()),
+    MeshTarget("hsdp", 4, refuses=SHARDED_WEIGHTS_REFUSE, sample=MESH_SAMPLE),
+    MeshTarget("tensor_parallel", 2, split=2, refuses=SHARDED_WEIGHTS_REFUSE, sample=MESH_SAMPLE),
     Target("cuda", accelerator="cuda"),
     Target("ddp", 2, accelerator="cuda"),
     Target("fsdp", refuses=SHARDED_REFUSES, **ON_CUDA),

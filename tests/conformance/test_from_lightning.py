@@ -32,7 +32,9 @@ def test_a_checkpoint_of_lightning_resumes_in_mid_epoch(on):
         scheduler.step()
 
     fitter = on.fitter(max_epochs=3)
-    fitter.fit(module := Scheduled(), loader(24, 12 // fitter.world_size), ckpt_path=SAVED)
+    fitter.fit(
+        module := Scheduled(), loader(24, 12 // fitter.strategy.data_group.size), ckpt_path=SAVED
+    )
     assert_same_weights(module, plain, WITHIN)
     norm = torch.cat([p.grad.flatten() for p in plain.parameters()]).norm()
     assert abs(module.norm - norm) < WITHIN

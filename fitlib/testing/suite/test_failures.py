@@ -49,7 +49,7 @@ def test_a_nonfinite_value_is_found_at_the_end_of_a_run_without_a_log_point(on):
     logger = MemoryLogger()
     with on.raises(FloatingPointError, "step 3"):
         on.fitter(max_steps=4, logger=logger).fit(Spoiled("gradient"), loader(48, 2))
-    assert logger.statuses == (["failed"] if on.rank == 0 else [])
+    assert logger.statuses == (["failed"] if on.is_first else [])
 
 
 def test_a_nonfinite_loss_is_no_overflow_for_the_scaler_to_hide(on):
@@ -112,7 +112,7 @@ def test_an_empty_loader_is_an_error_and_no_endless_loop(on):
 
 def test_should_stop_on_one_rank_stops_all_at_one_step(on):
     def stop(fitter):
-        fitter.should_stop = fitter.global_rank == on.ranks - 1 and fitter.global_step == 3
+        fitter.should_stop = on.rank == on.ranks - 1 and fitter.global_step == 3
 
     fitter = on.fitter(max_epochs=2, callbacks={"on_train_batch_end": stop})
     fitter.fit(Regression(), loader(48, 2))
@@ -123,7 +123,7 @@ def test_should_stop_on_one_rank_stops_all_at_one_step(on):
 def test_minus_one_from_one_rank_ends_the_epoch_for_all(on, manual):
     class Leaving(Spoiled):
         def on_train_batch_start(self, batch, batch_idx):
-            return -1 if batch_idx == 3 and self.global_rank == on.ranks - 1 else None
+            return -1 if batch_idx == 3 and on.rank == on.ranks - 1 else None
 
     module, data = Leaving("nothing", manual), loader(48, 2)
     on.fitter(max_epochs=2, accumulate_grad_batches=2).fit(module, data)

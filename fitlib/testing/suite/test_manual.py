@@ -154,7 +154,7 @@ def test_a_rank_may_leave_out_a_minimize(on, accumulate):
 def test_learning_rates_that_drift_apart_are_an_error(on):
     class Drifting(Pair):
         def on_window_end(self):
-            self.optimizers()[0].param_groups[0]["lr"] /= 1 + self.global_rank
+            self.optimizers()[0].param_groups[0]["lr"] /= 1 + on.rank
 
     with on.raises(RuntimeError, "different learning rates"):
         on.fitter(max_epochs=2).fit(Drifting(), loader())

@@ -67,14 +67,14 @@ def test_training_and_validation_epochs_reach_callbacks_and_rank_zeros_logger(on
     fitter.fit(Averaging(), numbers(101, 10), numbers(13, 4))
     for name, value in (("train_mean", 50), ("train_sum", 5050), ("mean", 6), ("object", 6)):
         assert fitter.callback_metrics[name] == value
-        assert logger.column(name) == ([value] * 2 if on.rank == 0 else [])
+        assert logger.column(name) == ([value] * 2 if on.is_first else [])
 
 
 def test_values_are_reduced_by_name_whatever_order_or_subset_each_rank_logs(on):
     class Disorderly(Regression):
         def validation_step(self, batch):
-            values = [("a", 1.0), ("b", 100.0), (f"only_{self.global_rank}", self.global_rank)]
-            self.log_dict(dict(values[:: -1 if self.global_rank % 2 else 1]))
+            values = [("a", 1.0), ("b", 100.0), (f"only_{on.rank}", on.rank)]
+            self.log_dict(dict(values[:: -1 if on.rank % 2 else 1]))
 
     (result,) = on.fitter().validate(Disorderly(), numbers(12, 2), verbose=False)
     assert result == {"a": 1, "b": 100} | {f"only_{rank}": rank for rank in range(on.ranks)}
@@ -88,7 +88,7 @@ def test_a_step_value_is_the_weighted_mean_across_ranks(on):
     logger = MemoryLogger()
     on.fitter(max_epochs=1, log_every_n_steps=1, logger=logger).fit(Stepwise(), numbers(14, 3))
     expected = [part.mean().item() for part in torch.arange(14.0).split(3 * on.ranks)]
-    assert logger.column("value") == pytest.approx(expected if on.rank == 0 else [])
+    assert logger.column("value") == pytest.approx(expected if on.is_first else [])
 
 
 def test_a_filler_that_runs_the_step_leaves_no_trace(on):
@@ -117,7 +117,7 @@ def test_all_ranks_decide_on_the_reduced_value(on):
         """The mean is best at the second step and epoch. Rank 0 alone improves for ever."""
 
         def score(self, time):
-            own = time * (1 - on.ranks if self.global_rank == 0 else 1)
+            own = time * (1 - on.ranks if on.rank == 0 else 1)
             return abs(time - 1) + 10.0 * own
 
         def training_step(self, batch):
@@ -217,7 +217,7 @@ def test_a_filler_takes_nothing_from_the_random_stream(on, manual):
         automatic_optimization = not manual
 
         def on_train_start(self):
-            seed_everything(self.global_rank, verbose=False)
+            seed_everything(on.rank, verbose=False)
 
         def on_train_batch_end(self, *_):
             draws.append(self.drawn)
@@ -262,7 +262,7 @@ def test_a_loss_over_gathered_rows_sees_no_filler(on):
     class Contrastive(Regression):
         def loss(self, batch):
             rows = self.all_gather(self(batch[0]), sync_grads=True)
-            return rows.var() + 0 * rows[self.global_rank].sum()
+            return rows.var() + 0 * rows[on.rank].sum()
 
     module, data = Contrastive(), loader(2 * on.ranks + 2, 2)
     on.fitter(max_epochs=2).fit(module, data)
@@ -285,7 +285,7 @@ def test_a_mean_from_an_epochs_last_hook_weighs_its_ranks_samples(on, count):
             self.log("train", torch.cat(self.outputs["train_"]).mean())
 
         def on_validation_epoch_end(self):
-            self.log(f"rank_{self.global_rank}", 0.1)
+            self.log(f"rank_{on.rank}", 0.1)
             self.log("val", torch.cat(self.outputs[""]).mean())
 
     fitter = on.fitter(max_epochs=1, num_sanity_val_steps=0)

@@ -73,7 +73,7 @@ def test_a_scheduler_steps_once_per_update_and_not_for_a_skipped_one(on):
 def test_an_overflow_on_one_rank_skips_the_update_and_the_scheduler_on_all(on):
     class Overflowing(Scheduled):
         def training_step(self, batch, batch_idx):
-            last_rank = self.global_rank == on.ranks - 1
+            last_rank = on.rank == on.ranks - 1
             return self.loss(batch) * (1e6 if batch_idx == 1 and last_rank else 1)
 
     module, data = Overflowing(), loader(8 * on.ranks, 2)

@@ -28,7 +28,7 @@ class Recorder(Regression):
 
 
 def gather(fitter, value):
-    return fitter.strategy.group.gather(value, "a test's values")
+    return fitter.strategy.data_group.gather(value, "a test's values")
 
 
 class Unseeded:
@@ -135,12 +135,12 @@ def test_modules_that_differ_are_refused(on):
 def test_all_gather_broadcast_and_barrier(on):
     class Talking(Regression):
         def on_test_epoch_end(self):
-            rank, ranks = self.global_rank, list(range(on.ranks))
+            rank, ranks = on.rank, list(range(on.ranks))
             gathered = self.all_gather({"number": rank, "pair": [torch.full((2,), rank)]})
             assert gathered["number"].tolist() == ranks
             assert gathered["pair"][0].tolist() == [[r, r] for r in ranks]
             assert [len(part) for part in self.all_gather(torch.ones(rank))] == ranks
-            assert self.broadcast("x" * 1000 * rank, src=1) == "x" * 1000
+            assert self.broadcast("x" * 1000 * self.global_rank, src=1) == "x" * 1000
             Path(f"here-{rank}").touch()
             self.barrier()
             self.log("files", len(list(Path().glob("here-*"))), reduce_fx="min")

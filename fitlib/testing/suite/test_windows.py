@@ -66,7 +66,7 @@ def test_a_mean_over_padded_labels_needs_no_loss_weight_and_logs_the_updates_los
 
     plain = plain_loop(chunks(data, accumulate * on.ranks), Tagger(), noted)
     assert_same_weights(module, plain, WITHIN)
-    if on.rank == 0:
+    if on.is_first:
         torch.testing.assert_close(logger.column("loss"), losses, rtol=0, atol=WITHIN)
 
 

@@ -6,5 +6,6 @@ from tests.conformance.targets import TARGETS
 
 def pytest_generate_tests(metafunc):
     if "on" in metafunc.fixturenames:
-        sharded = [each for each in TARGETS if each.strategy.startswith(("fsdp", "deepspeed"))]
+        names = ("fsdp", "deepspeed", "hsdp", "tensor_parallel")
+        sharded = [each for each in TARGETS if each.strategy.startswith(names)]
         metafunc.parametrize("on", cases(metafunc, sharded))

@@ -90,11 +90,11 @@ def text(batch_size=2, count=22):
     return DataLoader(TensorDataset(*codes), batch_size)
 
 
-def trained(batches_per_step, epochs=1, clip=None):
+def trained(batches_per_step, epochs=1, clip=None, count=22):
     net = new_net()
     optimizer = optimizer_for(net)
     return plain_loop(
-        chunks(list(text()), batches_per_step) * epochs,
+        chunks(list(text(count=count)), batches_per_step) * epochs,
         net,
         token_loss,
         optimizer,

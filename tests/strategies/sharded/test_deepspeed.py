@@ -70,15 +70,30 @@ def test_the_loss_scale_comes_from_the_config(on):
     assert fitter.precision_plugin.loss_scale == 2**8
 
 
+@one_stage
+def test_a_fixed_loss_scale_stays_through_an_overflow(on):
+    strategy = DeepSpeedStrategy(config={"fp16": {"loss_scale": 2**30}})
+    fitter = on.fitter(strategy=strategy, max_epochs=1, precision="16-mixed")
+    fitter.fit(Model(), text())
+    assert (fitter.global_step, fitter.precision_plugin.loss_scale) == (0, 2**30)
+
+
 @pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed", "bf16-true"])
 def test_half_weights_resume_exactly_with_batch_norm(on, precision):
+    half = "fp16" if precision == "16-mixed" else "bf16"
     types = set()
+
+    class Noting(nn.Linear):
+        def forward(self, inputs):
+            types.add(self.weight.dtype)
+            return super().forward(inputs)
 
     def run(epochs, ckpt_path=None):
         module = Regression(lr=0.01)
         module.net.insert(0, nn.BatchNorm1d(4))
-        module.net[1].register_forward_hook(lambda layer, *_: types.add(layer.weight.dtype))
-        fitter = on.fitter(max_epochs=epochs, precision=precision)
+        module.net[1].__class__ = Noting
+        strategy = DeepSpeedStrategy(stage=stage(on), config={half: {"enabled": True}})
+        fitter = on.fitter(strategy=strategy, max_epochs=epochs, precision=precision)
         fitter.fit(module, loader(48), loader(), ckpt_path=ckpt_path)
         fitter.save_checkpoint(f"{epochs}.ckpt")
         assert fitter.global_step > 0
@@ -137,14 +152,10 @@ def test_a_bad_file_is_named(content, words):
         DeepSpeedStrategy(config="zero.json")
 
 
-@one_stage
-def test_parameters_added_in_mid_run_are_refused(on):
-    class Growing(Regression):
-        def configure_optimizers(self):
-            return torch.optim.SGD(self.net[0].parameters(), 0.1)
-
-        def on_train_epoch_end(self):
-            self.optimizers().add_param_group({"params": self.net[3].parameters()})
-
-    with on.raises(RuntimeError, "Give the optimizer all of them from the start"):
-        on.fitter(max_epochs=2).fit(Growing(), loader())
+@pytest.mark.only("deepspeed_stage_3")
+def test_a_compiled_network_trains(on):
+    module, plain = Regression(), Regression()
+    module.net = torch.compile(module.net, backend="eager")
+    for each in (module, plain):
+        on.fitter(max_epochs=1).fit(each, loader())
+    assert_same_weights(module.net._orig_mod, plain.net)

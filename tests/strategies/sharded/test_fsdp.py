@@ -67,6 +67,16 @@ def test_mixed_precision_gathers_half_weights_and_keeps_full_ones(on):
     assert abs(ours - exact) < 0.05 * (untrained - exact)
 
 
+def test_mixed_precision_gathers_half_matrices_and_gives_the_result_of_ddp(on):
+    module, plain, types = Model(), Model(), set()
+    for layer in (module.net.blocks[0].up, module.net.blocks[0].norm):
+        layer.register_forward_hook(lambda m, *_: types.add((m.weight.dim(), m.weight.dtype)))
+    on.fitter(precision="bf16-mixed", max_epochs=1).fit(module, text())
+    on.fitter(strategy="ddp", precision="bf16-mixed", max_epochs=1).fit(plain, text())
+    assert types == {(2, torch.bfloat16), (1, torch.float32)}
+    assert_same_weights(module, plain, 2e-4)
+
+
 def test_a_policy_that_matches_nothing_is_an_error(on):
     with on.raises(ValueError, "auto_wrap_policy=.*Conv2d.* matches no layer of Model"):
         on.fitter(strategy=FSDPStrategy(auto_wrap_policy={nn.Conv2d}), max_epochs=1).fit(

@@ -24,6 +24,16 @@ def test_a_model_built_in_configure_model_trains_like_one_process(on):
     assert module.net.head.weight is module.net.table.weight
 
 
+def test_a_layer_that_the_class_declares_as_none_is_found_once_it_is_built():
+    class Late(FitModule):
+        net = None
+
+    module = Late()
+    assert module.net is Late.net is None
+    module.net = layer = nn.Linear(2, 2)
+    assert (module.net, Late().net) == (layer, None)
+
+
 def test_the_summary_counts_whole_parameters(on):
     seen = []
     callbacks = {"on_fit_start": lambda fitter: seen.append(summarize(fitter.model))}
@@ -131,6 +141,8 @@ def test_it_stays_sharded_says_so_and_serves_later_calls(on):
     for use in (module.state_dict, lambda: module(torch.ones(1, 5, dtype=torch.long))):
         with pytest.raises(RuntimeError, match="save_checkpoint and load_from_checkpoint"):
             use()
+    with module.whole_weights():
+        assert_same_weights(module.net, trained(on.ranks), WITHIN)
     other = "fsdp" if on.strategy != "fsdp" else "deepspeed_stage_2"
     for later in (fitter, on.fitter(strategy=other)):
         predicted = torch.cat(later.predict(module, text()))

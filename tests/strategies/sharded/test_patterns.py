@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch import nn
 
-from fitlib.testing.suite.oracle import WITHIN, chunks, joined, mse, plain_loop
+from fitlib.testing.suite.oracle import WITHIN, chunks, joined, plain_loop
 from fitlib.testing.suite.test_manual import GAN, Players
-from fitlib.testing.suite.toys import Regression, assert_same_weights, loader, network
+from fitlib.testing.suite.toys import Regression, assert_same_weights, loader, network, quiet_fitter
 from fitlib_strategies import RankError
 from tests.strategies.launch.jobs import Job
 
@@ -31,57 +31,81 @@ def with_optimizer(build):
     return module
 
 
-@pytest.mark.parametrize("kind", [torch.optim.Adagrad, torch.optim.NAdam, Lion])
-def test_any_elementwise_optimizer_trains_and_resumes(on, kind):
-    fitter = on.fitter(max_epochs=1)
-    fitter.fit(with_optimizer(lambda ps: kind(ps, 0.05)), loader())
+class Moded(torch.optim.SGD):
+    """Steps only after its `train`, and moves the weights then, as schedule-free ones do."""
+
+    trains = False
+
+    @torch.no_grad()
+    def train(self):
+        self.trains = True
+        for parameter, state in self.state.items():
+            parameter.lerp_(state["momentum_buffer"], 0.01)
+
+    def step(self):
+        assert self.trains
+        super().step()
+
+
+OPTIMIZERS = {
+    "Adagrad": lambda ps: torch.optim.Adagrad(ps, 0.05),
+    "NAdam": lambda ps: torch.optim.NAdam(ps, 0.05),
+    "Lion": lambda ps: Lion(ps, 0.05),
+    "trust": lambda ps: Lion(ps, 0.05, trust=True),
+    "Adafactor": lambda ps: torch.optim.Adafactor(ps, 0.05),
+    "Moded": lambda ps: Moded(ps, 0.05, momentum=0.5),
+}
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_any_optimizer_trains_and_resumes(on, name):
+    def start(optimizer):
+        getattr(optimizer, "train", lambda: None)()
+
+    build, callbacks = OPTIMIZERS[name], {"on_train_epoch_start": lambda f: start(f.optimizers[0])}
+    fitter = on.fitter(max_epochs=1, callbacks=callbacks)
+    fitter.fit(with_optimizer(build), loader())
     fitter.save_checkpoint("a.ckpt")
-    module, plain = with_optimizer(lambda ps: kind(ps, 0.05)), network()
-    on.fitter(max_epochs=2).fit(module, loader(), ckpt_path="a.ckpt")
-    plain_loop(
-        chunks(list(loader()), on.ranks) * 2, plain, optimizer=kind(plain.parameters(), 0.05)
-    )
+    module, plain = with_optimizer(build), network()
+    on.fitter(max_epochs=2, callbacks=callbacks).fit(module, loader(), ckpt_path="a.ckpt")
+    optimizer = build(plain.parameters())
+    for _ in range(2):
+        start(optimizer)
+        plain_loop(chunks(list(loader()), on.ranks), plain, optimizer=optimizer)
     assert_same_weights(module.net, plain, WITHIN)
 
 
-@pytest.mark.parametrize("name", ["Adafactor", "LBFGS", "Lion"])
-def test_an_optimizer_that_is_wrong_on_pieces_is_refused_and_nothing_is_lost(on, name):
-    build = (lambda ps: Lion(ps, 0, trust=True)) if name == "Lion" else getattr(torch.optim, name)
-    module, fitter = with_optimizer(build), on.fitter(max_epochs=1)
-    with on.raises(ValueError, f"{name} does not make the same update"):
-        fitter.fit(module, loader())
-    module.configure_optimizers = lambda: torch.optim.SGD(module.parameters(), 0.1, momentum=0.5)
-    on.fitter(max_epochs=1).fit(module, loader())
-    assert_same_weights(module.net, plain_loop(chunks(list(loader()), on.ranks)), WITHIN)
+def test_muon_makes_the_updates_of_one_process_and_keeps_its_state_sharded(on):
+    def build(parameters):
+        matrices = [each for each in parameters if each.dim() == 2]
+        others = [each for each in parameters if each.dim() < 2]
+        return [torch.optim.Muon(matrices, 0.05), torch.optim.AdamW(others, 0.05)]
+
+    # It rounds to bf16, so the gradients must be equal to the last bit: all ranks get one batch.
+    module, alone, batches = with_optimizer(build), with_optimizer(build), list(loader())
+    fitter = on.fitter(max_epochs=1)
+    fitter.fit(module, [each for each in batches for _ in range(on.ranks)])
+    quiet_fitter(max_epochs=1, devices=1).fit(alone, batches)
+    assert_same_weights(module, alone, WITHIN)
+    states = fitter.strategy.optimizer_state(fitter.optimizers[0])["state"].values()
+    held = sum(each["momentum_buffer"].values.numel() for each in states)
+    everywhere = sum(fitter.strategy.group.gather(held, "a test"))
+    assert everywhere == sum(each.numel() for each in alone.parameters() if each.dim() == 2)
 
 
-def test_weights_that_are_clamped_by_hand_stay_so_or_it_raises(on):
-    def clamp(net):
-        for parameter in net.parameters():
-            parameter.data.clamp_(-0.2, 0.2)
+def test_an_optimizer_gets_no_empty_piece(on):
+    module, sizes = Regression(), []
 
-    class Clamping(Regression):
-        def on_window_end(self):
-            clamp(self)
-
-    module, plain = Clamping(), network()
-    if on.strategy == "deepspeed_stage_3":
-        with on.raises(RuntimeError, "GatheredParameters"):
-            on.fitter(max_epochs=1).fit(module, loader())
-        import deepspeed
-
-        def gathered():
-            with deepspeed.zero.GatheredParameters(list(module.parameters()), modifier_rank=0):
-                clamp(module)
-
-        module = Regression()
-        on.fitter(max_epochs=2, callbacks={"on_window_end": lambda _: gathered()}).fit(
-            module, loader()
+    def build():
+        optimizer = torch.optim.AdamW(module.parameters())
+        optimizer.register_step_pre_hook(
+            lambda own, *_: sizes.extend(each.numel() for each in own.param_groups[0]["params"])
         )
-    else:
-        on.fitter(max_epochs=2).fit(module, loader())
-    plain_loop(chunks(list(loader()), on.ranks) * 2, plain, after_step=lambda: clamp(plain))
-    assert_same_weights(module.net, plain, WITHIN)
+        return optimizer
+
+    module.configure_optimizers = build
+    on.fitter(max_steps=2).fit(module, loader())
+    assert min(sizes) == 1
 
 
 def test_one_generated_batch_serves_both_players(on):
@@ -90,11 +114,15 @@ def test_one_generated_batch_serves_both_players(on):
         minimize((players.critic(fake.detach()) - players.critic(batch[0])).tanh().mean(), 0)
         minimize(-players.critic(fake).tanh().mean(), 1)
 
-    class Reusing(GAN):
+    assert_plays_as_the_plain_loop(on, play)
+
+
+def assert_plays_as_the_plain_loop(on, play):
+    class Playing(GAN):
         def training_step(self, batch):
             play(self.players, batch, lambda loss, i: self.minimize(loss, self.optimizers()[i]))
 
-    module, plain = Reusing("minimize"), Players()
+    module, plain = Playing("minimize"), Players()
     on.fitter(max_epochs=2).fit(module, loader(19, 3))
     optimizers = plain.build_optimizers()
 
@@ -120,24 +148,16 @@ def test_a_graph_through_weights_that_have_since_stepped_raises_as_in_one_proces
         on.fitter(max_epochs=1).fit(Stale("minimize"), loader())
 
 
-def test_a_gradient_penalty_is_right_or_raises(on):
-    def loss(net, batch):
-        inputs = batch[0].clone().requires_grad_()
-        (slope,) = torch.autograd.grad(net(inputs).sum(), inputs, create_graph=True)
-        return mse(net, batch) + slope.square().sum(1).mean()
+def test_a_critic_with_a_gradient_penalty_and_its_generator(on):
+    def play(players, batch, minimize):
+        fake = players.generator(batch[1])
+        between = (0.3 * batch[0] + 0.7 * fake.detach()).requires_grad_()
+        (slope,) = torch.autograd.grad(players.critic(between).sum(), between, create_graph=True)
+        gap = players.critic(fake.detach()) - players.critic(batch[0])
+        minimize(gap.mean() + (slope.norm(dim=1) - 1).square().mean(), 0)
+        minimize(-players.critic(fake).mean(), 1)
 
-    class Penalised(Regression):
-        def loss(self, batch):
-            return loss(self.net, batch)
-
-    module, fitter = Penalised(), on.fitter(max_epochs=2)
-    if on.strategy in ("fsdp", "deepspeed_stage_3"):
-        with on.raises(RuntimeError, "torch.autograd.grad"):
-            fitter.fit(module, loader())
-    else:
-        fitter.fit(module, loader())
-        expected = plain_loop(chunks(list(loader()), on.ranks) * 2, loss=loss)
-        assert_same_weights(module.net, expected, WITHIN)
+    assert_plays_as_the_plain_loop(on, play)
 
 
 def test_a_plain_backward_is_right_or_raises(on):

@@ -1,0 +1,32 @@
+"""Trade time for memory: chosen layers compute their activations again in the backward pass."""
+
+import contextlib
+
+from fitlib.bases.view import FitterView
+from fitlib.callback import Callback
+from fitlib.module import FitModule
+from fitlib_strategies.sharded import wrapping
+
+__all__ = ["ActivationCheckpointing"]
+
+
+class ActivationCheckpointing(Callback):
+    """Keeps only the inputs of some layers during `fit`. The weights come out the same.
+
+    `policy` is a set of layer classes, or a function that takes a layer and returns a bool.
+    """
+
+    def __init__(self, policy: wrapping.Policy) -> None:
+        wrapping.check_policy("policy", policy)
+        self.policy = policy
+        self._undo: list[contextlib.ExitStack] = []
+
+    def on_fit_start(self, fitter: FitterView, module: FitModule) -> None:
+        self._undo = list(map(wrapping.recompute, wrapping.selected(module, self.policy, "policy")))
+
+    def on_fit_end(self, fitter: FitterView, module: FitModule) -> None:
+        while self._undo:
+            self._undo.pop().close()
+
+    def on_exception(self, fitter: FitterView, module: FitModule, exception: BaseException) -> None:
+        self.on_fit_end(fitter, module)

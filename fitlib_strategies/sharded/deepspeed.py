@@ -17,7 +17,7 @@ from fitlib_strategies.hardware import Hardware
 from fitlib_strategies.parameters import parameters_of, with_gradient_on_any_rank
 from fitlib_strategies.precision import DoublePrecision, HalfPrecision
 from fitlib_strategies.sharded import weights, zero_config, zero_engine
-from fitlib_strategies.sharded.gathered import half_layers_widen, vectors_of_norms
+from fitlib_strategies.sharded.gathered import half_layers_widen, in_torchscript, vectors_of_norms
 from fitlib_strategies.sharded.half_weights import HalfWeights
 from fitlib_strategies.sharded.steps import Root, Steps
 from fitlib_strategies.sharded.strategy import ShardedStrategy
@@ -84,6 +84,7 @@ class DeepSpeedStrategy(ShardedStrategy):
         apart = vectors_of_norms(module) if half and not true else set()
         if apart.issuperset(trained):
             half, apart = None, set()
+        apart |= in_torchscript(module)
         trained = [each for each in trained if each not in apart]
         config = zero_config.for_engine(self.config, module, half, self.group.size)
         if isinstance(plugin, HalfPrecision):
@@ -106,6 +107,7 @@ class DeepSpeedStrategy(ShardedStrategy):
         self._engine = FlatEngine(trained, half, self._keeper, self._shards)
         self._engine.start(config)
         owners = [m for m in module.modules() if list(m.parameters(recurse=False))]
+        owners = [each for each in owners if not isinstance(each, torch.jit.ScriptModule)]
         if half and self._half_weights is None:
             half_layers_widen(owners, self.root_device)
         if self.stage == 2:

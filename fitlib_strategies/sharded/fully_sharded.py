@@ -16,7 +16,12 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 from fitlib_strategies.nested import map_tensors, tensors_in
 from fitlib_strategies.sharded import splitting
-from fitlib_strategies.sharded.gathered import Gathered, half_layers_widen, vectors_of_norms
+from fitlib_strategies.sharded.gathered import (
+    Gathered,
+    half_layers_widen,
+    in_torchscript,
+    vectors_of_norms,
+)
 from fitlib_strategies.sharded.keeper import Keeper
 from fitlib_strategies.sharded.mesh import Mesh
 from fitlib_strategies.sharded.shard import Shard, take_changes
@@ -58,7 +63,8 @@ class FullySharded:
 
     def shard(self, unit: nn.Module, bring: _Bring, split: _Split, reshards: bool) -> None:
         own = self._bring(unit, bring)
-        mine = set(own.values())
+        self._replicate(list(filter(in_torchscript(unit).__contains__, own.values())))
+        mine = set(own.values()) - self._replicated
         layers = [each for each in unit.modules() if not mine.isdisjoint(each.parameters(False))]
         half = self.half if unit is not self.root and all(map(_is_converted, layers)) else None
         whole = vectors_of_norms(unit) if half else set()

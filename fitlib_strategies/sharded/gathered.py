@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fitlib_strategies import cast_cache
 
-__all__ = ["Gathered", "half_layers_widen", "vectors_of_norms"]
+__all__ = ["Gathered", "half_layers_widen", "in_torchscript", "vectors_of_norms"]
 
 _DATA: Any = vars(torch._C.TensorBase)["data"]
 
@@ -53,6 +53,12 @@ class Gathered(nn.Parameter):
     def _live_alias(self) -> Any:
         alias = vars(self)["_alias"]() if "_alias" in vars(self) else None
         return alias if alias is not None and alias.data_ptr() == self.data_ptr() else None
+
+
+def in_torchscript(module: nn.Module) -> set[Tensor]:
+    """Return the weights of scripted layers, whose calls no engine sees. They stay whole."""
+    scripted = (each for each in module.modules() if isinstance(each, torch.jit.ScriptModule))
+    return {parameter for layer in scripted for parameter in layer.parameters()}
 
 
 def vectors_of_norms(module: nn.Module) -> set[Tensor]:

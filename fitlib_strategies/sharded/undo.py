@@ -3,6 +3,7 @@
 import contextlib
 from typing import Any
 
+import torch
 from torch import nn
 
 __all__ = ["ModuleSnapshot"]
@@ -16,9 +17,10 @@ class ModuleSnapshot:
     """A module as it was. What is changed between now and `mark` is what `restore` undoes."""
 
     def __init__(self, module: nn.Module) -> None:
-        self._layers = [(m, type(m), dict(m._parameters)) for m in module.modules()]
-        tables = [vars(m)[name] for m in module.modules() for name in _HOOKS]
-        self._tables = [(table, dict(table)) for table in (*map(vars, module.modules()), *tables)]
+        layers = [m for m in module.modules() if not isinstance(m, torch.jit.ScriptModule)]
+        self._layers = [(m, type(m), dict(m._parameters)) for m in layers]
+        tables = [*map(vars, module.modules()), *(vars(m)[name] for m in layers for name in _HOOKS)]
+        self._tables = [(table, dict(table)) for table in tables]
         # Names only: a parameter that is set aside has its shard among the values.
         self._parameters = [(each, set(vars(each))) for each in module.parameters()]
         self._changes: list[tuple[dict[Any, Any], Any, Any]] | None = None

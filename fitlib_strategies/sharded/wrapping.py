@@ -7,6 +7,7 @@ import inspect
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
+import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -100,7 +101,9 @@ def _chooses(policy: Policy, layer: nn.Module) -> bool:
 
 def _can_be_called(layer: nn.Module) -> bool:
     containers = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
-    return type(layer).forward is not nn.Module.forward and not isinstance(layer, containers)
+    if isinstance(layer, (*containers, torch.jit.ScriptModule)):  # the last takes no hooks
+        return False
+    return type(layer).forward is not nn.Module.forward
 
 
 def _children_first(layer: nn.Module) -> Iterator[nn.Module]:

@@ -13,7 +13,7 @@ from fitlib.process.console import say, shorten
 from fitlib.run_folder.identity import Distance
 from fitlib.state import foreign
 from fitlib.state.run import Run
-from fitlib_strategies import CheckpointError
+from fitlib_strategies import CheckpointError, DamagedCheckpointError
 from fitlib_strategies.io import storage
 from fitlib_strategies.io.storage import Location
 from fitlib_strategies.launch.cluster import precompiling
@@ -27,20 +27,15 @@ def load_requested(
     run: Run, ckpt_path: Location | None, weights_only: bool
 ) -> dict[str, Any] | None:
     """Open a path, a folder, `"last"` or `"best"`, and set `run.ckpt_path`. Rank 0 chooses."""
-    run.ckpt_path, group, fit = None, run.strategy.group, run.state.fn == "fit"
+    run.ckpt_path, fit = None, run.state.fn == "fit"
     if fit:
         folders.hold_given(run)
     if ckpt_path is None or (precompiling() and ckpt_path in ("last", "best")):
         return None  # such a run has saved none, and any weights give the same graphs
-    io, lazy = run.strategy.checkpoint_io, run.strategy.reads_shards
-    opener = functools.partial(open_checkpoint, io, weights_only=weights_only, lazy=lazy)
-    path, checkpoint = None, None
-    if group.rank == 0:
-        path, checkpoint = _choose(run, ckpt_path, functools.lru_cache(maxsize=1)(opener))
-    if (path := group.broadcast(path, "the choice of a checkpoint")) is None:
+    path, checkpoint = _open_together(run, ckpt_path, weights_only)
+    if path is None or checkpoint is None:
         return None
 
-    checkpoint = checkpoint or opener(path, check=False)
     if fit:
         if not choosing.is_resumable(checkpoint):
             raise CheckpointError(
@@ -56,6 +51,36 @@ def load_requested(
         say(f"Using the weights in {shorten(path)}.")
     run.ckpt_path = path
     return checkpoint
+
+
+def _open_together(run: Run, ckpt_path: Location, weights_only: bool) -> Choice:
+    """Each rank checks its share of the shards. If one is damaged, rank 0 chooses again."""
+    strategy, group = run.strategy, run.strategy.group
+    damaged: dict[str, str] = {}
+
+    def opener(path: str) -> dict[str, Any]:
+        if path in damaged:
+            raise DamagedCheckpointError(damaged[path])
+        share = slice(group.rank, None, group.size)
+        return open_checkpoint(
+            strategy.checkpoint_io, path, weights_only, strategy.reads_shards, check=share
+        )
+
+    while True:
+        path, checkpoint, damage = None, None, None
+        if group.rank == 0:
+            path, checkpoint = _choose(run, ckpt_path, functools.lru_cache(maxsize=1)(opener))
+        if (path := group.broadcast(path, "the choice of a checkpoint")) is None:
+            return None, None
+        try:
+            checkpoint = checkpoint or opener(path)
+        except DamagedCheckpointError as error:
+            if group.size == 1 or path in damaged:
+                raise
+            damage = str(error)
+        if not (found := [each for each in group.gather(damage, "a checkpoint's shards") if each]):
+            return path, checkpoint
+        damaged[path] = found[0]
 
 
 def _choose(run: Run, ckpt_path: Location, opener: Opener) -> Choice:

@@ -31,7 +31,7 @@ def _load(io: CheckpointIO, path: str, weights_only: bool) -> dict[str, Any]:
 
 
 def open_file(
-    io: CheckpointIO, path: str, weights_only: bool, lazy: bool = False, check: bool = True
+    io: CheckpointIO, path: str, weights_only: bool, lazy: bool = False, check: bool | slice = True
 ) -> dict[str, Any]:
     """Read a checkpoint or any other saved dict. `read_shards` explains the last arguments."""
     contents = _load(io, path, weights_only)
@@ -50,7 +50,7 @@ def open_file(
 
 
 def open_checkpoint(
-    io: CheckpointIO, path: str, weights_only: bool, lazy: bool = False, check: bool = True
+    io: CheckpointIO, path: str, weights_only: bool, lazy: bool = False, check: bool | slice = True
 ) -> dict[str, Any]:
     checkpoint = open_file(io, path, weights_only, lazy, check)
     if not isinstance(checkpoint.get("state_dict"), dict):

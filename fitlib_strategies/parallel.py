@@ -75,7 +75,7 @@ class ParallelStrategy(Strategy):
         work = functools.partial(self._run_as_child, job)
         on_tpu = self.root_device.type == "tpu"  # its chips are connected once in a process's life
         if self._starts_others and self.start_method != "popen" and not on_tpu:
-            fork = self.start_method == "fork" and can_fork()
+            fork = self.start_method == "fork" and can_fork(self.root_device)
             with start.temporary_world(self._place, work, fork) as world:
                 try:
                     with self._connected(world):

@@ -156,8 +156,8 @@ class Children:
                 pickle.dump(message, stream)
 
 
-def can_fork() -> bool:
-    """Try whether a copy of this process could train.
+def can_fork(device: torch.device) -> bool:
+    """Try whether a copy of this process could train on that device.
 
     It cannot once CUDA has been asked for its devices, nor after a backward pass on a machine with
     any accelerator. torch tells neither before the fork.
@@ -170,8 +170,7 @@ def can_fork() -> bool:
             signal.alarm(30)
             with torch.inference_mode(False), torch.enable_grad():
                 torch.ones((), device="cpu", requires_grad=True).backward()
-            device = torch.get_device_module(torch.accelerator.current_accelerator() or "cpu")
-            os._exit(getattr(device, "_is_in_bad_fork", bool)())
+            os._exit(getattr(torch.get_device_module(device), "_is_in_bad_fork", bool)())
         finally:
             os._exit(1)
     return os.waitpid(pid, 0)[1] == 0

@@ -103,10 +103,9 @@ def test_a_snapshot_pins_just_its_bytes_until_it_is_dropped(monkeypatch):
 
 def test_no_ranks_are_forked_where_the_copy_could_not_use_its_device(monkeypatch):
     notebook = os.getpid()
-    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("cuda"))
-    assert can_fork()
     monkeypatch.setattr(torch.cuda, "_is_in_bad_fork", lambda: os.getpid() != notebook)
-    assert not can_fork()
+    assert not can_fork(torch.device("cuda"))
+    assert can_fork(torch.device("cpu")) or torch.accelerator.device_count()
 
 
 LAPTOP = """

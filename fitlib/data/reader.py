@@ -90,6 +90,8 @@ class Reader:
         self._next: list[Any] = []
         self._looked: dict[tuple[str, str], tuple[Any, Any]] = {}
         self._endless = self._later = False
+        #: An epoch that began under a release which did not tell streams their epoch.
+        self._untold: int | None = None
         #: The batches that are taken in a row.
         self.in_a_row = 1
         #: The pass's stated length, and its batches and samples so far.
@@ -113,12 +115,13 @@ class Reader:
             libraries.forget_loaded_places(self._parts)
         for each in {id(each): each for each in (self.loader, *self.loaders)}.values():
             set_epoch(samplers_of(each), epoch)
-        if self._options.training:
+        told = self._options.training and epoch != self._untold
+        if told:
             streams = [part for part in self._parts if isinstance(part, IterableDataset)]
             inner = [stream for stream in reversed(streams) if stream is not self.loader]
             set_epoch([*inner, self.loader], epoch)
-        self.pipelines.set_pass(common_seed, epoch + (lap << 16) if self._options.training else 0)
-        self._later = self._options.training and (epoch, lap) != (0, 0)
+        self.pipelines.set_pass(common_seed, epoch + (lap << 16) if told else 0)
+        self._later = told and (epoch, lap) != (0, 0)
         for workers, in_workers in self._workers:
             in_workers.seed.fill_(seed)
             in_workers.renews.fill_(self._later and workers.loader.persistent_workers)
@@ -306,12 +309,14 @@ class Reader:
             "drained": drained or libraries.has_drained(self.loader, now.get("own")),
             "endless": self._endless,
             "passes": self._passes,
+            "untold": self._untold,
             "counters": [streams.counters.clone() for _, streams in self._workers],
             "shuffles": self.shuffles(),
         }
 
     def take_over(self, state: dict[str, Any], over: bool) -> None:
         """Take from a checkpoint what lasts for the whole run."""
+        self._untold = state.get("untold", state["epoch"])
         self._changed = set(state.get("values", ()))
         self._passes, self._endless = state.get("passes", 0) + 1, state.get("endless", False)
         for (workers, streams), counters in zip(

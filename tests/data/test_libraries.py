@@ -109,3 +109,16 @@ def test_a_node_loader_gives_what_it_gives_a_for_loop(workers):
     got = quiet_fitter().predict(Features(), loader)
     assert [each.tolist() for each in got] == [batch.x.flatten().tolist() for batch in loader]
     assert weights_of(loader) == [4, 3]
+
+
+@pytest.mark.parametrize("kind", ["hf", "hf shuffled"])
+def test_a_checkpoint_from_a_release_that_did_not_set_a_streams_epoch(kind, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(type(hugging_face(6)), "set_epoch", lambda *_: None)
+        before, _ = fit(1, Data(kind), max_steps=15)
+    checkpoint = torch.load("stop.ckpt")
+    for name in ("untold", "checksum", "start", "decided"):
+        del checkpoint["fitlib"]["ranks"][0]["data"][0][name]
+    torch.save(checkpoint, "stop.ckpt")
+    after = fit(1, Data(kind), True, max_steps=18)[0] + fit(1, Data(kind), True, max_epochs=2)[0]
+    assert sorted(number for e, _, number, _ in before + after if e == 1) == list(range(24))

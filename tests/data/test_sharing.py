@@ -236,3 +236,19 @@ def test_a_replay_buffer_that_starts_alike_may_fill_with_each_ranks_own_steps(on
     play = {"on_train_batch_end": lambda _: buffer.append(random.random())}
     batches = trained_on(on, replay, callbacks=play, max_steps=4)
     assert len({batch[0].item() for batch in batches}) == 1 + 3 * on.ranks
+
+
+def test_combined_streams_resume_on_the_ranks(on):
+    def loaders():
+        return {"long": DataLoader(Shuffled(range(15)), 2), "short": DataLoader(Sized(range(5)), 2)}
+
+    def run(ckpt_path=None, **limits):
+        torch.manual_seed(0)
+        module, fitter = Echo(), on.fitter(max_epochs=2, **limits)
+        fitter.fit(module, loaders(), ckpt_path=ckpt_path)
+        fitter.save_checkpoint("stop.ckpt")
+        return [{name: part["noise"].tolist() for name, part in b.items()} for b in module.seen]
+
+    unbroken = run()
+    for steps in (3, 8 // on.ranks, 1 + 8 // on.ranks):
+        assert run(max_steps=steps) + run("stop.ckpt") == unbroken

@@ -101,6 +101,7 @@ def with_fitlib(net, batches):
     ):
         Fitter(
             strategy="xla",
+            devices=1,
             max_steps=len(batches),
             gradient_clip_val=1.0,
             default_root_dir=folder,

@@ -134,6 +134,8 @@ def _set_up_training(run: Run, checkpoint: dict[str, Any] | None, cleanup: ExitS
         run.training.steps_before = state.get("steps_before", 0)
         if state.get("pace"):
             run.training.earlier_pace = Pace(*state["pace"]), Progress(**state["progress"])
+        if run.ckpt_path is None:
+            say(f"Going on from the last fit, at step {checkpoint['global_step']}.")
         as_left, edited = numbers.capture(run), numbers.rewind(run)
         cleanup.callback(_put_back_if_refused, run, as_left)
         for key in edited if run.ckpt_path is None else ():

@@ -7,6 +7,7 @@ from torch.optim import lr_scheduler as schedules
 from fitlib.tasks import WarmupLR
 from fitlib.testing.suite.toys import Regression, loader, network, quiet_fitter
 from fitlib_strategies import CheckpointError
+from tests.on_ranks import WHOLE
 
 SCHEDULES = {
     "none": lambda optimizer, steps: None,
@@ -60,7 +61,16 @@ def leg(module, path=None, build=quiet_fitter, data=None, **options):
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
 @pytest.mark.parametrize("lr", [0.1, 0.03])
-def test_another_rate_or_limit_follows_the_new_schedule_at_once(on, schedule, lr):
+def test_another_rate_or_limit_follows_the_new_schedule_at_once(schedule, lr):
+    assert_follows(WHOLE[0], schedule, lr)
+
+
+@pytest.mark.several_ranks
+def test_all_ranks_follow_the_new_schedule(on):
+    assert_follows(on, "cycle", 0.03)
+
+
+def assert_follows(on, schedule, lr):
     leg(Scheduled(schedule), build=on.fitter, max_epochs=1)
     assert leg(Scheduled(schedule, lr), "run.ckpt", on.fitter, max_epochs=2).rates == pytest.approx(
         plain_rates(schedule, lr, 8)[4:]

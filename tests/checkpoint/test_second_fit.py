@@ -5,11 +5,22 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.utils.data import DataLoader, Subset, random_split
 
-from fitlib import Fitter, seed_everything
-from fitlib.callbacks import EarlyStopping, EMAWeightAveraging, ModelCheckpoint
-from fitlib.testing.suite.toys import Regression, assert_same_weights, loader, quiet_fitter, weights
+from fitlib import FitDataModule, Fitter, seed_everything
+from fitlib.callbacks import BackboneFinetuning, EarlyStopping, EMAWeightAveraging, ModelCheckpoint
+from fitlib.testing.suite.noisy import Changing
+from fitlib.testing.suite.oracle import WITHIN
+from fitlib.testing.suite.toys import (
+    Regression,
+    assert_same_weights,
+    loader,
+    quiet_fitter,
+    samples,
+    weights,
+)
 from fitlib_strategies import CheckpointError
+from tests.callbacks.two_parts import TwoParts
 from tests.checkpoint.runs import Scored, plain_weights, step_of
 from tests.checks import also_sharded
 
@@ -71,6 +82,51 @@ def test_after_ctrl_c_or_an_error_no_batch_and_no_validation_is_lost_or_doubled(
     assert {p.name for p in Path().rglob("*.ckpt")} == {"last.ckpt", "epoch=1-step=8.ckpt"}
 
 
+class Growing(FitDataModule):
+    size = 8
+
+    def setup(self, stage):
+        self.data, _ = random_split(samples(20), [16, 4])
+
+    def train_dataloader(self):
+        self.size += 2
+        return DataLoader(Subset(self.data, range(self.size)), 4, shuffle=True)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: (Changing(), Growing(), {"reload_dataloaders_every_n_epochs": 1}),
+        lambda: (Changing(), loader(shuffle=True, generator=torch.Generator().manual_seed(1)), {}),
+        lambda: (Changing(), iter(list(loader(64))), {}),
+        lambda: (Changing(manual=True), loader(), {"precision": "16-mixed"}),
+        lambda: (TwoParts(), loader(), {"callbacks": BackboneFinetuning(1)}),
+    ],
+)
+def test_loaders_and_callbacks_that_the_first_call_has_used(build):
+    def train(*limits):
+        seed_everything(0, verbose=False)
+        module, data, options = build()
+        fitter = quiet_fitter(**options)
+        for fitter.max_steps in limits:
+            fitter.fit(module, data)
+        return module
+
+    assert_same_weights(train(2, 3, 4, 6, 10), train(10))
+
+
+def test_a_cell_that_resumes_from_last_may_run_again_on_the_same_objects():
+    def train(folder, *limits):
+        seed_everything(0, verbose=False)
+        module, saver = Changing(), ModelCheckpoint(folder, save_last=True)
+        fitter = quiet_fitter(callbacks=[saver, EMAWeightAveraging()])
+        for fitter.max_steps in limits:
+            fitter.fit(module, loader(shuffle=True), loader(4), ckpt_path="last")
+        return module
+
+    assert_same_weights(train("broken", 2, 4, 9), train("unbroken", 9))
+
+
 def test_forked_ranks_go_on_though_they_have_ended():
     def train(*limits):
         seed_everything(0, verbose=False)
@@ -93,15 +149,17 @@ def test_an_average_goes_on_and_training_does_so_from_its_own_weights(on):
     assert_same_weights(train(3, 4, 7), train(7))
 
 
-def test_testing_the_best_weights_does_not_set_training_back():
-    module, fitter = Scored(), writing(max_epochs=2, callbacks=ModelCheckpoint(monitor="score"))
+@also_sharded
+def test_testing_the_best_weights_does_not_set_training_back(on):
+    module, data = Scored(), loader(16, 4 // on.ranks)
     module.scores = [1, 2, 3]
-    fitter.fit(module, loader(), loader(4))
+    fitter = on.fitter(max_epochs=2, callbacks=ModelCheckpoint(monitor="score"), logger=True)
+    fitter.fit(module, data, loader(4))
     fitter.test(dataloaders=loader(), verbose=False)
-    assert_same_weights(module, plain_weights(4))
+    assert_same_weights(module, plain_weights(4), WITHIN)
     fitter.max_epochs = 3
-    fitter.fit(module, loader(), loader(4))
-    assert_same_weights(module, plain_weights(12))
+    fitter.fit(module, data, loader(4))
+    assert_same_weights(module, plain_weights(12), WITHIN)
     assert "test_loss" in Path("lightning_logs/version_0/metrics.csv").read_text()
 
 

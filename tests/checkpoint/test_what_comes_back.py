@@ -19,6 +19,7 @@ from fitlib.testing.suite.toys import (
 from fitlib_strategies import CheckpointError, DDPStrategy
 from tests.checkpoint.runs import plain_weights
 from tests.checks import also_sharded, assert_resumes_exactly
+from tests.on_ranks import WHOLE
 
 
 def assert_exact(on, kind, every=1, **options):
@@ -149,8 +150,6 @@ def test_a_layer_that_changes_its_weights_with_its_mode(on):
 )
 def test_a_schedule_free_optimizer(to_eval, to_train):
     from schedulefree import AdamWScheduleFree
-
-    from tests.on_ranks import WHOLE
 
     class Swapping(Regression):
         def on_train_start(self):

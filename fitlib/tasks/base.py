@@ -48,6 +48,8 @@ class Task(FitModule):
         self.lr = lr
         self._optimizer, self._scheduler = optimizer, scheduler
         self._paths = _paths(model, optimizer) if isinstance(optimizer, Optimizer) else {}
+        #: The sizes of the parameter groups that a resumed run began with.
+        self._optimized: list[int] = []
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.model(*args, **kwargs)
@@ -67,10 +69,24 @@ class Task(FitModule):
         config = built if isinstance(built, Mapping) else {"scheduler": built, "interval": "step"}
         return {"optimizer": optimizer, "lr_scheduler": config}
 
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        first = checkpoint.get("fitlib", {}).get("first") or {}
+        states = checkpoint.get("optimizer_states") or ()
+        saved = [[group["params"] for group in each["param_groups"]] for each in states]
+        self._optimized = [len(group) for groups in first.get("layout", saved) for group in groups]
+
+    def _parameters_to_train(self) -> list[nn.Parameter]:
+        """Leave out the frozen base of adapters. Other frozen weights may be thawed later."""
+        parameters = list(self.parameters())
+        adapted = any(hasattr(layer, "peft_config") for layer in self.model.modules())
+        if not adapted or sum(self._optimized) == len(parameters):
+            return parameters
+        return [each for each in parameters if each.requires_grad]
+
     def _build_optimizer(self) -> Optimizer:
         optimizer = self._optimizer
         if not isinstance(optimizer, Optimizer):
-            return optimizer(list(self.parameters()))
+            return optimizer(self._parameters_to_train())
         # Sharding and XLA replace parameters, so the optimizer is pointed at those of today.
         now = dict(self.model.named_parameters(remove_duplicate=False))
         moved = {old: now[path] for old, path in self._paths.items()}

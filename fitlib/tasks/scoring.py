@@ -5,7 +5,8 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from fitlib.data.window import in_loader_order
 from fitlib.tasks.base import OptimizerSource, Task
@@ -36,12 +37,14 @@ class ScoredTask(Task):
         self._compute_metrics = compute_metrics
         #: For each loader, this rank's batches of (prediction, reference).
         self._kept: dict[int, list[list[tuple[Any, Any]]]] = defaultdict(list)
+        #: For each loader, this rank's sum of the tokens' cross entropies, and their number.
+        self._tokens: dict[int, Tensor] = {}
 
     def on_validation_epoch_start(self) -> None:
-        self._kept.clear()
+        self._forget()
 
     def on_test_epoch_start(self) -> None:
-        self._kept.clear()
+        self._forget()
 
     def on_validation_epoch_end(self) -> None:
         self._score()
@@ -49,23 +52,33 @@ class ScoredTask(Task):
     def on_test_epoch_end(self) -> None:
         self._score()
 
+    def _forget(self) -> None:
+        self._kept.clear()
+        self._tokens.clear()
+
     def _keep(self, loader_idx: int, predictions: list[Any], references: list[Any]) -> None:
         self._kept[loader_idx].append(list(zip(predictions, references, strict=True)))
 
-    def _cross_entropy_name(self) -> str | None:
-        """Name the logged mean over tokens whose exponential is the perplexity, if there is one."""
-        return None
+    def _count_tokens(self, loader_idx: int, cross_entropy: Tensor, count: Tensor) -> None:
+        """Add a batch's mean over `count` tokens to the perplexity."""
+        if not self._is_filler():
+            total = torch.where(count > 0, cross_entropy.detach().float() * count, 0)
+            sums = torch.stack([total, count.float()])
+            self._tokens[loader_idx] = self._tokens.get(loader_idx, 0) + sums
 
     def _score(self) -> None:
+        """Log what the steps have gathered. One that the user has overridden gathers nothing."""
         for loader_idx in range(self._loader_count()):
-            if (name := self._cross_entropy_name()) is not None:
-                mean = float(self.fitter.callback_metrics[self._full_name(name, loader_idx)])
-                self._report(loader_idx, {"perplexity": perplexity(mean)})
-            if self._compute_metrics is None:
-                continue
-            mine = self._kept.pop(loader_idx, [])
+            tokens = self._tokens.pop(loader_idx, torch.zeros(2)).tolist()
+            mine = tokens, self._kept.pop(loader_idx, [])
             ranks = self.fitter.strategy.data_group.gather(mine, "the predictions")
-            pairs = [pair for batch in in_loader_order(ranks) for pair in batch]
+            total, count = (sum(sums[i] for sums, _ in ranks) for i in (0, 1))
+            if count:
+                self._report(loader_idx, {"perplexity": perplexity(total / count)})
+            batches = in_loader_order([kept for _, kept in ranks])
+            pairs = [pair for batch in batches for pair in batch]
+            if self._compute_metrics is None or not pairs:
+                continue
             scores = self._compute_metrics([pair[0] for pair in pairs], [pair[1] for pair in pairs])
             if not isinstance(scores, Mapping):
                 raise TypeError(

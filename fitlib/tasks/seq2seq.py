@@ -140,14 +140,12 @@ class Seq2Seq(ScoredTask):
         loss, nll, accuracy, tokens = self._teacher_forced(batch)
         self._report(loader_idx, {"loss": loss}, self.loss_weight(batch), shown=False)
         self._report(loader_idx, {"nll": nll, "accuracy": accuracy}, tokens, shown=False)
+        self._count_tokens(loader_idx, nll, tokens)
         if self._compute_metrics is not None:
             ends = (self.eos_id, self.pad_id)
             references = [until_end(row, ends) for row in batch[1].tolist()]
             self._keep(loader_idx, self.generate(batch[0]), references)
         return loss
-
-    def _cross_entropy_name(self) -> str:
-        return "nll"
 
     def _teacher_forced(self, batch: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Return the loss, the negative log likelihood and accuracy per token, and the tokens."""

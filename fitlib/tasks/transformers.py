@@ -1,8 +1,6 @@
 """Fine-tune and evaluate the models of Hugging Face's Transformers."""
 
 import functools
-import os
-import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -13,22 +11,23 @@ from torch.optim import Optimizer
 
 from fitlib.loops.labels import IGNORED, count_labels
 from fitlib.process.arguments import check_count
+from fitlib.tasks import packing, pretrained
 from fitlib.tasks.base import OptimizerSource
 from fitlib.tasks.decoding import until_end
+from fitlib.tasks.families import Family
 from fitlib.tasks.schedules import WarmupLR
 from fitlib.tasks.scoring import ComputeMetrics, ScoredTask
 from fitlib_strategies.advice import require
-from fitlib_strategies.io import storage
 from fitlib_strategies.io.storage import Location
 from fitlib_strategies.parameters import whole_shape
 
 __all__ = ["TransformersTask"]
 
-_FOR_THE_DECODER = ("labels", "decoder_input_ids", "decoder_attention_mask")
+_FOR_THE_DECODER = ("labels", "shift_labels", "decoder_input_ids", "decoder_attention_mask")
 
 
 class TransformersTask(ScoredTask):
-    """Trains a classifier, or a causal, masked or seq2seq language model, on dicts of its inputs.
+    """Trains a model of text, speech or images, or its peft adapters, on dicts of its inputs.
 
     The defaults are those of the Transformers Trainer: AdamW at 5e-5, with a linear decay.
     docs/transformers.md explains the arguments.
@@ -73,23 +72,26 @@ class TransformersTask(ScoredTask):
         #: The arguments of `model.generate` in evaluation, or None not to generate.
         self.generate_options = None if generate is None else dict(generate)
 
+        self._family = Family.of(model)
         config, generates = self.model.config, self.model.can_generate()
-        self._causal = generates and not config.is_encoder_decoder
-        masked = any(type(each).__name__.endswith("ForMaskedLM") for each in model.modules())
-        self._language = generates or masked
         if generate is not None and not generates:
             raise ValueError(f"generate is set, but {type(model).__name__} cannot generate.")
         if (self.generate_options or {}).get("num_return_sequences", 1) != 1:
             raise ValueError("Evaluation takes one sequence per sample: drop num_return_sequences.")
 
         weights = None if class_weights is None else torch.as_tensor(class_weights).float().cpu()
-        if weights is not None and (self._language or weights.shape != (config.num_labels,)):
+        if weights is not None and (self._family.language or weights.shape != (config.num_labels,)):
             raise ValueError(
                 f"class_weights has the shape {tuple(weights.shape)}, but needs a classifier and "
                 f"one weight for each of its classes ({config.num_labels})."
             )
         self._host_weights = weights
         self.register_buffer("class_weights", weights, persistent=False)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self._family.caches:  # with a cache packed samples see each other, and no step needs one
+            kwargs.setdefault("use_cache", False)
+        return self.model(*args, **kwargs)
 
     def compute_loss(self, outputs: Any, batch: Mapping[str, Any]) -> Tensor:
         """Return the batch's mean loss. If it is a mean of other things, override `loss_weight`."""
@@ -105,22 +107,26 @@ class TransformersTask(ScoredTask):
         return loss
 
     def loss_weight(self, batch: Any) -> float | Tensor:
-        """Count the labels that are not -100, or add up their class weights."""
-        labels = self._labels(batch)
+        """Count the labels that the loss is a mean of, or add up their class weights."""
+        labels = self._family.targets(self._labelled(batch))
         if labels is None:
             return super().loss_weight(batch)
-        return count_labels(labels, self._host_weights if labels.is_cpu else self.class_weights)
+        weights = self._host_weights if labels.is_cpu else self.class_weights
+        return count_labels(labels, weights, self._family.ignored)
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
-        loss = self.compute_loss(self(**_inputs(batch)), batch)
-        self.log("loss", loss, prog_bar=True, batch_size=self.loss_weight(batch))
+        inputs, weight = self._prepared(batch), self.loss_weight(batch)
+        loss = self.compute_loss(self(**inputs), inputs)
+        if self._sums:  # the mean of these is the sum over the window, as one big batch has it
+            loss = loss * (self._attached().window.weight / weight)
+        self.log("loss", loss, prog_bar=True, batch_size=weight)
         return loss
 
     def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Any:
         """Return the generated sequences if `generate` is set, and otherwise the logits."""
         if self.generate_options is not None:
             return self._texts(self.generate(batch))
-        return self(**_inputs(batch)).logits
+        return self(**self._prepared(batch, by_sample=True)).logits
 
     def generate(self, batch: Mapping[str, Any]) -> list[list[int]]:
         """Return each sample's new tokens. A causal model goes on from those before its labels."""
@@ -128,90 +134,114 @@ class TransformersTask(ScoredTask):
         if self._run is not None and self._run.state.status == "running":
             strategy = self.fitter.strategy
             options["synced_gpus"] = strategy.lockstep and strategy.group.size > 1
-        inputs = {k: v for k, v in _inputs(batch).items() if k not in _FOR_THE_DECODER}
-        start = 1  # an encoder-decoder model puts its start token first
-        if self._causal:
+        batch = self._prepared(batch, by_sample=True)
+        inputs = {k: v for k, v in batch.items() if k not in _FOR_THE_DECODER}
+        start, ends = int(self._family.returns_start), self._end_tokens()
+        if self._family.causal:
             inputs = _prompts(inputs, batch.get("labels"))
             start = inputs["input_ids"].shape[1]
+        elif not start:  # Whisper also drops the end token, and pads right after the text
+            ends.append(self.model.generation_config.pad_token_id)
         rows = self.model.generate(**inputs, **options)[:, start:].tolist()
-        return [until_end(row, self._end_tokens()) for row in rows]
+        return [until_end(row, ends) for row in rows]
 
-    def save_pretrained(self, folder: Location) -> None:
-        """Write the model and the tokenizer for `from_pretrained`. Every rank must call it."""
+    def save_pretrained(self, folder: Location, *, merge: bool = False) -> None:
+        """Write the model and the tokenizer for `from_pretrained`. Every rank must call it.
+
+        Of a peft model it writes the adapters, or with `merge` a plain model that includes them.
+        """
         strategy = None if self._run is None else self._run.strategy
-        live = self.model.state_dict(keep_vars=True)
-        whole = {}
-        for value in dict.fromkeys(live.values()):  # tied weights stay one, and are written once
-            gather = strategy is not None and isinstance(value, nn.Parameter)
-            full = strategy.whole(value) if strategy is not None and gather else value.detach()
-            whole[value] = full.cpu() if self.global_rank == 0 else None
-        if self.global_rank == 0:
-            with tempfile.TemporaryDirectory(prefix="fitlib-") as staged:
-                self.model.save_pretrained(
-                    staged, state_dict={k: whole[v] for k, v in live.items()}
-                )
-                if self.tokenizer is not None:
-                    self.tokenizer.save_pretrained(staged)
-                _publish(staged, folder)
+        whole = Tensor.detach if strategy is None else strategy.whole
+        pretrained.export(self.model, self.tokenizer, folder, merge, whole, self.global_rank == 0)
         if strategy is not None and self._attached().state.status in ("running", "finished"):
             strategy.barrier("the export")
 
     def _evaluate(self, batch: Any, loader_idx: int) -> Tensor:
-        outputs, labels = self(**_inputs(batch)), self._labels(batch)
-        loss = self.compute_loss(outputs, batch)
-        self._report(loader_idx, {"loss": loss}, self.loss_weight(batch))
-        logits: Any = getattr(outputs, "logits", None)
-        guesses = None
-        if labels is not None and logits is not None:
-            guesses = logits.argmax(-1)[..., :-1] if self._causal else logits.argmax(-1)
-            if guesses.shape == labels.shape:
-                count = count_labels(labels)
-                self._report(loader_idx, {"accuracy": (guesses == labels).sum() / count}, count)
-        if self._compute_metrics is None:
-            return loss
-        if self.generate_options is not None and labels is not None:
-            ends = self._end_tokens()
-            references = [until_end(row[row != IGNORED].tolist(), ends) for row in labels.cpu()]
-            self._keep(loader_idx, self._texts(self.generate(batch)), self._texts(references))
-        elif guesses is not None and labels is not None and guesses.dim() > 1:
-            rows = list(zip(guesses.cpu(), labels.cpu(), strict=True))
-            found = [guess[row != IGNORED].tolist() for guess, row in rows]
-            self._keep(loader_idx, found, [row[row != IGNORED].tolist() for _, row in rows])
-        elif logits is not None and "labels" in batch:
-            self._keep(loader_idx, logits.float().tolist(), batch["labels"].tolist())
-        else:
-            raise ValueError('compute_metrics needs batches with "labels" and a model with logits.')
+        inputs = self._prepared(batch, by_sample=self._compute_metrics is not None)
+        outputs, weight = self(**inputs), self.loss_weight(batch)
+        loss = self.compute_loss(outputs, inputs)
+        self._report(loader_idx, {"loss": loss / weight if self._sums else loss}, weight)
+        logits, labels = getattr(outputs, "logits", None), self._family.targets(inputs)
+        aligned = None if logits is None else self._family.aligned(logits, inputs)
+        guesses = None if aligned is None else aligned.argmax(-1)
+        if aligned is not None and guesses is not None and labels is not None:
+            count = count_labels(labels)
+            self._report(loader_idx, {"accuracy": labels.eq(guesses).sum() / count}, count)
+            if self._family.language and self._has_models_loss:
+                of_tokens = loss
+                if any(name.endswith("_loss") for name in outputs):  # a router adds its own
+                    of_tokens = F.cross_entropy(aligned.flatten(0, -2).float(), labels.flatten())
+                self._count_tokens(loader_idx, of_tokens, count)
+        if self._compute_metrics is not None:
+            self._keep(loader_idx, *self._predictions(inputs, logits, guesses))
         return loss
 
-    def _cross_entropy_name(self) -> str | None:
-        own_loss = type(self).compute_loss is TransformersTask.compute_loss
-        return "loss" if self._language and own_loss else None
+    def _predictions(
+        self, batch: Mapping[str, Any], logits: Tensor | None, guesses: Tensor | None
+    ) -> tuple[list[Any], list[Any]]:
+        """Return a prediction and a reference for each sample."""
+        labels = self._family.targets(batch)
+        if self.generate_options is not None and labels is not None:
+            references = [until_end(row, self._end_tokens()) for row in _real(labels, labels)]
+            return self._texts(self.generate(batch)), self._texts(references)
+        if guesses is not None and labels is not None and guesses.dim() > 1:
+            return _real(guesses, labels), _real(labels, labels)
+        if logits is None or "labels" not in batch:
+            raise ValueError('compute_metrics needs batches with "labels" and a model with logits.')
+        if self._family.ctc:
+            heard = _best_paths(self.model, logits, batch.get("attention_mask"))
+            said = _real(batch["labels"], batch["labels"])
+            return self._texts(heard, group_tokens=False), self._texts(said, group_tokens=False)
+        return logits.float().tolist(), batch["labels"].tolist()
 
-    def _labels(self, batch: Any) -> Tensor | None:
-        """Return the class labels that the loss is a mean over, if it has such."""
-        labels = _inputs(batch).get("labels")
-        if not isinstance(labels, Tensor) or labels.is_floating_point():
-            return None
-        return labels[..., 1:] if self._causal else labels  # nothing predicts the first token
+    @property
+    def _has_models_loss(self) -> bool:
+        return type(self).compute_loss is TransformersTask.compute_loss
+
+    @property
+    def _sums(self) -> bool:
+        return self._family.ctc == "sum" and self._has_models_loss
+
+    def _labelled(self, batch: Any) -> Mapping[str, Any]:
+        if not isinstance(batch, Mapping):
+            raise TypeError(
+                f"A batch is a {type(batch).__name__}, but must be a dict of the model's "
+                "arguments, as a tokenizer or a data collator gives it."
+            )
+        return packing.without_first_labels(batch) if self._family.shifts else batch
+
+    def _prepared(self, batch: Any, by_sample: bool = False) -> Mapping[str, Any]:
+        """Return the model's arguments. A row stays packed only if its samples stay apart."""
+        inputs = self._labelled(batch)
+        if self._family.packs and inputs.get("attention_mask") is None and not by_sample:
+            return inputs
+        return packing.unpacked(inputs, getattr(self.model.config, "pad_token_id", None) or 0)
 
     def _end_tokens(self) -> list[int]:
         default = self.model.generation_config.eos_token_id
         ends = (self.generate_options or {}).get("eos_token_id", default)
         return [] if ends is None else [ends] if isinstance(ends, int) else list(ends)
 
-    def _texts(self, rows: list[list[int]]) -> list[Any]:
+    def _texts(self, rows: list[list[int]], **options: Any) -> list[Any]:
         if self.tokenizer is None:
             return rows
-        return [self.tokenizer.decode(row, skip_special_tokens=True) for row in rows]
+        return [self.tokenizer.decode(row, skip_special_tokens=True, **options) for row in rows]
 
 
-def _inputs(batch: Any) -> Mapping[str, Any]:
-    if not isinstance(batch, Mapping):
-        raise TypeError(
-            f"A batch is a {type(batch).__name__}, but must be a dict of the model's arguments, "
-            "as a tokenizer or a data collator gives it."
-        )
-    return batch
+def _real(values: Tensor, labels: Tensor) -> list[list[int]]:
+    """List each sample's values at the labels that are not ignored."""
+    rows = zip(values.cpu(), labels.cpu(), strict=True)
+    return [row[marks != IGNORED].tolist() for row, marks in rows]
+
+
+def _best_paths(model: Any, logits: Tensor, mask: Tensor | None) -> list[list[int]]:
+    """Decode CTC: take each real frame's likeliest token, join repeats, and drop the blanks."""
+    rows = list(logits.argmax(-1).cpu())
+    if mask is not None and hasattr(model, "_get_feat_extract_output_lengths"):
+        lengths = model._get_feat_extract_output_lengths(mask.sum(-1)).tolist()
+        rows = [row[:length] for row, length in zip(rows, lengths, strict=True)]
+    blank = model.config.pad_token_id
+    return [[t for t in row.unique_consecutive().tolist() if t != blank] for row in rows]
 
 
 def _prompts(inputs: dict[str, Any], labels: Tensor | None) -> dict[str, Any]:
@@ -246,12 +276,3 @@ def _adamw(model: nn.Module, weight_decay: float, parameters: list[nn.Parameter]
 
 def _linear(warmup_steps: int, optimizer: Optimizer, total_steps: int | float) -> WarmupLR:
     return WarmupLR(optimizer, warmup_steps, total_steps)
-
-
-def _publish(staged: str, folder: Location) -> None:
-    """Copy each file all or nothing, and the configuration that makes them a model last."""
-    paths = [os.path.join(parent, name) for parent, _, names in os.walk(staged) for name in names]
-    with storage.explained(f"Cannot write the model to {folder}"):
-        for path in sorted(paths, key=lambda path: os.path.basename(path) == "config.json"):
-            target = storage.join(folder, *os.path.relpath(path, staged).split(os.sep))
-            storage.copy(path, target)

@@ -19,6 +19,7 @@ from fitlib.process.seeds import PrivateGenerators
 __all__ = [
     "Edits",
     "Memory",
+    "Position",
     "attributes_of",
     "changed_by_passes",
     "has_state",
@@ -116,7 +117,8 @@ def _children(part: Any) -> Iterable[Any]:
             with contextlib.suppress(ValueError):  # the variable has no value yet
                 children.append(cell.cell_contents)
         return children
-    return [value for name, value in getattr(part, "__dict__", {}).items() if name != "_iterator"]
+    skipped = "_iterator" if isinstance(part, DataLoader) else None  # its last pass
+    return [value for name, value in getattr(part, "__dict__", {}).items() if name != skipped]
 
 
 class Edits:
@@ -193,6 +195,36 @@ class Memory:
             yield
         finally:
             self.restore(captured)
+
+
+class Position:
+    """Finds out whether a stream's next pass goes on from where the last one was cut.
+
+    That shows in an iterator that it keeps, or in a number that reading moves and no pass resets.
+    """
+
+    def __init__(self, loader: Any, memory: Memory) -> None:
+        self._loader, self._memory = loader, memory
+        self._iterators: list[Any] | None = None
+        self._numbers: dict[tuple[str, str], int] = {}
+        #: After a single pass, this is only a suspicion.
+        self.is_kept = False
+
+    @contextlib.contextmanager
+    def first_read(self) -> Iterator[None]:
+        before = self._memory.values()
+        yield
+        after = self._memory.values()
+        numbers = {k: v for k, v in after.items() if type(v) is int and v != before.get(k)}
+        parts = parts_of(self._loader)
+        iterators = [p for p in parts if isinstance(p, Iterator) and not isinstance(p, Dataset)]
+        if self._iterators is None:
+            self.is_kept = bool(iterators or numbers)
+        else:  # a number that rises by one counts the passes
+            moved = (numbers[k] - self._numbers[k] for k in numbers.keys() & self._numbers.keys())
+            same = (new is old for new in iterators for old in self._iterators)
+            self.is_kept = any(same) or any(step not in (0, 1) for step in moved)
+        self._iterators, self._numbers = iterators, numbers
 
 
 def changed_by_passes(

@@ -16,6 +16,7 @@ from fitlib.data.feed import Batch, FeedOptions
 from fitlib.data.order import set_epoch
 from fitlib.data.parts import (
     Memory,
+    Position,
     attributes_of,
     changed_by_passes,
     has_state,
@@ -68,6 +69,7 @@ class Reader:
         here = [loader] if has_workers(loader) else [loader, *layers(dataset)]
         self.memory = Memory([*here, *samplers_of(loader), *self._parts])
         self._built, self._passes = self.memory.values(), 0
+        self._position = Position(loader, self.memory)
         self._changed: set[tuple[str, str]] = set()
         # The state of a part below these would lack what lies in between, such as a buffer.
         outermost = here[: 2 if self._batches is not None else 1]
@@ -89,7 +91,9 @@ class Reader:
         self._iterator: Iterator[Any] | None = None
         self._next: list[Any] = []
         self._looked: dict[tuple[str, str], tuple[Any, Any]] = {}
-        self._endless = self._later = False
+        self._later = False
+        #: Whether it has gone on beyond its stated length.
+        self.endless = False
         #: An epoch that began under a release which did not tell streams their epoch.
         self._untold: int | None = None
         #: The batches that are taken in a row.
@@ -186,10 +190,10 @@ class Reader:
 
     def finish(self) -> None:
         """Ask once more, as a `for` loop would, since an iterable may reset itself at its end."""
-        if not (self.one_shot or self._endless):
+        if not (self.one_shot or self.endless):
             before = self.memory.capture()
-            self._endless = self._fetch() is not _END
-            if self._endless:  # its next pass may go on from here
+            self.endless = self._fetch() is not _END
+            if self.endless:  # its next pass may go on from here
                 self.memory.restore(before)
 
     def abandon(self, start: Snapshot) -> None:
@@ -214,6 +218,10 @@ class Reader:
     def is_open(self) -> bool:
         return self._iterator is not None or self.one_shot
 
+    @property
+    def keeps_position(self) -> bool:
+        return self._position.is_kept and not self.one_shot
+
     def _stop_workers(self, for_good: bool = False) -> None:
         for workers, streams in self._workers:
             if streams.own_seed == UNDECIDED:
@@ -224,7 +232,8 @@ class Reader:
         if self._iterator is not None:
             with self._stream:
                 return next(self._iterator, _END)
-        with self._starting():  # a generator starts its workers only when it is read
+        # A generator starts its workers only when it is read.
+        with self._position.first_read(), self._starting():
             if self._later and self.map_style and starts_persistent_workers(self.loader):
                 # That start draws a seed which later passes do not, ahead of the sampler's.
                 with self.memory.preserved(), SideStream(0):
@@ -307,7 +316,7 @@ class Reader:
             "samples": self._given,
             "batch_sizes": [*self._earlier_sizes, (size, list(self._by_worker))],
             "drained": drained or libraries.has_drained(self.loader, now.get("own")),
-            "endless": self._endless,
+            "endless": self.endless,
             "passes": self._passes,
             "untold": self._untold,
             "counters": [streams.counters.clone() for _, streams in self._workers],
@@ -318,7 +327,7 @@ class Reader:
         """Take from a checkpoint what lasts for the whole run."""
         self._untold = state.get("untold", state["epoch"])
         self._changed = set(state.get("values", ()))
-        self._passes, self._endless = state.get("passes", 0) + 1, state.get("endless", False)
+        self._passes, self.endless = state.get("passes", 0) + 1, state.get("endless", False)
         for (workers, streams), counters in zip(
             self._workers, state.get("counters", ()), strict=False
         ):

@@ -54,6 +54,9 @@ class StreamedFeed(Feed):
 
         self._pass = contextlib.ExitStack()
         self._start: dict[str, Any] = {}
+        #: The generators before the first epoch, and each earlier epoch's number, batches and end.
+        self._origin: list[Any] = []
+        self._history: list[tuple[int, int, bool]] = []
         self._restored: dict[str, Any] | None = None
         self._opened: int | None = None
         self._ahead: tuple[Batch | None, dict[str, Any]] | None = None
@@ -153,6 +156,7 @@ class StreamedFeed(Feed):
                 "blind": self._blind,
                 "first_batch": self._first_batch,
                 "checksum": self._checksum,
+                "history": self._history_to_replay(state),
             }
         )
 
@@ -161,13 +165,15 @@ class StreamedFeed(Feed):
         if state is None:
             return
         before, reader = len(states), self._reader
-        if self._take_over_earlier(state, over or anew):
+        if (over or self.one_shot or not anew) and self._take_over_earlier(state, over):
             return
         self._abandon()
         ranks = self.options.group.size
         whole = state["shared"] or before == 1  # whether one rank's place is that of all
         state = states[0] if whole and before != ranks else state
-        needs_place = state["epoch"] is not None and not anew and (self.one_shot or not over)
+        history = None if over and self.earlier is not None else state.get("history")
+        goes_back = self.one_shot or history is not None
+        needs_place = state["epoch"] is not None and not anew and (goes_back or not over)
         if before == ranks and state.get("decided", needs_place) and self._alike:
             self.shared, self._decided = state["shared"], True
             self._alike = state.get("alike", self.shared or ranks == 1)
@@ -183,6 +189,8 @@ class StreamedFeed(Feed):
         if needs_place:
             if before != ranks:
                 self.shared, self._decided = self._alike, True
+            reader.endless &= history is None  # or it reads past a stated length once again
+            self._replay_history(*history or (start["generators"], []))
             self._go_to(state, start, before)
             return
         if not fits:
@@ -224,6 +232,10 @@ class StreamedFeed(Feed):
             )
         if self._opened is not None or not self._start:  # or a resume has just put it there
             self._start = reader.capture() | {"ended": self._ended}
+        if self._opened is None:
+            self._origin, self._history = self._start["generators"], []
+        elif self.options.training and not self.options.cycle:
+            self._history.append((self._opened, reader.read, self._ended))
         self._opened, self._ahead = epoch, None
         self._lap = self._checksum = 0
         self._blind = not self._decided and not reader.workers_can_wait
@@ -313,13 +325,14 @@ class StreamedFeed(Feed):
 
     # Resuming
 
-    def _take_over_earlier(self, state: dict[str, Any], starts_over: bool) -> bool:
+    def _take_over_earlier(self, state: dict[str, Any], over: bool) -> bool:
         """Go on with the very iterator of the last `fit`, if that is still at the saved place."""
         earlier = self.earlier
         if not isinstance(earlier, StreamedFeed) or not earlier._reader.is_open:
             return False
         keys, there = ("epoch", "lap", "read"), earlier.state_dict()
-        if any(there[key] != state[key] for key in keys) or (starts_over and not self.one_shot):
+        goes_on = self.one_shot or earlier._reader.keeps_position or not over
+        if any(there[key] != state[key] for key in keys) or not goes_on:
             return False
         self._reader.close()
         kept = {name: vars(self)[name] for name in ("options", "limit", "window")}
@@ -345,6 +358,8 @@ class StreamedFeed(Feed):
                 "gives other batches than it did before. Give it (or its data set) state_dict and "
                 f"load_state_dict, or let it draw only from the global generators.{parts * resized}"
             )
+        elif state["ended"]:
+            reader.finish()
         self._checksum = state.get("checksum", self._checksum)
         self._first_batch = state["first_batch"]
         self._ended, self._mark = state["ended"], None
@@ -353,6 +368,28 @@ class StreamedFeed(Feed):
             self.exhausted(peek=True)
             if len(set(self.options.group.gather(self._checksum, _PURPOSE))) > 1:
                 self._refuse_other_ranks(before)
+
+    def _history_to_replay(self, state: dict[str, Any]) -> tuple[Any, Any] | None:
+        """Return the earlier epochs if only reading them again leads to this place."""
+        reader = self._reader
+        ends = [ended for *_, ended in self._history] + [self._ended or not self.exhausted()]
+        was_cut = reader.endless or not all(ends)
+        if was_cut and reader.keeps_position and not ({"own"} & state.keys() or state.get("inner")):
+            return None if self.options.cycle else (self._origin, list(self._history))
+        return None
+
+    def _replay_history(self, origin: list[Any], history: list[tuple[int, int, bool]]) -> None:
+        reader = self._reader
+        self._origin, self._history = origin, list(history)
+        reader.memory.generators.restore(origin)
+        for epoch, batches, ended in history:
+            self._opened = epoch
+            self._rewind()
+            for _ in range(batches):
+                reader.next()
+            if ended:
+                reader.finish()
+            self._opened = None
 
     def _replay(self, state: dict[str, Any]) -> bool:
         """Read up to the saved place, and say whether the batches were the same."""

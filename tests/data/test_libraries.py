@@ -122,3 +122,10 @@ def test_a_checkpoint_from_a_release_that_did_not_set_a_streams_epoch(kind, monk
     torch.save(checkpoint, "stop.ckpt")
     after = fit(1, Data(kind), True, max_steps=18)[0] + fit(1, Data(kind), True, max_epochs=2)[0]
     assert sorted(number for e, _, number, _ in before + after if e == 1) == list(range(24))
+
+
+@pytest.mark.parametrize("kind", ["hf shuffled", "web", "stream"])
+def test_epochs_that_are_cut_short_and_start_over_are_not_replayed(kind, capsys):
+    fit(1, Data(kind), max_epochs=1, limit_train_batches=3)
+    assert len(fit(1, Data(kind), True, max_epochs=2, limit_train_batches=3)[0]) == 6
+    assert "Replaying" not in capsys.readouterr().out

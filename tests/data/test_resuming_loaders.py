@@ -244,6 +244,39 @@ def test_a_position_goes_into_the_next_epoch_only_if_it_would_have(kind, dataset
     assert_resumes_exactly(lambda: kind(dataset(), 2), limit_train_batches=2, max_epochs=2)
 
 
+class GoesOn(IterableDataset):
+    def __init__(self):
+        self.data, self.position = Augmented(7), 0
+
+    def __iter__(self):
+        while True:
+            self.position += 1
+            yield self.data[self.position % 7]
+
+
+class SizedGoesOn(GoesOn):
+    def __len__(self):
+        return 4
+
+
+def one_iterator():
+    batches = noisy_batches(10**9)
+    return lambda: batches
+
+
+@pytest.mark.parametrize(
+    ("build", "limit"),
+    [
+        (lambda: KeepsIterator(Augmented(10), 4, True), 2),
+        (lambda: DataLoader(GoesOn(), 2), 2),
+        (lambda: DataLoader(SizedGoesOn(), 2), None),
+        (one_iterator, 2),
+    ],
+)
+def test_a_stream_without_state_that_goes_on_from_epoch_to_epoch(build, limit):
+    assert_resumes_exactly(build, limit_train_batches=limit)
+
+
 def test_an_iterator_that_lasts_many_epochs():
     assert_resumes_exactly(lambda: noisy_batches(10**9), limit_train_batches=2)
 

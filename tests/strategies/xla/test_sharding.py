@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from fitlib.callbacks import EMAWeightAveraging
 from fitlib.testing.suite.oracle import WITHIN, chunks, plain_loop
 from fitlib.testing.suite.toys import Regression, assert_same_weights, loader, quiet_fitter
 from tests.strategies.xla.probes import shard_shapes, targets
@@ -100,3 +101,15 @@ def test_zero1_refuses_an_optimizer_that_is_wrong_on_slices(on):
 
     with on.raises(ValueError, "Adafactor may look at a parameter as a whole"):
         on.fitter(max_epochs=1).fit(Factored(), loader())
+
+
+@targets("xla_fsdp")
+def test_an_average_of_the_weights_is_sharded_as_they_are(on):
+    def look(fitter):
+        seen.append(shard_shapes(average._average["net.0.weight"]))
+
+    average, seen = EMAWeightAveraging(), []
+    on.fitter(max_epochs=1, callbacks=[average, {"on_train_epoch_end": look}]).fit(
+        Regression(), loader()
+    )
+    assert seen == [[(4, 4)] * 2]

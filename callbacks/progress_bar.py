@@ -38,6 +38,24 @@ class ProgressBar(Callback):
         """Return the values to show. They are on the host, so drawing waits for nothing."""
         return dict(fitter.progress_bar_metrics)
 
+    @property
+    def trainer(self) -> FitterView:
+        """The Fitter that it serves, which has lent it the module's `log`."""
+        fitter: FitterView = self.log.__self__.trainer  # type: ignore[attr-defined]
+        return fitter
+
+    @property
+    def total_train_batches(self) -> int | float:
+        return self.trainer.num_training_batches
+
+    @property
+    def total_val_batches(self) -> int | float:
+        counts: list[int | float] = self.trainer.num_val_batches
+        return sum(counts)
+
+    def print(self, *values: object, **options: Any) -> None:
+        self.trainer.print(*values, **options)
+
 
 class Count:
     """How far one pass over a loader has come."""

@@ -17,6 +17,7 @@ try:
     from fitlib.callback import Callback
     from fitlib.checkpoint.warm_start import WeightsReport, load_weights
     from fitlib.compat import adapter as _adapter
+    from fitlib.compat.adapter import adopt_lightning
     from fitlib.data.padding import PadToLengths
     from fitlib.datamodule import FitDataModule
     from fitlib.fitter import Fitter
@@ -58,6 +59,7 @@ __all__ = [
     "Trainer",
     "WeightsReport",
     "__version__",
+    "adopt_lightning",
     "available_strategies",
     "callbacks",
     "load_weights",

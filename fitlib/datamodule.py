@@ -25,6 +25,10 @@ class FitDataModule(DataModuleBase):
         """Another name for `fitter`."""
         return self.fitter
 
+    @trainer.setter
+    def trainer(self, fitter: FitterView | None) -> None:
+        self.fitter = fitter
+
     @classmethod
     def load_from_checkpoint(
         cls, checkpoint_path: Location, *, weights_only: bool = True, **kwargs: Any

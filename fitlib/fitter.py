@@ -289,6 +289,8 @@ class Fitter(RunView):
         last, first = self._run, next(iter(loaders))
         if last.state.status == "running":
             raise RuntimeError(f"{fn} cannot start during {last.state.fn}. Use a second Fitter.")
+        for each in (module, datamodule, loaders[first], last.datamodule):
+            foreign.adapter.adopt(each, self)
         parts.check_module(fn, module)
         if isinstance(loaders[first], FitDataModule) and datamodule is None:
             datamodule, loaders[first] = loaders[first], None

@@ -4,13 +4,14 @@ import argparse
 import copy
 import dataclasses
 import inspect
+import sys
 from collections.abc import Mapping, Sequence
 from types import FrameType
 from typing import Any
 
 from fitlib_strategies.advice import did_you_mean
 
-__all__ = ["AttributeDict", "HasHyperparameters"]
+__all__ = ["AttributeDict", "HasHyperparameters", "is_omegaconf"]
 
 
 class AttributeDict(dict[str, Any]):
@@ -40,7 +41,8 @@ class HasHyperparameters:
     @property
     def hparams_initial(self) -> AttributeDict:
         """The hyperparameters as they were saved, before any later assignment."""
-        return AttributeDict(self.__dict__.get("_hparams_initial", {}))
+        saved: AttributeDict = _copied(self.__dict__.get("_hparams_initial", AttributeDict()))
+        return saved
 
     def save_hyperparameters(
         self,
@@ -75,11 +77,31 @@ class HasHyperparameters:
             self._hparams_name = next(holders, None)
         else:
             raise TypeError("save_hyperparameters takes names, or one dict or namespace.")
-        self.hparams.update(values)
+        if args and is_omegaconf(args[0]) and not self.hparams:
+            self.__dict__["_hparams"] = copy.deepcopy(args[0]) if ignore else args[0]
+        else:
+            self.hparams.update(values)
         for name in [ignore] if isinstance(ignore, str) else ignore or ():
+            if is_omegaconf(self.hparams):  # Hydra's are closed to changes of their keys
+                sys.modules["omegaconf"].OmegaConf.set_struct(self.hparams, False)
             self.hparams.pop(name, None)
-        self.__dict__["_hparams_initial"] = copy.copy(self.hparams)
+        self.__dict__["_hparams_initial"] = _copied(self.hparams)
         self._log_hyperparams = logger
+
+
+def is_omegaconf(value: Any) -> bool:
+    return "omegaconf" in sys.modules and sys.modules["omegaconf"].OmegaConf.is_config(value)
+
+
+def _copied(value: Any) -> Any:
+    """Copy the containers, and share what they hold, which may be as large as a network."""
+    if type(value) in (dict, AttributeDict):
+        return type(value)({name: _copied(item) for name, item in value.items()})
+    if type(value) in (list, tuple, set):
+        return type(value)(map(_copied, value))
+    if type(value) is argparse.Namespace:
+        return argparse.Namespace(**_copied(vars(value)))
+    return copy.deepcopy(value) if is_omegaconf(value) else value
 
 
 def _contents(config: Any) -> dict[str, Any]:

@@ -7,6 +7,7 @@ import itertools
 import os
 import tempfile
 from collections.abc import Callable, Generator, Iterable, Mapping
+from typing import NoReturn
 
 from fitlib.loggers.outbox import append
 from fitlib.process.console import shorten
@@ -44,6 +45,11 @@ class CSVTable:
             if storage.exists(path):
                 storage.copy(path, self._file)
         self._load()
+
+    def __getattr__(self, name: str) -> NoReturn:
+        """`logger.experiment` is this table, where code for Lightning may expect TensorBoard."""
+        hint = ' For TensorBoard\'s writer, pass logger="tensorboard".' * name.startswith("add_")
+        raise AttributeError(f"The table of a CSVLogger has no {name}.{hint}")
 
     def __len__(self) -> int:
         return self._count

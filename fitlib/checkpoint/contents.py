@@ -10,6 +10,7 @@ from fitlib.checkpoint.opening import FORMAT_VERSION, HYPERPARAMETERS
 from fitlib.checkpoint.plain import pack
 from fitlib.process import seeds
 from fitlib.process.console import warn
+from fitlib.state import foreign
 from fitlib.state.run import Run
 from fitlib_strategies import CheckpointError, Group
 from fitlib_strategies.launch.cluster import precompiling
@@ -81,6 +82,7 @@ def _write(
             logger.save()
         needed = "optimizer_states" in checkpoint
         packed = {key: _packed(key, value, needed) for key, value in checkpoint.items()}
+        foreign.adapter.export(packed, run)
         run.strategy.checkpoint_io.save_copies(packed, paths, storage_options)
 
 

@@ -9,6 +9,7 @@ import signal
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from fitlib.checkpoint.choosing import checkpoint_at
 from fitlib.cli import doctor, export, inspection
 from fitlib.cli.mistakes import ConfigError, reporting
 from fitlib.cli.stored import Stored, open_stored
+from fitlib.compat.hosting.adoption import run_script
 from fitlib.process.console import forgiving, shorten
 from fitlib.recording.secrets import scrub
 from fitlib_strategies.advice import did_you_mean, require
@@ -44,15 +46,20 @@ _TOOLS = {
 def main(arguments: Sequence[str] | None = None) -> None:
     words = list(sys.argv[1:] if arguments is None else arguments)
     first = words[0] if words else "--help"
+    if first == "run" and words[1:2] not in ([], ["-h"], ["--help"]):
+        if not Path(words[1]).exists():
+            raise SystemExit(f'fitlib: error: There is no script "{words[1]}".')
+        run_script(words[1], words[2:])  # its errors and its exit status are its own
+        return
     try:
         with reporting("fitlib"), forgiving(), _plain_warnings():
-            if first in (*_TOOLS, "-h", "--help", "--version"):
+            if first in (*_TOOLS, "run", "-h", "--help", "--version"):
                 options = _parser().parse_args(words or [first])
                 print(options.run(options), flush=True)
             elif first in (*RUNS, *_PLAN) or first.startswith("-"):
                 _use_config(words)
             else:
-                raise unknown_command(first, [*RUNS, *_PLAN, *_TOOLS])
+                raise unknown_command(first, [*RUNS, "run", *_PLAN, *_TOOLS])
     except KeyboardInterrupt:
         raise SystemExit(128 + signal.SIGINT) from None
 
@@ -101,6 +108,10 @@ def _parser() -> argparse.ArgumentParser:
     }
     for name, run in zip(_TOOLS, (_runs, _report, _inspect, _export, _doctor), strict=True):
         parsers[name].set_defaults(run=run)
+    text = "Run a script that was written for Lightning, with a Fitter as its Trainer."
+    add = commands.add_parser("run", help=text, description=text).add_argument
+    add("script", help="A Python file.")
+    add("arguments", nargs=argparse.REMAINDER, help="The script's own arguments.")
     for add in (parsers["runs"].add_argument, parsers["report"].add_argument):
         add("folders", nargs="*", metavar="FOLDER", help="Or a URL. The default is lightning_logs.")
         add("--sort", metavar="METRIC", help="Rank the runs by their best value of this metric.")

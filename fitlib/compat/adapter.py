@@ -1,17 +1,24 @@
 """What fills the core's slot for another framework."""
 
+import contextlib
 import importlib
 from collections.abc import Collection
+from typing import Any
 
-from fitlib.compat import checkpoints, migration
+from fitlib.compat import checkpoints, combined, exporting, migration, spellings
+from fitlib.compat.hosting import adoption, guests
+from fitlib.compat.hosting.private_names import package_of
 from fitlib.state import foreign
+from fitlib.state.run import Run
 
-__all__ = ["install"]
+__all__ = ["adopt_lightning", "install"]
 
-_PACKAGES = ("lightning.", "pytorch_lightning.")
+adopt_lightning = adoption.adopt_lightning
 
 
 class _Lightning(foreign.Adapter):
+    loaders = staticmethod(combined.for_loops)
+    export = staticmethod(exporting.export)
     load = staticmethod(checkpoints.load)
     convert = staticmethod(checkpoints.convert)
     begin_resume = staticmethod(checkpoints.begin_resume)
@@ -20,23 +27,40 @@ class _Lightning(foreign.Adapter):
     def advice(self, given: object) -> str | None:
         if isinstance(given, str):
             return migration.ARGUMENTS.get(given)
-        if any(kind.__module__.startswith(_PACKAGES) for kind in type(given).__mro__):
+        if package_of(type(given)):
             return "That is Lightning's class: import fitlib's in its place."
         return None
+
+    def adopt(self, given: Any, fitter: Any = None) -> Any:
+        return guests.adopt(given, fitter)
+
+    def serving(self, run: Run) -> contextlib.AbstractContextManager[Any]:
+        return guests.serving(run)
+
+    def owns(self, kind: type) -> bool:
+        return kind.__module__.startswith(("lightning.", "pytorch_lightning.", "fitlib.compat."))
 
     def dead_hook(self, name: str) -> str | None:
         return migration.HOOKS.get(name)
 
     def check_hooks(self, thing: object, hooks: Collection[str]) -> None:
+        title = type(thing).__name__
         for name in hooks:
             if problem := migration.outdated_signature(getattr(thing, name)):
-                raise TypeError(f"{type(thing).__name__}.{name} {problem}")
+                raise TypeError(f"{title}.{name} {problem}")
+        if not package_of(type(thing)) and (uncalled := migration.uncalled_override(thing)):
+            raise TypeError(
+                f"{title}.{uncalled} overrides a method that only Lightning's class has, so it "
+                f"would never be called. Derive {title} from that class, which a Fitter takes "
+                "too, or override a hook."
+            )
 
 
 def install() -> None:
-    """Fill the slot, and let fitlib's packages say what to use for the names that they lack."""
+    """Fill the slot, and let fitlib's packages answer to Lightning's names."""
     foreign.adapter = _Lightning()
     for package in migration.MISSING_NAMES:
         vars(importlib.import_module(package))["__getattr__"] = migration.names_missing_from(
             package
         )
+    spellings.install()

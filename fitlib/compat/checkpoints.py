@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from fitlib.checkpoint.opening import HYPERPARAMETERS
+from fitlib.compat.exporting import VERSION_KEY, restore_types
 from fitlib.compat.stand_ins import load_with_stand_ins
 from fitlib.process import seeds
 from fitlib.process.console import say
@@ -30,7 +31,7 @@ _OF_ITS_CLI = ("_instantiator", "_class_path")
 
 def load(io: CheckpointIO, path: str) -> Checkpoint | None:
     with contextlib.suppress(RuntimeError, ValueError, OSError, pickle.UnpicklingError):
-        if _is_lightnings(checkpoint := load_with_stand_ins(io, path)):
+        if VERSION_KEY in (checkpoint := load_with_stand_ins(io, path)):
             return checkpoint
     return None
 
@@ -38,6 +39,7 @@ def load(io: CheckpointIO, path: str) -> Checkpoint | None:
 def convert(checkpoint: Checkpoint) -> None:
     """Clean the hyperparameters, and mark a file that holds a whole run as one to resume from."""
     if not _is_lightnings(checkpoint):
+        restore_types(checkpoint)
         return
     for key in HYPERPARAMETERS:
         if isinstance(saved := checkpoint.get(key), dict):
@@ -80,7 +82,7 @@ def finish_resume(checkpoint: Checkpoint, run: Run) -> None:
 
 def _is_lightnings(checkpoint: Checkpoint) -> bool:
     ours = "format_version" in checkpoint.get("fitlib", ())
-    return "pytorch-lightning_version" in checkpoint and not ours
+    return VERSION_KEY in checkpoint and not ours
 
 
 def _progress(run: Run, checkpoint: Checkpoint) -> Progress:

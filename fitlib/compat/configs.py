@@ -4,7 +4,9 @@ import re
 import sys
 from typing import Any
 
-__all__ = ["FITTER_KEYS", "advice_on_class", "translated", "translated_text"]
+from fitlib.compat.saved_defaults import DEFAULTS
+
+__all__ = ["FITTER_KEYS", "advice_on_class", "translated", "translated_text", "without_defaults"]
 
 FITTER_KEYS = ("fitter", "trainer")
 
@@ -14,22 +16,6 @@ _PACKAGES = {
     "profilers": "fitlib.profiling",
     "strategies": "fitlib_strategies",
 }
-#: LightningCLI saves every argument. These are unknown here, and at these values ask for nothing.
-_DEFAULTS: dict[str, dict[str, Any]] = {
-    "Trainer": {
-        "barebones": False,
-        "enable_autolog_hparams": True,
-        "model_registry": None,
-    },
-    "TensorBoardLogger": {
-        "sub_dir": None,
-        "comment": "",
-        "purge_step": None,
-        "max_queue": 10,
-        "flush_secs": 120,
-        "filename_suffix": "",
-    },
-}
 
 
 def translated(value: Any, section: str = "") -> Any:
@@ -38,7 +24,7 @@ def translated(value: Any, section: str = "") -> Any:
     `section` is its key, if it stands at the top of a config.
     """
     if section in FITTER_KEYS:
-        value = _without_defaults("Trainer", value)
+        value = without_defaults("Trainer", value)
     if isinstance(value, list):
         return [translated(item) for item in value]
     if not isinstance(value, dict):
@@ -47,7 +33,7 @@ def translated(value: Any, section: str = "") -> Any:
     if result.get("class_path") == "ReduceLROnPlateau":  # torch's has the same name
         result["class_path"] = "fitlib.cli.ReduceLROnPlateau"
     if (found := _CLASS_PATH.fullmatch(str(value.get("class_path")))) and "init_args" in result:
-        result["init_args"] = _without_defaults(found[2], result["init_args"])
+        result["init_args"] = without_defaults(found[2], result["init_args"])
     if "class_path" in result and result.get("init_args", {}) is None:  # all commented out
         del result["init_args"]
     return result
@@ -71,10 +57,10 @@ def advice_on_class(class_path: str) -> str:
     return ""
 
 
-def _without_defaults(kind: str, arguments: Any) -> Any:
+def without_defaults(kind: str, arguments: Any) -> Any:
     if not isinstance(arguments, dict):
         return arguments
-    defaults = _DEFAULTS.get(kind, {})
+    defaults = DEFAULTS.get(kind, {})
     return {k: v for k, v in arguments.items() if k not in defaults or v != defaults[k]}
 
 

@@ -4,7 +4,14 @@ import inspect
 from collections.abc import Callable
 from typing import NoReturn
 
-__all__ = ["ARGUMENTS", "HOOKS", "MISSING_NAMES", "names_missing_from", "outdated_signature"]
+__all__ = [
+    "ARGUMENTS",
+    "HOOKS",
+    "MISSING_NAMES",
+    "names_missing_from",
+    "outdated_signature",
+    "uncalled_override",
+]
 
 _KEEP = "keeping any outputs in an attribute"
 
@@ -67,7 +74,6 @@ ARGUMENTS = {
 MISSING_NAMES = {
     "fitlib": {"Fabric": "Write a FitModule, or a plain PyTorch loop."},
     "fitlib.callbacks": {
-        "BasePredictionWriter": "Use PredictionWriter, or on_predict_batch_end in a callback.",
         "BatchSizeFinder": "Use fitlib.tuner.Tuner(fitter).scale_batch_size(module).",
         "LearningRateFinder": "Use fitlib.tuner.Tuner(fitter).lr_find(module).",
         "ModelPruning": "Call torch.nn.utils.prune from a callback.",
@@ -76,10 +82,23 @@ MISSING_NAMES = {
         "StochasticWeightAveraging": "Use WeightAveraging, with torch's SWALR as the scheduler.",
     },
     "fitlib.strategies": {"ModelParallelStrategy": "FSDPStrategy shards a model across ranks."},
-    "fitlib.utilities": {
-        "CombinedLoader": "Pass a dict or list of loaders: in training their batches arrive "
-        "together, and in evaluation one loader after another."
-    },
+}
+
+#: By class, Lightning's methods that fitlib's class of that name never calls.
+UNCALLED = {
+    "EarlyStopping": """_evaluate_stopping_criteria _improvement_message _log_info
+        _run_early_stopping_check _should_skip_check _validate_condition_metric""",
+    "ModelCheckpoint": """_format_checkpoint_name _get_metric_interpolated_filepath_name
+        _link_checkpoint _monitor_candidates _remove_checkpoint _save_checkpoint
+        _save_last_checkpoint _save_monitor_checkpoint _save_none_monitor_checkpoint
+        _save_topk_checkpoint _should_remove_checkpoint _should_save_on_exception
+        _should_save_on_train_epoch_end _should_skip_saving_checkpoint _update_best_and_save
+        check_monitor_top_k file_exists""",
+    "LearningRateMonitor": """_add_prefix _add_suffix _extract_lr _extract_momentum _extract_stats
+        _extract_weight_decay _get_optimizer_stats""",
+    "ModelSummary": "_summary summarize",
+    "RichProgressBar": "_get_train_description _init_progress _update_metrics configure_columns",
+    "Timer": "_check_time_remaining",
 }
 
 _BY_OPTIMIZER = (
@@ -122,3 +141,14 @@ def outdated_signature(hook: object) -> str | None:
                 f"{_PARAMETERS[each.name]}"
             )
     return None
+
+
+def uncalled_override(thing: object) -> str | None:
+    """Name a method that overrides one of Lightning's, and that nothing here would call."""
+    ours = [kind for kind in type(thing).__mro__ if kind.__module__.startswith("fitlib.")]
+    theirs = {name for kind in ours for name in UNCALLED.get(kind.__name__, "").split()}
+    own = [vars(kind) for kind in type(thing).__mro__ if kind not in ours]
+    codes = [f.__code__ for members in own for f in members.values() if inspect.isfunction(f)]
+    called = {name for code in codes for name in code.co_names if name != code.co_name}
+    overridden = (name for members in own for name in members if name in theirs - called)
+    return next((n for n in overridden if not any(hasattr(kind, n) for kind in ours)), None)

@@ -17,6 +17,8 @@ class Batch:
     count: int | None = None
     #: How often the loader had ended before this batch. Only combined loaders start over.
     lap: int = 0
+    #: Its samples' places in the data set, if that is read by index.
+    indices: Any = None
     #: What the batch's mean loss is a mean of.
     weight: float = 1.0
     #: Whether it only keeps this rank in step with the others.

@@ -117,7 +117,7 @@ class IndexedFeed(Feed):
         if current is not None:
             if current.indices is not None:
                 data, count = self._load(current.indices, current.seed)
-                batch = Batch(data, count, current.lap)
+                batch = Batch(data, count, current.lap, indices=current.indices)
             self._place, self._next = current.end, next(self._rounds, None)
         if self._next is None:
             self._loaded = None

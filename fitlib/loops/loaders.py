@@ -8,6 +8,7 @@ from fitlib.data.feed import Feed, FeedOptions
 from fitlib.data.streamed import StreamedFeed
 from fitlib.process import seeds
 from fitlib.process.console import warn
+from fitlib.state import foreign
 from fitlib.state.hooks import fit_arguments, overrides
 from fitlib.state.run import Run
 
@@ -88,6 +89,7 @@ def _build(run: Run, kind: str) -> list[Feed]:
         warn(f"{name} is {source}, so validation is skipped.")
         return []
     run.data.loaders[kind] = source
+    source = foreign.adapter.loaders(source, kind)
 
     def options(name: str, position: int) -> FeedOptions:
         return FeedOptions(

@@ -23,6 +23,7 @@ from fitlib.process import seeds
 from fitlib.process.console import forgiving, say, warn
 from fitlib.recording.parameters import without_credentials
 from fitlib.run_folder.folder import RunFolder
+from fitlib.state import foreign
 from fitlib.state.hooks import overrides
 from fitlib.state.run import Run
 from fitlib_strategies import Strategy
@@ -51,6 +52,7 @@ def session(run: Run) -> Iterator[contextlib.ExitStack]:
     run.state.status, run.metrics.group = "running", run.strategy.data_group
     outcome = "failed"
     cleanup = contextlib.ExitStack()  # each of its parts runs, even if another one fails
+    cleanup.enter_context(foreign.adapter.serving(run))
     remember_from(run.module, run.datamodule, run.settings, *run.callbacks, *run.loggers)
     cleanup.enter_context(forgiving())
     cleanup.enter_context(acting_as(run.strategy.group.rank))
@@ -158,8 +160,13 @@ def split_streams(run: Run) -> None:
 
 
 def log_hyperparameters(run: Run) -> None:
-    owners = [o for o in (run.datamodule, run.module) if o is not None and o._log_hyperparams]
-    if values := {name: value for each in owners for name, value in each.hparams.items()}:
+    """Where the data module has another value under one of the module's names, log both."""
+    data, own = (
+        dict(each.hparams) if each is not None and each._log_hyperparams else {}
+        for each in (run.datamodule, run.module)
+    )
+    clashing = [name for name in data if name in own and repr(data[name]) != repr(own[name])]
+    if values := data | own | {f"datamodule.{name}": data[name] for name in clashing}:
         for logger in run.writing_loggers:
             logger.log_hyperparams(without_credentials(values))
 

@@ -29,6 +29,7 @@ def build_strategy(
     given: Any, hardware: Hardware, precision: Any, plugins: Any, sync_batchnorm: bool
 ) -> Strategy:
     strategy = strategy_for(given, hardware) if isinstance(given, str) else given
+    strategy = foreign.adapter.adopt(strategy)
     if not isinstance(strategy, Strategy):
         raise _wrong("strategy", given, "a name or a Strategy")
     if precision is not None:
@@ -59,6 +60,7 @@ def build_strategy(
 def build_loggers(given: Any, root: str, discard: bool) -> Loggers:
     listed = [] if given is False else _listed("csv" if given is None or given is True else given)
     loggers = [logger_for(each, root) if isinstance(each, str) else each for each in listed]
+    loggers = list(map(foreign.adapter.adopt, loggers))
     for position, logger in enumerate(loggers):
         if not isinstance(logger, Logger):
             raise _wrong("logger", logger, "a name, a Logger, a list of those, True or False")
@@ -113,7 +115,7 @@ def with_module_callbacks(callbacks: list[Callback], returned: Any) -> list[Call
     added = _as_callbacks(returned, "The result of configure_callbacks")
 
     def is_replaced(old: Callback) -> bool:
-        kind = ProgressBar if isinstance(old, ProgressBar) else type(old)
+        kind = ProgressBar if isinstance(old, ProgressBar) else old.__class__
         return kind not in (Callback, FunctionCallback) and any(isinstance(n, kind) for n in added)
 
     return _savers_last([old for old in callbacks if not is_replaced(old)] + added)
@@ -121,6 +123,7 @@ def with_module_callbacks(callbacks: list[Callback], returned: Any) -> list[Call
 
 def _as_callbacks(given: Any, argument: str) -> list[Callback]:
     callbacks = [FunctionCallback(c) if isinstance(c, Mapping) else c for c in _listed(given)]
+    callbacks = list(map(foreign.adapter.adopt, callbacks))
     for callback in callbacks:
         if not isinstance(callback, Callback):
             raise _wrong(argument, callback, 'a Callback, or a dict like {"on_fit_end": function}')

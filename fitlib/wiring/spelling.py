@@ -52,7 +52,10 @@ def check_spelling(thing: FitModule | FitDataModule | Callback) -> None:
     base, hooks = next(entry for entry in _HOOKS.items() if isinstance(thing, entry[0]))
     own = [kind for kind in type(thing).__mro__ if kind not in base.__mro__]
     methods = dict.fromkeys(
-        name for kind in own for name, value in vars(kind).items() if inspect.isfunction(value)
+        name
+        for kind in own
+        for name, value in vars(kind).items()
+        if inspect.isfunction(value) and not foreign.adapter.owns(kind)
     )
     # A method that another one mentions is a helper, whatever its name.
     functions = [function for kind in own for function in _functions(kind)]

@@ -1,12 +1,10 @@
 """One module, written once, under fitlib and under Lightning itself."""
 
-import lightning
 import pandas
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
-import fitlib
 from fitlib.bases.hooks import ModuleHooks
 from fitlib.callback import CALLBACK_HOOKS
 from fitlib.testing.suite.toys import assert_same_weights, loader, samples
@@ -124,15 +122,6 @@ def test_early_stopping_stops_at_the_same_step(options):
         return fitter.global_step
 
     assert last_step(OURS) == last_step(THEIRS) < 120
-
-
-def test_lightnings_own_callbacks_and_loggers_are_refused():
-    for options in (
-        {"callbacks": lightning.Callback()},
-        {"logger": THEIRS.pytorch.loggers.CSVLogger(".")},
-    ):
-        with pytest.raises(TypeError, match="import fitlib's in its place"):
-            fitlib.Fitter(**options)
 
 
 def test_learning_rates_are_logged_under_the_same_names_and_steps():

@@ -1,0 +1,1 @@
+"""Run Lightning's own modules, data modules, callbacks and loggers in fitlib's loops."""

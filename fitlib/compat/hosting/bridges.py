@@ -1,0 +1,162 @@
+"""The classes that join fitlib's base classes to Lightning's, below and above the user's own."""
+
+import functools
+import inspect
+import time
+from typing import Any
+
+from fitlib.callback import Checkpoint
+from fitlib.compat.hosting.grafts import next_in_line, ungraft
+from fitlib.datamodule import FitDataModule
+from fitlib.fitter import Fitter
+from fitlib.logger import Logger
+from fitlib.module import FitModule
+from fitlib_strategies.ranks import process_rank
+
+__all__ = ["AboveModule", "AboveSaver", "AsLogger", "AsModule", "AsSaver", "bridge", "release"]
+
+#: These stay Lightning's, since the object was built with them and keeps their state.
+_THEIRS = """save_hyperparameters hparams hparams_initial load_from_checkpoint from_datasets
+    automatic_optimization example_input_array strict_loading freeze unfreeze""".split()  # noqa: SIM905
+
+
+@functools.cache
+def bridge(ours: type, theirs: type) -> type:
+    """Derive a class from both, in which fitlib's members come first."""
+    members: dict[str, Any] = {"__module__": __name__}
+    for kind in (each for each in reversed(ours.__mro__) if each.__module__.startswith("fitlib.")):
+        for name, member in vars(kind).items():
+            yields = isinstance(member, property) or (callable(member) and ours is AsModule)
+            if name in _THEIRS and hasattr(theirs, name):
+                members[name] = inspect.getattr_static(theirs, name)
+            elif not name.startswith("_"):
+                is_new = not hasattr(theirs, name) and name != "trainer"
+                members[name] = _Yielding(name, member) if is_new and yields else member
+    joined: type = type(theirs)(theirs.__name__, (ours, theirs), members)
+    return joined
+
+
+class _Yielding:
+    """A name that only fitlib has. An attribute, buffer or parameter of the object's wins."""
+
+    def __init__(self, name: str, member: Any) -> None:
+        self.name, self.member = name, member
+
+    def __get__(self, thing: Any, kind: type) -> Any:
+        for place in ("_buffers", "_parameters") if thing is not None else ():
+            if self.name in vars(thing).get(place, ()):
+                return vars(thing)[place][self.name]
+        return self.member.__get__(thing, kind)
+
+
+class AsModule(FitModule):
+    """A FitModule with Lightning's signatures."""
+
+    @property
+    def _trainer(self) -> Any:
+        return self._run.fitter if self._run else vars(self).get("_trainer")
+
+    @property
+    def trainer(self) -> Any:
+        return self.fitter if self._trainer is None else self._trainer
+
+    @trainer.setter
+    def trainer(self, trainer: Any) -> None:
+        if not isinstance(trainer, Fitter):  # Lightning takes it over
+            release(self, None)
+            self.trainer = trainer
+
+    def log(
+        self,
+        name: str,
+        value: Any,
+        prog_bar: bool = False,
+        logger: bool | None = None,
+        on_step: bool | None = None,
+        on_epoch: bool | None = None,
+        reduce_fx: Any = "mean",
+        enable_graph: bool = False,
+        sync_dist: bool = False,
+        sync_dist_group: Any = None,
+        add_dataloader_idx: bool = True,
+        batch_size: Any = None,
+        metric_attribute: str | None = None,
+        rank_zero_only: bool = False,
+    ) -> None:
+        if enable_graph or sync_dist_group is not None:
+            raise ValueError("fitlib's self.log has no enable_graph and no sync_dist_group.")
+        FitModule.log(
+            self,
+            *(name, value, prog_bar, logger, on_step, on_epoch, reduce_fx),
+            add_dataloader_idx=add_dataloader_idx,
+            batch_size=batch_size,
+            rank_zero_only=rank_zero_only,
+        )
+
+    def all_gather(self, data: Any, group: Any = None, sync_grads: bool = False) -> Any:
+        if group is not None:
+            raise ValueError("fitlib's all_gather has no group.")
+        return super().all_gather(data, sync_grads=sync_grads)
+
+    def _call_batch_hook(self, hook_name: str, *args: Any) -> Any:
+        """Lightning's summary sends the example input through this."""
+        return getattr(self, hook_name)(*args)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_trainer": None}
+
+
+class AboveModule:
+    def on_fit_start(self: Any) -> None:
+        next_in_line(self).on_fit_start()
+        for logger in self._run.writing_loggers:
+            if isinstance(logger, AsLogger):
+                logger.log_graph(self)  # type: ignore[attr-defined]
+
+
+def release(thing: FitModule | FitDataModule, fitter: Any) -> None:
+    """Give a module or a data module its own class back, with its `trainer`."""
+    ungraft(thing)
+    if not isinstance(thing, (FitModule, FitDataModule)):
+        for name in ("_run", "_in_eval_before", "fitter"):
+            vars(thing).pop(name, None)
+        vars(thing)["_trainer" if hasattr(thing, "_modules") else "trainer"] = fitter
+
+
+class AsSaver(Checkpoint):
+    def resume_folders(self, fitter: Any) -> list[str]:
+        return [str(folder)] if (folder := getattr(self, "dirpath", None)) else []
+
+
+class AboveSaver:
+    """Puts off the batch's end until the window's, which a rank without a batch reaches too.
+
+    A save is carried out at once there, and so before an older file is deleted.
+    """
+
+    def on_train_batch_end(
+        self, trainer: Any, module: Any, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        vars(self)["_last_batch"] = [outputs, batch]
+
+    def on_window_end(self, trainer: Any, module: Any) -> None:
+        state = vars(self)
+        if state.get("_last_time_checked"):  # a resume brings another process's clock
+            state["_last_time_checked"] = min(state["_last_time_checked"], time.monotonic())
+        arguments = *state.pop("_last_batch", [None, None]), trainer.batches_done - 1
+        next_in_line(self).on_train_batch_end(trainer, module, *arguments)
+
+
+class AsLogger(Logger):
+    """A resume does not go on in its folder, where Lightning's CSVLogger would delete the table."""
+
+    def start(self) -> None:
+        getattr(self, "experiment", None)
+
+    def state_dict(self) -> dict[str, Any]:
+        version = self.version
+        return {"chosen": version} if isinstance(version, (int, str)) else {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if process_rank() > 0 and "_version" in vars(self) and "chosen" in state_dict:
+            vars(self)["_version"] = state_dict["chosen"]

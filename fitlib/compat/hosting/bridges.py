@@ -3,6 +3,7 @@
 import functools
 import inspect
 import time
+import warnings
 from typing import Any
 
 from fitlib.callback import Checkpoint
@@ -11,6 +12,7 @@ from fitlib.datamodule import FitDataModule
 from fitlib.fitter import Fitter
 from fitlib.logger import Logger
 from fitlib.module import FitModule
+from fitlib_strategies.io import storage
 from fitlib_strategies.ranks import process_rank
 
 __all__ = ["AboveModule", "AboveSaver", "AsLogger", "AsModule", "AsSaver", "bridge", "release"]
@@ -133,6 +135,13 @@ class AboveSaver:
 
     A save is carried out at once there, and so before an older file is deleted.
     """
+
+    def setup(self, trainer: Any, module: Any, stage: str) -> None:
+        folder = getattr(self, "dirpath", None)
+        with warnings.catch_warnings():
+            if folder and all(name.startswith(".") for name in storage.children(str(folder))):
+                warnings.filterwarnings("ignore", "Checkpoint directory")  # it has only our lease
+            next_in_line(self).setup(trainer, module, stage)
 
     def on_train_batch_end(
         self, trainer: Any, module: Any, outputs: Any, batch: Any, batch_idx: int

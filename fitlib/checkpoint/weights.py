@@ -115,7 +115,8 @@ def _arguments(
             return given
         _require_credentials(saved, given, path)
         require_loaded(saved | inner, holder, path, " Or pass its value to load_from_checkpoint.")
-        return {holder: _config(annotation, saved | inner)} | outer
+        build = getattr(saved, "as_one", lambda values: _config(annotation, values))
+        return {holder: build(saved | inner)} | outer
     if len(names) < len(parameters) and parameters[-1].kind is parameters[-1].VAR_KEYWORD:
         _require_credentials(saved, given, path)
         return saved | given

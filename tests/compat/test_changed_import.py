@@ -128,7 +128,8 @@ def test_an_omegaconf_config_comes_back_as_one_and_its_text_calls_no_resolver():
     config = OmegaConf.create({"width": 4, "model": model}).model
     expected = {"width": 4, "head": {"sizes": [1, 2], "text": "${oc.env:HOME}"}}
     assert saved(Configured(config)) == expected
-    assert Configured.load_from_checkpoint("saved.ckpt").hparams == expected
+    loaded = Configured.load_from_checkpoint("saved.ckpt").hparams
+    assert OmegaConf.to_container(loaded, resolve=True) == expected
     assert saved(Named(extra=config))["extra"] == expected
     assert isinstance(Named.load_from_checkpoint("saved.ckpt").hparams.extra, DictConfig)
 

@@ -14,6 +14,7 @@ from fitlib_strategies.backward_graph import adding_zeros, walk
 from fitlib_strategies.group import Group
 from fitlib_strategies.hardware import Hardware
 from fitlib_strategies.io.checkpoint_io import CheckpointIO, TorchCheckpointIO
+from fitlib_strategies.kernels import fastest_step
 from fitlib_strategies.nested import map_tensors
 from fitlib_strategies.parameters import (
     keeping_shared_buffers,
@@ -191,7 +192,7 @@ class Strategy:
 
     def optimizer_step(self, optimizer: Optimizer, **arguments: Any) -> Any:
         """Step on gradients that are synced, unscaled and clipped."""
-        return optimizer.step(**arguments)
+        return fastest_step(optimizer, **arguments)
 
     def end_window(self, module: nn.Module) -> None:
         """Finish a window, whether or not it made an update."""

@@ -254,7 +254,7 @@ class ShardedStrategy(ParallelStrategy, ABC):
                     stack.enter_context(pieces.flat(optimizer, shards, self._keeper))
             else:
                 stack.enter_context(pieces.exact(optimizer, shards, self._keeper))
-            return optimizer.step(**arguments)
+            return super().optimizer_step(optimizer, **arguments)
 
     def end_window(self, module: nn.Module) -> None:
         if self._buffers is not None:

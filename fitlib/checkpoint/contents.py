@@ -57,8 +57,8 @@ def recall(run: Run) -> dict[str, Any]:
         trained = weights | checkpoint["fitlib"]["weights"]
         _call_hooks(run, checkpoint)
     checkpoint["callbacks"] = host_copy(checkpoint["callbacks"])
-    loader = id(run.data.loaders["train"]), run.data.feeds["train"][0].length()
-    checkpoint["fitlib"] |= {"weights": trained, "shapes": frozen.shapes, "loader": loader}
+    length = run.data.feeds["train"][0].length()
+    checkpoint["fitlib"] |= {"weights": trained, "shapes": frozen.shapes, "length": length}
     checkpoint["fitlib"] |= _gradients(run)
     try:
         run.training.nonfinite.check(Group())

@@ -132,7 +132,7 @@ def rest(run: Run, checkpoint: Checkpoint) -> None:
             feed.begin(progress.epoch)
             feed.skip(progress.batches)
     # A second `fit` may begin an epoch with other data.
-    elif run.ckpt_path is not None or under_way is not None or state["loader"][1] == feed.length():
+    elif run.ckpt_path is not None or under_way is not None or state["length"] == feed.length():
         feed.resume([each["data"][0] for each in state["ranks"]], under_way, anew)
     reasons = run.strategy.group.gather(feed.options.resume_warnings, "the place in the data")
     if (reason := next((each for rank in reasons for each in rank), None)) is not None:

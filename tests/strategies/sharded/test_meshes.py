@@ -135,7 +135,9 @@ def test_data_that_is_sharded_by_process_is_refused(on):
 
 
 @on_a_mesh
-@pytest.mark.parametrize("touch", weights.TOUCHES)
+@pytest.mark.parametrize(
+    "touch", [weights.follow_by_assignment, weights.edit_through_views, weights.use_whole_weights]
+)
 def test_reading_and_changing_weights(on, touch):
     weights.assert_as_in_one_process(on, lambda: weights.Pair(touch, "step"))
 

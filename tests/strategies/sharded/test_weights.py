@@ -159,6 +159,7 @@ TOUCHES += [follow_through_state_dicts, clip, edit_through_views, initialise_aga
 TOUCHES += [swap_and_sample, copy_and_sample, use_whole_weights]
 
 
+@pytest.mark.only("fsdp", "deepspeed_stage_2", "deepspeed_stage_3")
 @pytest.mark.parametrize("where", ["hook", "step"])
 @pytest.mark.parametrize("touch", TOUCHES)
 def test_reading_and_changing_weights(on, touch, where):

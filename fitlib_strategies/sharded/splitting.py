@@ -44,7 +44,7 @@ def layers(module: nn.Module, plan: Mapping[str, str] | None, ranks: int) -> dic
     named = dict(module.named_modules())
     uses = collections.Counter(p for _, p in module.named_parameters(remove_duplicate=False))
     found = {}
-    for pattern, style in (plan or _plan_of_models(module)).items():
+    for pattern, style in (_plan_of_models(module) if plan is None else plan).items():
         wanted = re.compile(re.escape(pattern).replace(r"\*", r"[^.]+"))
         names = list(filter(wanted.fullmatch, named))
         if plan and not names:
@@ -59,7 +59,7 @@ def layers(module: nn.Module, plan: Mapping[str, str] | None, ranks: int) -> dic
                 found[layer] = style
             elif plan or style not in _OPTIONAL:
                 raise ValueError(f'tensor_parallel={ranks} cannot split "{name}": {obstacle}.')
-    if not found:
+    if plan is None and not found:
         raise ValueError(
             f"tensor_parallel={ranks} needs a plan, and {type(module).__name__} holds no "
             "Transformers model that has one. Give the strategy a tensor_parallel_plan."

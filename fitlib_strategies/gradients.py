@@ -4,6 +4,7 @@ This is the one place that uses torch's `_foreach` operators (tried with torch 2
 """
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,12 +34,17 @@ class HeldGradients:
 
     def take_halves(self, parameters: Iterable[Tensor]) -> None:
         """Take those with so few digits that a long sum would stop growing."""
-        self.take(parameter for parameter in parameters if parameter.dtype in _HALF)
+        self.take(each for each in parameters if each.dtype in _HALF and _is_narrow(each.grad))
 
     def put_back(self) -> None:
         while self.sums:
             parameter, total = self.sums.popitem()
             parameter.grad = total.to(parameter)
+
+
+def _is_narrow(gradient: Any) -> bool:
+    """A gradient that ZeRO has reduced is fp32 inside, whatever its parameter's type."""
+    return not hasattr(gradient, "shard") or gradient.shard.values.dtype in _HALF
 
 
 def copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.optim import Optimizer
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
@@ -128,6 +128,10 @@ class PlayedStrategy(Strategy):
 
 class _Engine(FullySharded):
     """Leaves torch's sharded parameters in the module, since a fake one cannot change its class."""
+
+    def shard(self, *args: Any, **kwargs: Any) -> None:
+        with unset_fake_temporarily():  # a mesh computes with the numbers of its ranks
+            super().shard(*args, **kwargs)
 
     def hold(self, parameter: Tensor, held: Any) -> None:
         pass

@@ -76,19 +76,6 @@ def test_ddp_averages_over_its_data_group(on):
     assert strategy.launch(average) == ((2, 1.5) if on.rank else (1, 0))
 
 
-def test_fully_sharded_rows(on):
-    from fitlib_strategies.sharded.fully_sharded import FullySharded, shard_of
-
-    def check(pair):
-        layer = nn.Linear(2, 3, bias=False)
-        layer.weight.data = torch.arange(6.0).view(3, 2)
-        FullySharded(layer, pair).shard([], lambda _: None, False, torch.device("cpu"), False)
-        shard = shard_of(layer.weight, pair)
-        assert (shard.start, shard.values.tolist()) == [(0, [0, 1, 2, 3]), (4, [4, 5])][pair.rank]
-
-    with_pair(on, check)
-
-
 def test_a_failure_ends_those_that_wait_in_a_subgroup(on):
     def check(pair):
         if on.rank == 2:

@@ -5,7 +5,7 @@ import errno
 import functools
 import itertools
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -59,6 +59,7 @@ class ModelCheckpoint(CheckpointFiles):
         *,
         save_on_exception: bool = False,
         save_weights_only: bool = False,
+        trainable_only: bool = False,
         mode: str | None = None,
         auto_insert_metric_name: bool = True,
         every_n_train_steps: int | None = None,
@@ -70,6 +71,7 @@ class ModelCheckpoint(CheckpointFiles):
         check_template(filename or "")
         save_last = True if save_last == "link" else save_last  # a link could fall behind
         check_flag("save_last", save_last)
+        check_flag("trainable_only", trainable_only)
         check_count("save_top_k", save_top_k, -1)
         check_count("every_n_train_steps", every_n_train_steps or 0, 0)
         check_count("every_n_epochs", every_n_epochs or 0, 0)
@@ -85,6 +87,7 @@ class ModelCheckpoint(CheckpointFiles):
         self.save_top_k = save_top_k
         self.save_on_exception = save_on_exception
         self.save_weights_only = save_weights_only
+        self.trainable_only = trainable_only
         self.mode = mode
         self.auto_insert_metric_name = auto_insert_metric_name
         self.every_n_train_steps = every_n_train_steps or 0
@@ -232,7 +235,7 @@ class ModelCheckpoint(CheckpointFiles):
         trained = fitter.state.fn == "fit" and fitter.global_step > 0
         if trained and fitter.global_step != self._ranked_at_step:
             path = self._free_name(_values(fitter), self._in_use(fitter))
-            fitter.save_checkpoint(path, weights_only=self.save_weights_only)
+            self._saver(fitter)(path, weights_only=self.save_weights_only)
             self._save(fitter, rank=False)
             say(f"Saved {shorten(path)}.")
 
@@ -249,9 +252,13 @@ class ModelCheckpoint(CheckpointFiles):
 
     # What to save
 
+    def _saver(self, fitter: FitterView) -> Callable[..., None]:
+        return functools.partial(fitter.save_checkpoint, trainable_only=self.trainable_only)
+
     def _large_tensors(self, fitter: FitterView, module: FitModule) -> Iterator[Tensor]:
         if self.save_last or self.save_top_k:
-            yield from itertools.chain(module.parameters(), module.buffers())
+            saved = (p for p in module.parameters() if p.requires_grad or not self.trainable_only)
+            yield from itertools.chain(saved, module.buffers())
         if self.save_last or (self.save_top_k and not self.save_weights_only):
             yield from tensors_in([optimizer.state for optimizer in fitter.optimizers])
 
@@ -297,10 +304,10 @@ class ModelCheckpoint(CheckpointFiles):
             self._record_identity(fitter)
             self._call.has_recorded = True
         if path is not None and not full:
-            fitter.save_checkpoint(path, weights_only=True, background=True)
+            self._saver(fitter)(path, weights_only=True, background=True)
         full += [self._claim_last(fitter)] if with_last else []
         if full:
-            fitter.save_checkpoint(list(dict.fromkeys(full)), background=True)
+            self._saver(fitter)(list(dict.fromkeys(full)), background=True)
         self._keeps_last |= force_last
         for each in filter(None, {path, *full}) if fitter.is_global_zero else ():
             fitter.strategy.checkpoint_io.then(functools.partial(self._note_arrival, each))

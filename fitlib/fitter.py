@@ -215,6 +215,7 @@ class Fitter(RunView):
         storage_options: Any = None,
         *,
         background: bool = False,
+        trainable_only: bool = False,
     ) -> None:
         """Write a checkpoint, under one name or several. `weights_only` leaves out training state.
 
@@ -224,7 +225,8 @@ class Fitter(RunView):
         if self.model is None:
             raise RuntimeError("There is nothing to save yet. Call fit, validate, test or predict.")
         paths = [filepath] if isinstance(filepath, (str, os.PathLike)) else filepath
-        contents.save(self._run, list(map(storage.absolute, paths)), weights_only, storage_options)
+        targets = list(map(storage.absolute, paths))
+        contents.save(self._run, targets, weights_only, storage_options, trainable_only)
         if isinstance(io := self.strategy.checkpoint_io, DefaultOnCUDA) and not background:
             io.wait()
 

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from tqdm import tqdm
 
 from fitlib.bases.modules import ModuleBase
+from fitlib.bases.programs import write_onnx
 from fitlib.bases.scripting import Scriptable
 from fitlib.bases.view import FitterView
 from fitlib.checkpoint import warm_start, weights
@@ -197,6 +198,14 @@ class FitModule(ModuleBase, Scriptable):
     ) -> warm_start.WeightsReport:
         """Start from other weights. See `fitlib.load_weights`."""
         return warm_start.load_weights(self, source, strict, weights_only, prefix=prefix)
+
+    def to_onnx(self, file_path: Any = None, input_sample: Any = None, **kwargs: Any) -> Any:
+        """Export `forward` in eval mode, and check that ONNX Runtime gives the module's outputs.
+
+        `input_sample` defaults to `example_input_array`. `kwargs` go to `torch.onnx.export`.
+        """
+        with self.whole_weights():
+            return write_onnx(self, file_path, input_sample, **kwargs)
 
     def train(self, mode: bool = True) -> Self:
         """Switch all layers. After `eval()`, `fit` gives each the mode that it had before."""

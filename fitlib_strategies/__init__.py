@@ -9,7 +9,13 @@ from fitlib_strategies.io.background import AsyncCheckpointIO
 from fitlib_strategies.io.checkpoint_io import CheckpointIO, TorchCheckpointIO
 from fitlib_strategies.launch.world import RankError
 from fitlib_strategies.parallel import ParallelStrategy
-from fitlib_strategies.precision import DoublePrecision, HalfPrecision, MixedPrecision, Precision
+from fitlib_strategies.precision import (
+    DoublePrecision,
+    Float8Precision,
+    HalfPrecision,
+    MixedPrecision,
+    Precision,
+)
 from fitlib_strategies.registry import available_strategies, register_strategy
 from fitlib_strategies.sharded.deepspeed import DeepSpeedStrategy
 from fitlib_strategies.sharded.fsdp import FSDPStrategy
@@ -27,6 +33,7 @@ __all__ = [
     "DeepSpeedStrategy",
     "DoublePrecision",
     "FSDPStrategy",
+    "Float8Precision",
     "Group",
     "HalfPrecision",
     "Hardware",

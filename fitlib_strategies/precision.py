@@ -10,12 +10,19 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from fitlib_strategies import cast_cache, gradients
+from fitlib_strategies import cast_cache, float8, gradients
 from fitlib_strategies.advice import unknown_choice
 from fitlib_strategies.nested import map_tensors
 from fitlib_strategies.wide_buffers import keeping_assigned_buffers, wide_buffers
 
-__all__ = ["DoublePrecision", "HalfPrecision", "MixedPrecision", "Precision", "precision_for"]
+__all__ = [
+    "DoublePrecision",
+    "Float8Precision",
+    "HalfPrecision",
+    "MixedPrecision",
+    "Precision",
+    "precision_for",
+]
 
 _UNCHANGED = contextlib.nullcontext()
 _SMALLEST_SCALE = 2.0**-14
@@ -33,6 +40,12 @@ class Precision:
 
     def convert_module(self, module: nn.Module) -> None:
         """Convert the module in place, before its optimizers are built."""
+
+    def adapt(self, module: nn.Module, device: torch.device) -> None:
+        """Change how layers compute, for one call of the Fitter and before they are placed."""
+
+    def release(self) -> None:
+        """Undo `adapt`, once the module has been handed back."""
 
     def convert_input(self, batch: Any) -> Any:
         """Convert a batch that is already on the device."""
@@ -201,6 +214,30 @@ class MixedPrecision(Precision):
             self._growth = _Growth(**growth)
 
 
+class Float8Precision(MixedPrecision):
+    """`float8`: `bf16-mixed`, in which linear layers multiply in float8. It needs torchao.
+
+    `config` is a `torchao.float8.Float8LinearConfig`. `layers` takes a layer's name and the layer,
+    and says whether to convert it.
+    """
+
+    def __init__(
+        self, config: Any = None, layers: Callable[[str, nn.Linear], bool] | None = None
+    ) -> None:
+        super().__init__("bf16-mixed")
+        self.precision, self.config, self.layers = "float8", config, layers
+        self._undo: contextlib.ExitStack | None = None
+
+    def adapt(self, module: nn.Module, device: torch.device) -> None:
+        chooses = self.layers or float8.is_inner(module)
+        self._undo = float8.convert_layers(module, chooses, self.config, device)
+
+    def release(self) -> None:
+        undo, self._undo = self._undo, None
+        if undo is not None:
+            undo.close()
+
+
 def _half_type(precision: str, kind: str) -> torch.dtype:
     types = {f"16-{kind}": torch.float16, f"bf16-{kind}": torch.bfloat16}
     if precision not in types:
@@ -220,4 +257,6 @@ def precision_for(name: str | int) -> Precision:
             return HalfPrecision(full)
         case "16-mixed" | "bf16-mixed":
             return MixedPrecision(full)
-    raise unknown_choice("precision", name, [*short.values(), "16-true", "bf16-true"])
+        case "float8":
+            return Float8Precision()
+    raise unknown_choice("precision", name, [*short.values(), "16-true", "bf16-true", "float8"])

@@ -31,7 +31,7 @@ class ModuleBase(ModuleHooks, DataHooks, HasHyperparameters):
 
     #: Set it to False to call `minimize`, or backward and step, in `training_step` yourself.
     automatic_optimization = True
-    #: A batch for `forward`, from which `ModelSummary` takes each layer's sizes.
+    #: A batch for `forward`, for the layers' sizes in `ModelSummary`, and for exports.
     example_input_array: Any = None
     #: Whether a checkpoint must hold exactly this module's weights.
     strict_loading = True
@@ -64,8 +64,19 @@ class ModuleBase(ModuleHooks, DataHooks, HasHyperparameters):
         raise NotImplementedError(f"{type(self).__name__} has no test_step.")
 
     def predict_step(self, *args: Any, **kwargs: Any) -> Any:
-        """Return one batch's predictions. By default that is `self(batch)`."""
-        return self(args[0])
+        """Return `self(batch)`, or `self(batch[0])` if `forward` takes inputs without targets."""
+        batch = args[0]
+        try:
+            return self(batch)
+        except (TypeError, AttributeError, IndexError) as error:
+            error.add_note(
+                "The default predict_step gives forward the batch, or else its first part. For "
+                "other batches, override predict_step(self, batch)."
+            )
+            # Python and torch name the type of what they got in the place of a tensor.
+            if not isinstance(batch, (list, tuple)) or type(batch).__name__ not in str(error):
+                raise
+            return self(batch[0])
 
     def configure_optimizers(self) -> Any:
         """Return the optimizers, with or without schedulers. docs/optimization.md has the forms."""

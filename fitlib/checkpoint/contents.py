@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from fitlib.checkpoint import parts, stopping
+from fitlib.checkpoint import base_weights, parts, stopping
 from fitlib.checkpoint.comparing import fingerprint, host_copy
 from fitlib.checkpoint.credentials import concealed, withheld
 from fitlib.checkpoint.opening import FORMAT_VERSION, HYPERPARAMETERS
@@ -18,11 +18,13 @@ from fitlib_strategies.launch.cluster import precompiling
 __all__ = ["recall", "save", "write_waiting"]
 
 
-def save(run: Run, paths: Sequence[str], weights_only: bool, storage_options: Any) -> None:
+def save(
+    run: Run, paths: Sequence[str], weights_only: bool, storage_options: Any, trainable_only: bool
+) -> None:
     """Write a checkpoint now, or as soon as the window or validation under way has ended."""
     if precompiling():
         return
-    request = (list(paths), weights_only, storage_options)
+    request = (list(paths), weights_only, storage_options, trainable_only)
     running = run.state.status == "running"
     if run.busy_with is not None and running:
         run.requests.saves.append(request)
@@ -68,7 +70,12 @@ def recall(run: Run) -> dict[str, Any]:
 
 
 def _write(
-    run: Run, paths: list[str], weights_only: bool, storage_options: Any, exact: bool
+    run: Run,
+    paths: list[str],
+    weights_only: bool,
+    storage_options: Any,
+    trainable_only: bool,
+    exact: bool,
 ) -> None:
     alone = run.state.status == "interrupted" and run.requests.agreed_signal is None
     if alone and run.strategy.group.size > 1:
@@ -76,6 +83,8 @@ def _write(
     run.training.nonfinite.check(run.strategy.group)
     with seeds.preserved(run.strategy):  # whatever the hooks draw
         checkpoint = _assemble(run, weights_only, exact)
+    if trainable_only:
+        base_weights.leave_out(run, checkpoint)
     checkpoint = run.strategy.store_shards(checkpoint, paths, weights_only, storage_options)
     if run.strategy.group.rank == 0:
         for logger in run.loggers if run.state.status != "finished" else ():

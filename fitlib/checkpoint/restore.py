@@ -4,7 +4,7 @@ import copy
 from collections.abc import Container
 from typing import Any
 
-from fitlib.checkpoint import parts
+from fitlib.checkpoint import base_weights, parts
 from fitlib.checkpoint.comparing import copy_containers
 from fitlib.checkpoint.opening import HYPERPARAMETERS, require_loaded
 from fitlib.checkpoint.plain import Unloaded, snapshot
@@ -77,7 +77,10 @@ def weights_and_datamodule(run: Run, checkpoint: Checkpoint) -> None:
         state.update(checkpoint.get("current_model_state", {}))
         state.update(checkpoint["fitlib"].get("weights", {}))
     try:
-        run.strategy.load_module_state(run.module, state, run.module.strict_loading)
+        strict, base = run.module.strict_loading, base_weights.base_of(checkpoint)
+        if strict and base:
+            base_weights.require_names(run.module, state, base)
+        run.strategy.load_module_state(run.module, state, strict and not base)
     except CheckpointError:
         raise
     except RuntimeError as error:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from fitlib.checkpoint import base_weights
 from fitlib.checkpoint.choosing import checkpoint_at
 from fitlib.checkpoint.opening import open_file, require_loaded
 from fitlib.checkpoint.plain import snapshot
@@ -73,7 +74,7 @@ def load_weights(
     else:
         state = _read(name := checkpoint_at(source, weights_only=weights_only), weights_only)
     if isinstance(state.get("state_dict"), Mapping):
-        state = state["state_dict"]
+        state = base_weights.completed(module, state, name, prefix, strict)
     state, own = below(state, prefix), module.state_dict(keep_vars=True)
     require_loaded({key: value for key, value in state.items() if key in own}, "state_dict", name)
 

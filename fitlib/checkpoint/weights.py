@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
+from fitlib.checkpoint import base_weights
 from fitlib.checkpoint.choosing import checkpoint_at
 from fitlib.checkpoint.credentials import remember_from, revealed
 from fitlib.checkpoint.opening import HYPERPARAMETERS, open_checkpoint, require_loaded
@@ -43,6 +44,7 @@ def build_module(
     remember_from(module)
     checkpoint |= {k: revealed(v) for k, v in checkpoint.items() if k not in HYPERPARAMETERS}
     module.on_load_checkpoint(checkpoint)
+    checkpoint["state_dict"] = base_weights.completed(module, checkpoint, path)
     saved = [value for value in checkpoint["state_dict"].values() if isinstance(value, Tensor)]
     if {tensor.dtype for tensor in saved if tensor.is_floating_point()} == {torch.float64}:
         module.double()  # a "64-true" run: loading into float32 would round its weights

@@ -17,7 +17,7 @@ import torch
 import fitlib
 from fitlib import cli
 from fitlib.checkpoint.choosing import checkpoint_at
-from fitlib.cli import doctor, export, inspection
+from fitlib.cli import doctor, export, inspection, program
 from fitlib.cli.mistakes import ConfigError, reporting
 from fitlib.cli.stored import Stored, open_stored
 from fitlib.compat.hosting.adoption import run_script
@@ -38,7 +38,7 @@ _TOOLS = {
     "runs": "List the runs below folders, with their scores and the settings that differ.",
     "report": "Write one page that compares the runs below folders.",
     "inspect": "Verify a checkpoint, and show what it holds.",
-    "export": "Write a checkpoint's weights as a safetensors file.",
+    "export": "Write a checkpoint's weights as safetensors, or its module as a program.",
     "doctor": "Say which devices, strategies and loggers work here, and why others do not.",
 }
 
@@ -135,7 +135,8 @@ def _parser() -> argparse.ArgumentParser:
         each.add_argument("--json", action="store_true", help="Print JSON.")
     parsers["inspect"].add_argument("--tensors", action="store_true", help="List each tensor.")
     add = parsers["export"].add_argument
-    add("output", help="The .safetensors file to write.")
+    add("output", help="The file to write: .safetensors, .onnx, or .pt2 for torch.export.")
+    add("--module", help="For a program: the module's class path, or a config that builds it.")
     add("--prefix", default="", help="Keep only this submodule, and drop its name from the keys.")
     add("--dtype", choices=["float32", "bfloat16", "float16"], help="Convert floating tensors.")
     add("--overwrite", action="store_true", help="Replace the output if it exists.")
@@ -172,6 +173,13 @@ def _inspect(options: argparse.Namespace) -> str:
 
 def _export(options: argparse.Namespace) -> str:
     export.check_target(options.checkpoint, options.output, options.overwrite)
+    if options.output.endswith(tuple(program.WRITERS)):
+        if options.prefix or options.dtype:
+            raise ConfigError("--prefix and --dtype are for .safetensors only.")
+        safe = options.weights_only == "true"
+        return program.export_program(options.checkpoint, options.output, options.module, safe)
+    if options.module:
+        raise ConfigError("--module is for .onnx and .pt2 only.")
     dtype = options.dtype and getattr(torch, options.dtype)
     return export.export(_opened(options, best=True), options.output, options.prefix, dtype)
 

@@ -4,6 +4,7 @@ import os
 
 import torch
 
+from fitlib.checkpoint.base_weights import base_of
 from fitlib.checkpoint.warm_start import below
 from fitlib.cli.stored import Stored, whole
 from fitlib.process.console import shorten
@@ -14,8 +15,8 @@ __all__ = ["check_target", "export"]
 
 
 def check_target(source: str, target: str, overwrite: bool) -> None:
-    if not target.endswith(".safetensors"):
-        raise ValueError(f"{target} must end in .safetensors, by which readers know the format.")
+    if not target.endswith((".safetensors", ".onnx", ".pt2")):
+        raise ValueError(f"{target} must end in .safetensors, .onnx or .pt2, which is its format.")
     if storage.absolute(source) == storage.absolute(target):
         raise ValueError(f"{target} is the file to read. Choose another name.")
     if not overwrite and storage.exists(target):
@@ -52,6 +53,8 @@ def export(stored: Stored, target: str, prefix: str = "", dtype: torch.dtype | N
     lines = [f"Wrote {len(tensors)} tensors ({size:,} bytes) from {source} to {target}."]
     if left_out := [name for name in names if name not in chosen]:
         lines.append(f"Left out, as they are no tensors: {', '.join(left_out)}.")
+    if base := base_of(stored.contents):
+        lines.append(f"The checkpoint has left out {len(base)} frozen weights, so this lacks them.")
     return "\n".join(lines)
 
 

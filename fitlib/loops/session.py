@@ -12,7 +12,7 @@ import torch
 from fitlib.bases.hooks import DataHooks
 from fitlib.bases.modules import ModuleBase
 from fitlib.callback import Checkpoint
-from fitlib.checkpoint import folders, restore, stopping
+from fitlib.checkpoint import base_weights, folders, restore, stopping
 from fitlib.checkpoint.comparing import copy_containers
 from fitlib.checkpoint.credentials import remember_from
 from fitlib.checkpoint.finding import load_requested
@@ -143,9 +143,11 @@ def set_up(run: Run, checkpoint: dict[str, Any] | None) -> None:
             module.configure_model()
     if checkpoint is not None:
         module.on_load_checkpoint(checkpoint)
+    base_weights.note(run, checkpoint)
     for each in module.modules():
         if isinstance(each, ModuleBase):
             each._run = run  # a FitModule inside another may log too
+    run.strategy.precision_plugin.adapt(module, run.strategy.root_device)
     run.strategy.setup_module(module)
     if checkpoint is not None:
         restore.weights_and_datamodule(run, checkpoint)
@@ -192,6 +194,7 @@ def _choose_logs(run: Run, resumed: dict[str, Any]) -> None:
 def _hand_back(run: Run) -> None:
     with stopping.settling(run):
         run.strategy.teardown(run.module)
+    run.strategy.precision_plugin.release()
 
 
 def _draw_seed() -> int:

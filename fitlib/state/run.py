@@ -115,7 +115,7 @@ class Requests:
 
     stop: bool = False
     end_epoch: bool = False
-    saves: list[tuple[list[str], bool, Any]] = field(default_factory=list)
+    saves: list[tuple[list[str], bool, Any, bool]] = field(default_factory=list)
     signal: StopSignal = field(default_factory=StopSignal)
 
     agreed_reason_to_stop: str | None = None

@@ -2,8 +2,10 @@
 
 import collections
 import contextlib
+import copy
 import functools
 import inspect
+import itertools
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
@@ -76,8 +78,39 @@ def recompute(layer: nn.Module) -> contextlib.ExitStack:
         undo.callback(attributes.update, forward=attributes["forward"])
     else:
         undo.callback(attributes.pop, "forward")
-    layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
+    layer.forward = functools.partial(_checkpointed, layer.forward)
     return undo
+
+
+def _checkpointed(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """A layer adds to a cache of keys and values, so its second run gets that as it was before."""
+    if not any(map(_is_cache, (*args, *kwargs.values()))):
+        return checkpoint(forward, *args, use_reentrant=False, **kwargs)
+    live: dict[Any, Any] = dict(enumerate(args)) | kwargs
+    earlier = {key: _copied(value) for key, value in live.items() if _is_cache(value)}
+    runs = itertools.count()
+
+    def run(*given: Any) -> Any:
+        caches = {key: _copied(each) for key, each in earlier.items()} if next(runs) else {}
+        positional = (caches.get(i, each) for i, each in enumerate(given))
+        return forward(*positional, **{k: caches.get(k, each) for k, each in kwargs.items()})
+
+    return checkpoint(run, *args, use_reentrant=False)
+
+
+def _is_cache(value: Any) -> bool:
+    kinds = type(value).__mro__
+    return any(kind.__module__ == "transformers.cache_utils" for kind in kinds)
+
+
+def _copied(value: Any) -> Any:
+    """Copy a cache of Transformers without its tensors, which a layer replaces as it adds."""
+    if type(value) in (list, dict):
+        return list(map(_copied, value)) if isinstance(value, list) else dict(value)
+    if _is_cache(value):
+        value = copy.copy(value)
+        vars(value).update({name: _copied(part) for name, part in vars(value).items()})
+    return value
 
 
 def _usual_units(parent: nn.Module, stock_layers: bool, inside: bool) -> Iterator[nn.Module]:

@@ -19,6 +19,10 @@ class Net(Regression):
         self.note = note
 
 
+class Deployable(Net):
+    example_input_array = torch.ones(2, 4)
+
+
 class Data(FitDataModule):
     def __init__(self, count: int = 16, batch_size: int = 4, folder: Path | None = None):
         if count < 1:

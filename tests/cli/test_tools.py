@@ -14,6 +14,7 @@ from torch import nn
 
 from fitlib.callbacks import ModelCheckpoint
 from fitlib.testing.suite.toys import Regression, assert_same_weights, loader, network, quiet_fitter
+from tests.deployment.test_programs import run_onnx
 
 
 @pytest.fixture
@@ -96,6 +97,31 @@ def test_export_gives_the_weights_to_safetensors_own_reader(fitlib, trained):
     assert_same_weights(load_file("poids/modèle.safetensors"), trained.net.bfloat16())
     assert 'Did you mean "net"?' in fitlib.exits("export kept a.safetensors --prefix nett", 1)
     assert ".safetensors" in fitlib.exits("export kept kept/last.ckpt --overwrite", 1)
+
+
+@pytest.mark.parametrize("kind", ["pt2", pytest.param("onnx", marks=pytest.mark.heavy)])
+def test_export_writes_a_run_as_a_program(fitlib, config, kind):
+    config.write_text(config.read_text().replace("parts.Net", "parts.Deployable"))
+    fitlib("fit config.yaml")
+    last, inputs = "lightning_logs/version_0/checkpoints/last.ckpt", torch.rand(5, 4)
+    expected = Regression.load_from_checkpoint(last).eval()(inputs)
+    Path("alone.ckpt").write_bytes(Path(last).read_bytes())
+    assert "--module project.Net" in fitlib.exits(f"export alone.ckpt net.{kind}", 2)
+    assert "no example_input_array" in fitlib.exits(
+        f"export alone.ckpt net.{kind} --module tests.cli.parts.Net", 1
+    )
+    by_name = ["tests.cli.parts.Deployable", "config.yaml"]
+    for source in (
+        "lightning_logs/version_0",
+        last,
+        *(f"alone.ckpt --module {n}" for n in by_name),
+    ):
+        fitlib(f"export {source} net.{kind}")
+        if kind == "pt2":
+            torch.testing.assert_close(torch.export.load("net.pt2").module()(inputs), expected)
+        else:
+            torch.testing.assert_close(run_onnx("net.onnx", inputs), [expected])
+        os.remove(f"net.{kind}")
 
 
 def test_export_keeps_every_name_of_tied_weights_and_views(fitlib):

@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers as hf
 
+from fitlib.callbacks import ActivationCheckpointing
 from fitlib.tasks import TransformersTask
 from fitlib.testing.suite.toys import assert_same_weights, quiet_fitter
 from tests.checks import SGD, also_sharded, seeded
@@ -98,6 +99,13 @@ def test_learned_prompts_evaluate(kind):
     assert seen == [guess[row != -100].tolist() for guess, row in zip(guesses, labels, strict=True)]
     right = (guesses == labels)[labels != -100].float().mean().item()
     assert metrics["val_accuracy"] == pytest.approx(right)
+
+
+def test_a_prefix_keeps_its_cache_when_layers_are_recomputed():
+    task = TransformersTask(adapted("prefix"), SGD)
+    again = ActivationCheckpointing({type(tiny("llama").model.layers[0])})
+    quiet_fitter(max_steps=1, callbacks=again).fit(task, [BATCH])
+    assert_same_weights(task.model, stepped(adapted("prefix")), within=1e-5)
 
 
 def test_a_run_whose_optimizer_had_the_base_resumes():

@@ -154,8 +154,13 @@ def test_ctc_hands_over_its_best_paths():
     assert seen[1] == [row["labels"].tolist() for row in rows]
 
 
-def test_a_default_llama_recomputes_its_activations():
-    task, model = TransformersTask(tiny("llama"), SGD), tiny("llama")
+@pytest.mark.parametrize("cache", [False, True])
+def test_a_default_llama_recomputes_its_activations(cache):
+    class Own(TransformersTask):
+        def forward(self, **inputs):
+            return self.model(**inputs, use_cache=True)
+
+    task, model = (Own if cache else TransformersTask)(tiny("llama"), SGD), tiny("llama")
     strategy = FSDPStrategy(activation_checkpointing_policy={type(model.model.layers[0])})
     quiet_fitter(strategy=strategy, devices=1, max_steps=1).fit(task, batches("llama", 3, 3))
     model(**collate(samples("llama", 3))).loss.backward()

@@ -1,6 +1,7 @@
 """Fine-tune and evaluate the models of Hugging Face's Transformers."""
 
 import functools
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,10 +12,11 @@ from torch.optim import Optimizer
 
 from fitlib.loops.labels import IGNORED, count_labels
 from fitlib.process.arguments import check_count
-from fitlib.tasks import packing, pretrained
+from fitlib.tasks import packing
 from fitlib.tasks.base import OptimizerSource
 from fitlib.tasks.decoding import until_end
 from fitlib.tasks.families import Family
+from fitlib.tasks.pretrained import export, loaded
 from fitlib.tasks.schedules import WarmupLR
 from fitlib.tasks.scoring import ComputeMetrics, ScoredTask
 from fitlib_strategies.advice import require
@@ -48,6 +50,7 @@ class TransformersTask(ScoredTask):
         tokenizer: Any = None,
         generate: Mapping[str, Any] | None = None,
         compute_metrics: ComputeMetrics | None = None,
+        pretrained: str | os.PathLike[str] | None = None,
     ) -> None:
         require("transformers", "transformers")
         if not hasattr(model, "save_pretrained"):
@@ -60,15 +63,22 @@ class TransformersTask(ScoredTask):
             raise ValueError("weight_decay is for the default optimizer. Set it in your own.")
         if scheduler is not None and warmup_steps:
             raise ValueError("warmup_steps is for the default scheduler. Set it in your own.")
+        empty = any(each.is_meta for each in model.parameters())
+        if pretrained is not None and not empty:
+            raise ValueError(
+                "pretrained is for a model without weights. Build it under "
+                'torch.device("meta"), or leave pretrained out.'
+            )
         if optimizer is None:
             optimizer, lr = (
-                functools.partial(_adamw, model, weight_decay),
+                functools.partial(_adamw, self, weight_decay),
                 5e-5 if lr is None else lr,
             )
         scheduler = scheduler or functools.partial(_linear, warmup_steps)
         super().__init__(model, optimizer, scheduler, lr, compute_metrics)
         self.model.train()  # from_pretrained leaves it in eval mode
         self.tokenizer = tokenizer
+        self._pretrained = os.fspath(pretrained or self.model.config.name_or_path)
         #: The arguments of `model.generate` in evaluation, or None not to generate.
         self.generate_options = None if generate is None else dict(generate)
 
@@ -87,6 +97,11 @@ class TransformersTask(ScoredTask):
             )
         self._host_weights = weights
         self.register_buffer("class_weights", weights, persistent=False)
+
+    def configure_model(self) -> None:
+        """Give a model on the meta device its weights, which a sharded strategy splits at once."""
+        if self._pretrained and any(each.is_meta for each in self.model.parameters()):
+            self.model = loaded(self.model, self._pretrained)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if self._family.caches:  # with a cache packed samples see each other, and no step needs one
@@ -152,7 +167,7 @@ class TransformersTask(ScoredTask):
         """
         strategy = None if self._run is None else self._run.strategy
         whole = Tensor.detach if strategy is None else strategy.whole
-        pretrained.export(self.model, self.tokenizer, folder, merge, whole, self.global_rank == 0)
+        export(self.model, self.tokenizer, folder, merge, whole, self.global_rank == 0)
         if strategy is not None and self._attached().state.status in ("running", "finished"):
             strategy.barrier("the export")
 
@@ -263,10 +278,10 @@ def _prompts(inputs: dict[str, Any], labels: Tensor | None) -> dict[str, Any]:
     return {k: v.gather(1, order) if k in by_token else v for k, v in inputs.items()}
 
 
-def _adamw(model: nn.Module, weight_decay: float, parameters: list[nn.Parameter]) -> Optimizer:
+def _adamw(task: nn.Module, weight_decay: float, parameters: list[nn.Parameter]) -> Optimizer:
     """Decay matrices, and leave biases and the scales of normalization layers alone."""
     matrices = {p for p in parameters if len(whole_shape(p)) > 1}
-    matrices -= {p for name, p in model.named_parameters() if "bias" in name}
+    matrices -= {p for name, p in task.named_parameters() if "bias" in name}
     groups: list[dict[str, Any]] = [
         {"params": [p for p in parameters if p in matrices], "weight_decay": weight_decay},
         {"params": [p for p in parameters if p not in matrices], "weight_decay": 0.0},

@@ -1,0 +1,90 @@
+"""Models that are built on the meta device, and loaded from a folder when the Fitter starts."""
+
+import os
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+import transformers as hf
+from safetensors.torch import load_file, save_file
+
+from fitlib import seed_everything
+from fitlib.callbacks import ModelCheckpoint
+from fitlib.tasks import TransformersTask
+from fitlib.testing.suite.toys import assert_same_weights, quiet_fitter, weights
+from fitlib_strategies import CheckpointError
+from tests.checks import SGD, also_sharded
+from tests.tasks.tiny_models import batches, collate, samples, tiny
+
+
+def on_meta(model, folder, lora=False):
+    model.should_save_on_this_rank = bool  # each rank writes a folder for itself
+    model.save_pretrained(folder, max_shard_size="4KB")
+    with torch.device("meta"):
+        empty = hf.AutoModelForCausalLM.from_config(hf.AutoConfig.from_pretrained(folder))
+        return (
+            peft.get_peft_model(empty, peft.LoraConfig(target_modules=["q_proj"]))
+            if lora
+            else empty
+        )
+
+
+@also_sharded
+@pytest.mark.parametrize("family", ["llama", pytest.param("experts", marks=pytest.mark.heavy)])
+def test_it_trains_and_exports_as_the_whole_model_does(on, family):
+    model = tiny(family, tie_word_embeddings=True)
+    task = TransformersTask(on_meta(model, f"from-{on.rank}"), SGD)
+    fitter = on.fitter(max_steps=1, accumulate_grad_batches=3)
+    fitter.fit(task, batches(family, 5, 2))
+    task.save_pretrained("trained")
+    born = {type(each).__name__ for each in task.parameters()}
+    assert born == {"ShardedParameter" if fitter.strategy.lockstep else "Parameter"}
+
+    model(**collate(samples(family, 5))).loss.backward()
+    SGD(model.parameters()).step()
+    loaded = hf.AutoModelForCausalLM.from_pretrained("trained")
+    assert_same_weights(loaded, model, within=1e-5)
+    assert loaded.lm_head.weight is loaded.model.embed_tokens.weight
+
+
+@pytest.mark.heavy
+@also_sharded
+def test_adapters_on_such_a_base_resume_from_a_small_checkpoint(on):
+    def train(name, path=None):
+        seed_everything(0, verbose=False)
+        task = TransformersTask(on_meta(tiny("llama"), f"from-{on.rank}", lora=True), lr=0.1)
+        saver = ModelCheckpoint(
+            name, "{step}", None, False, None, -1, every_n_train_steps=1, trainable_only=True
+        )
+        on.fitter(max_steps=2, callbacks=saver).fit(task, batches("llama", 8, 2), ckpt_path=path)
+        task.save_pretrained(f"{name}-merged", merge=True)
+        return weights(hf.AutoModelForCausalLM.from_pretrained(f"{name}-merged"))
+
+    unbroken = train("first")
+    assert_same_weights(train("second", "first/step=1.ckpt"), unbroken)
+    assert all("lora_" in name for name in torch.load("first/step=1.ckpt")["state_dict"])
+    changed = [k for k, v in tiny("llama").state_dict().items() if not torch.equal(v, unbroken[k])]
+    assert changed == [f"model.layers.{i}.self_attn.q_proj.weight" for i in (0, 1)]
+
+
+@pytest.mark.parametrize("damage", ["deleted", "cut", "emptied"])
+def test_a_damaged_folder_is_named_and_nothing_trains(damage):
+    task = TransformersTask(on_meta(tiny("llama"), "from"))
+    file = sorted(Path("from").glob("*.safetensors"))[2]
+    words = file.name
+    if damage == "deleted":
+        file.unlink()
+    elif damage == "cut":
+        os.truncate(file, file.stat().st_size - 8)
+    else:
+        words, _ = (tensors := {k: v.clone() for k, v in load_file(file).items()}).popitem()
+        save_file(tensors, file, {"format": "pt"})
+    with pytest.raises((CheckpointError, OSError), match=words):
+        quiet_fitter(max_steps=1).fit(task, batches("llama", 2, 2))
+    assert all(each.is_meta for each in task.parameters())
+
+
+def test_a_model_that_has_weights_takes_no_others():
+    with pytest.raises(ValueError, match="for a model without weights"):
+        TransformersTask(tiny("llama"), pretrained="folder")

@@ -175,8 +175,6 @@ def test_each_rank_and_epoch_has_its_own_noise_and_workers_change_none_of_it(on)
         fitter.fit(Drawing(), DataLoader(Augmented(1), sampler=[0] * 6, num_workers=workers))
         ranks = fitter.strategy.data_group.gather(seen, "draws")
         return [value for rank in ranks for value in rank]
-            value for rank in fitter.strategy.data_group.gather(seen, "draws") for value in rank
-        ]
 
     alone = draws(0)
     assert len(set(alone)) == len(alone) == 36

@@ -21,11 +21,13 @@ __all__ = [
     "Memory",
     "Position",
     "attributes_of",
+    "cancel_pending_start",
     "changed_by_passes",
     "has_state",
     "is_plain",
     "layers",
     "parts_of",
+    "plain_attributes",
     "samplers_of",
     "size_of",
 ]
@@ -149,6 +151,24 @@ def attributes_of(part: Any) -> dict[str, Any]:
         if type(value) in _NUMBERS and not name.startswith("__")
     }
     return defaults | getattr(part, "__dict__", {})
+
+
+def plain_attributes(dataset: Any) -> dict[str, Any] | None:
+    """Name a data set's attributes, with the plain ones' values, unless it keeps an iterator."""
+    attributes = attributes_of(dataset)
+    if any(isinstance(value, Iterator) for value in attributes.values()):
+        return None
+    return {name: [value] if type(value) in _NUMBERS else [] for name, value in attributes.items()}
+
+
+def cancel_pending_start(dataset: Any, before: dict[str, Any], saved: Any) -> None:
+    """Undo the note by which `load_state_dict` has the next pass start at the loaded place."""
+    for name, value in list(vars(dataset).items()) if saved else ():
+        if name not in saved:
+            if name not in before:
+                delattr(dataset, name)
+        elif saved[name] and before.get(name, before) is not value:
+            vars(dataset)[name] = saved[name][0]
 
 
 class Memory:

@@ -18,11 +18,13 @@ from fitlib.data.parts import (
     Memory,
     Position,
     attributes_of,
+    cancel_pending_start,
     changed_by_passes,
     has_state,
     is_plain,
     layers,
     parts_of,
+    plain_attributes,
     samplers_of,
     size_of,
 )
@@ -296,7 +298,7 @@ class Reader:
                     snapshot["own"] = own
                 else:
                     snapshot["inner"] = [copy.deepcopy(d.state_dict()) for d in self._datasets]
-                snapshot["attributes"] = list(map(_attributes, self._datasets))
+                snapshot["attributes"] = list(map(plain_attributes, self._datasets))
         return snapshot
 
     def for_checkpoint(self, start: Snapshot) -> dict[str, Any]:
@@ -364,7 +366,7 @@ class Reader:
                     self.loader.state_dict() if ended else self._open()
         attributes = snapshot.get("attributes", ())
         for dataset, unloaded, saved in zip(self._datasets, before, attributes, strict=False):
-            _cancel_pending_start(dataset, unloaded, saved)
+            cancel_pending_start(dataset, unloaded, saved)
         libraries.forget_loaded_places(self._parts)
         self.memory.generators.restore(snapshot["generators"])
 
@@ -401,22 +403,3 @@ class Reader:
         if self.size is not None and (total := self._total()) is not None:
             rounding = math.floor if self.loader.drop_last else math.ceil
             self.size = state["read"] + rounding((total - state["samples"]) / now)
-
-
-def _attributes(dataset: Any) -> dict[str, Any] | None:
-    """Name a data set's attributes, with the plain ones' values, unless it keeps an iterator."""
-    attributes = attributes_of(dataset)
-    if any(isinstance(value, Iterator) for value in attributes.values()):
-        return None
-    plain = (bool, int, float, type(None))
-    return {name: [value] if type(value) in plain else [] for name, value in attributes.items()}
-
-
-def _cancel_pending_start(dataset: Any, before: dict[str, Any], saved: Any) -> None:
-    """Undo the note by which `load_state_dict` has the next pass start at the loaded place."""
-    for name, value in list(vars(dataset).items()) if saved else ():
-        if name not in saved:
-            if name not in before:
-                delattr(dataset, name)
-        elif saved[name] and before.get(name, _END) is not value:
-            vars(dataset)[name] = saved[name][0]

@@ -9,7 +9,14 @@ from torch.utils.data.dataloader import _DatasetKind
 
 from fitlib.data.checksums import checksum
 from fitlib.data.libraries import drawn_from
-from fitlib.data.parts import Memory, has_state, parts_of
+from fitlib.data.parts import (
+    Memory,
+    attributes_of,
+    cancel_pending_start,
+    has_state,
+    parts_of,
+    plain_attributes,
+)
 from fitlib.process import seeds
 from fitlib.process.seeds import PrivateGenerators, derive
 
@@ -129,11 +136,13 @@ class WorkerStreams:
             return
 
         def state_dict() -> dict[str, Any]:
+            between_passes = self._ended or not self._fetched
             return {
                 "random": seeds.capture(),
                 "generators": self._memory.generators.capture(),
                 "place": (self._fetched, self._ended),
                 "own": own[0]() if own else None,
+                "attributes": plain_attributes(dataset) if between_passes else None,
             }
 
         def load_state_dict(state: dict[str, Any]) -> None:
@@ -141,6 +150,8 @@ class WorkerStreams:
             self._memory.generators.restore(state.get("generators", []))
             (self._fetched, self._ended), self._restored = state.get("place", (2, False)), True
             if own:
+                before = attributes_of(dataset)
                 own[1](state["own"])
+                cancel_pending_start(dataset, before, state.get("attributes"))
 
         vars(dataset).update(state_dict=state_dict, load_state_dict=load_state_dict)

@@ -228,7 +228,7 @@ def test_lists_streams_and_loaders_with_state(build, accumulate):
 
 
 @pytest.mark.parametrize("persistent", [False, True])
-@pytest.mark.parametrize("dataset", [lambda: Augmented(10), SavedNoise, Cursor])
+@pytest.mark.parametrize("dataset", [lambda: Augmented(10), SavedNoise, Cursor, Bookmarked])
 def test_a_stateful_loader_with_workers(dataset, persistent):
     def build():
         source = dataset()

@@ -139,7 +139,7 @@ class Stream(IterableDataset):
 @pytest.mark.parametrize("workers", [0, 2])
 def test_uneven_iterable_shards_are_replayed(on, workers):
     def data():
-        stream = Stream((7, 4, 10)[on.rank])
+        stream = Stream((7, 4, 10)[on.rank % 3])
         return DataLoader(stream, 2, num_workers=workers, persistent_workers=workers > 0)
 
     options, saver = {"max_epochs": 2, "accumulate_grad_batches": 2}, SaveEverywhere()

@@ -112,7 +112,7 @@ class Shard(IterableDataset):
 
 @pytest.mark.parametrize("counts", [(5, 19, 10), (12, 0, 12)])
 def test_iterable_shards_of_any_length_train_every_sample_once(on, counts):
-    shards = [DataLoader(Shard(rank, counts[rank]), 3) for rank in range(on.ranks)]
+    shards = [DataLoader(Shard(rank, counts[rank % 3]), 3) for rank in range(on.ranks)]
     module = Regression()
     on.fitter(max_epochs=2, accumulate_grad_batches=2).fit(module, shards[on.rank])
     windows = [[b for shard in shards for b in list(shard)[i : i + 2]] for i in range(0, 8, 2)]

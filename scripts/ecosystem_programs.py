@@ -148,27 +148,34 @@ def chemprop():
 def pyannote_audio():
     import lightning
     from pyannote.audio import Model
-    from pyannote.audio.core.task import Problem, Resolution, Specifications
     from pyannote.audio.models.segmentation import PyanNet
+    from pyannote.audio.tasks import VoiceActivityDetection
+    from pyannote.core import Annotation, Segment, Timeline
+    from pyannote.database.protocol import SpeakerDiarizationProtocol
+    from scipy.io import wavfile
 
-    class Detector(PyanNet):
-        """Is given tensors, since a task would need audio files and their decoder."""
+    sound = torch.randn(1, 1, 32000) / 10
+    wavfile.write("noise.wav", 16000, sound.flatten().numpy())
+    speech = Annotation("noise")
+    speech[Segment(0.5, 1.2)] = "someone"
 
-        def training_step(self, batch, batch_idx):
-            return (self(batch) - 1).square().mean()
+    class OneFile(SpeakerDiarizationProtocol):
+        name = "Noise.SpeakerDiarization.OneFile"
 
-        def configure_optimizers(self):
-            return torch.optim.SGD(self.parameters(), 0.1)
+        def train_iter(self):
+            whole = Timeline([Segment(0, 2)], "noise")
+            names = {"uri": "noise", "database": "Noise", "scope": "file", "audio": "noise.wav"}
+            yield names | {"annotation": speech, "annotated": whole}
 
-    model = Detector(lstm={"hidden_size": 4, "num_layers": 1}, linear={"hidden_size": 4})
-    problem = Problem.BINARY_CLASSIFICATION
-    model.specifications = Specifications(problem, Resolution.FRAME, 0.25, classes=["speech"])
-    Detector.__module__, Detector.__name__ = PyanNet.__module__, "PyanNet"  # what its loader builds
-    sounds = torch.randn(4, 1, 4000)
-    trainer = lightning.Trainer(max_epochs=3, **QUIET)
-    trainer.fit(model, torch.utils.data.DataLoader(sounds, 2))
+        def development_iter(self):
+            return ({**each, "subset": "development"} for each in self.train_iter())
+
+    task = VoiceActivityDetection(OneFile(), duration=0.5, batch_size=2, num_workers=0)
+    model = PyanNet(lstm={"hidden_size": 4, "num_layers": 1}, linear={"hidden_size": 4}, task=task)
+    trainer = lightning.Trainer(max_epochs=2, logger=False, **QUIET)
+    trainer.fit(model)
     loaded = Model.from_pretrained(trainer.checkpoint_callback.best_model_path)
-    return [each.eval()(sounds).detach() for each in (model, loaded)]
+    return [each.eval()(sound).detach() for each in (model, loaded)]
 
 
 def lightly():

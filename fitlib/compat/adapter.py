@@ -7,7 +7,7 @@ from typing import Any
 
 from fitlib.compat import checkpoints, combined, exporting, migration, spellings
 from fitlib.compat.hosting import adoption, guests
-from fitlib.compat.hosting.private_names import package_of
+from fitlib.compat.hosting.private_names import is_its_code, package_of
 from fitlib.state import foreign
 from fitlib.state.run import Run
 
@@ -27,7 +27,7 @@ class _Lightning(foreign.Adapter):
     def advice(self, given: object) -> str | None:
         if isinstance(given, str):
             return migration.ARGUMENTS.get(given)
-        if package_of(type(given)):
+        if any(map(is_its_code, type(given).__mro__)):
             return "That is Lightning's class: import fitlib's in its place."
         return None
 
@@ -38,7 +38,7 @@ class _Lightning(foreign.Adapter):
         return guests.serving(run)
 
     def owns(self, kind: type) -> bool:
-        return kind.__module__.startswith(("lightning.", "pytorch_lightning.", "fitlib.compat."))
+        return is_its_code(kind) or kind.__module__.startswith("fitlib.compat.")
 
     def dead_hook(self, name: str) -> str | None:
         return migration.HOOKS.get(name)

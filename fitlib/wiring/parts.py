@@ -34,7 +34,7 @@ def build_strategy(
         raise _wrong("strategy", given, "a name or a Strategy")
     if precision is not None:
         strategy.precision_plugin = precision_for(precision)
-    listed = _listed(plugins)
+    listed = list(map(foreign.adapter.adopt, _listed(plugins)))
     for kind in (Precision, CheckpointIO):
         if sum(isinstance(plugin, kind) for plugin in listed) > 1:
             raise ValueError(f"plugins has more than one {kind.__name__}.")

@@ -211,6 +211,22 @@ def test_its_checkpoints_open_in_lightning_and_run_no_code_in_fitlib(monkeypatch
     torch.testing.assert_close(ours.state_dict(), expected.state_dict())
 
 
+def test_its_checkpoint_plugins_own_methods_are_called_and_an_unsafe_load_is_refused():
+    class Careless(lightning.pytorch.plugins.TorchCheckpointIO):
+        def load_checkpoint(self, path):
+            loaded.append(path)
+            return torch.load(path, weights_only=False)
+
+    fitter, loaded = fitlib.Fitter(max_epochs=1, plugins=[Careless()], **BARE), []
+    fitter.fit(Net(), Rows())
+    fitter.save_checkpoint("net.ckpt")
+    with pytest.raises(TypeError, match="Careless.load_checkpoint takes no weights_only"):
+        fitter.validate(ckpt_path="net.ckpt")
+    assert not loaded
+    fitter.validate(ckpt_path="net.ckpt", weights_only=False)
+    assert loaded == [os.path.abspath("net.ckpt")]
+
+
 def test_a_file_is_deleted_only_after_a_save_that_had_to_wait():
     class Eager(theirs.Callback):
         def on_train_batch_start(self, trainer, module, batch, batch_idx):

@@ -19,6 +19,7 @@ from fitlib.compat.hosting.bridges import (
     bridge,
     release,
 )
+from fitlib.compat.hosting.checkpoint_io import PluginIO
 from fitlib.compat.hosting.grafts import Nothing, graft, is_grafted
 from fitlib.compat.hosting.private_names import is_lightnings, package_of
 from fitlib.compat.hosting.trainer import AbovePrecision, AsPrecision, AsStrategy, AsTrainer
@@ -45,11 +46,13 @@ _CALLBACKS: dict[str, tuple[type, type]] = {
 
 
 def adopt(given: Any, fitter: Any = None) -> Any:
-    """Graft an object of Lightning's in place. A strategy is replaced, and all else passes."""
+    """Graft an object of Lightning's in place. A strategy or plugin is replaced, and all else passes."""
     is_built = isinstance(given, nn.Module) and "_modules" in vars(given)
     for each in given.modules() if is_built else ():
         if each is not given and is_lightnings(each, "LightningModule"):
             adopt(each, fitter)
+    if is_lightnings(given, "CheckpointIO") and not is_lightnings(given, "AsyncCheckpointIO"):
+        return PluginIO(given)
     if (package := package_of(type(given))) is None:
         return given
     private_names.check_version(package)
@@ -124,7 +127,7 @@ class _Writer(Collecting, Callback):
 
 def _strategy(given: Any) -> Strategy:
     kind = type(given)
-    if kind.__module__.startswith(private_names.PACKAGES):
+    if private_names.is_its_code(kind):
         if kind.__name__ == "DDPStrategy":
             return DDPStrategy(**private_names.ddp_options(given))
         if kind.__name__ == "SingleDeviceStrategy":

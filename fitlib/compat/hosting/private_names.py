@@ -13,6 +13,7 @@ __all__ = [
     "check_version",
     "ddp_options",
     "finished_epochs",
+    "is_its_code",
     "is_lightnings",
     "mode_of",
     "package_of",
@@ -20,6 +21,7 @@ __all__ = [
 ]
 
 PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+_HOMES = ("lightning.", "lightning_fabric.", "pytorch_lightning.")
 _TRIED = "2.6.6"
 
 #: By Lightning's file, the private names in it that fitlib reads, sets or overrides.
@@ -64,7 +66,7 @@ def package_of(kind: type) -> str | None:
 def is_lightnings(thing: object, name: str) -> bool:
     """Whether it is an instance of Lightning's class of that name. This imports nothing."""
     bases = type(thing).__mro__
-    return any(k.__name__ == name and k.__module__.startswith(PACKAGES) for k in bases)
+    return any(k.__name__ == name and is_its_code(k) for k in bases)
 
 
 @functools.cache
@@ -95,6 +97,11 @@ def check_callback(kind: type, package: str) -> None:
                     f"{kind.__name__} of {_title(package)} uses trainer.{name}, which is a part "
                     f"of Lightning's own loops. {_INSTEAD}"
                 )
+
+
+def is_its_code(thing: Any) -> bool:
+    """Whether Lightning itself defines this class or function."""
+    return str(thing.__module__).startswith(_HOMES)
 
 
 def mode_of(combined_loader: Any) -> str:

@@ -46,7 +46,8 @@ class ProgressBar(Callback):
 
     @property
     def total_train_batches(self) -> int | float:
-        return self.trainer.num_training_batches
+        count: int | float = self.trainer.num_training_batches
+        return count
 
     @property
     def total_val_batches(self) -> int | float:

@@ -97,9 +97,7 @@ def main():
         from run import FITLIB, Environment
 
         environment = Environment("ecosystem", [REQUIREMENTS])
-        environment.install(FITLIB)
-        # The list is complete, and some libraries would ask for an older Lightning or torch.
-        environment.install(["--no-deps", "--requirement", str(REQUIREMENTS)])
+        environment.install([*FITLIB, "--requirement", str(REQUIREMENTS)])
         return subprocess.call([environment.python, __file__, "--here", *options.libraries])
     os.environ.update(NO_CALLS_OUT)
     sys.addaudithook(refuse_connections)

@@ -9,6 +9,7 @@ from fitlib.fitter import Fitter
 from fitlib.module import FitModule
 from fitlib.process.arguments import check_count
 from fitlib.process.console import say, warn
+from fitlib.state import foreign
 from fitlib.tuner.batch_size import BatchSizeSearch, can_resize
 from fitlib.tuner.learning_rate import LearningRateCurve, Sweep
 from fitlib.tuner.trial import Job, run_trial, set_attribute
@@ -148,6 +149,8 @@ class Tuner:
         return curve
 
     def _job(self, method: str, model: FitModule, train: Any, val: Any, datamodule: Any) -> Job:
+        for each in (model, train, datamodule):
+            foreign.adapter.adopt(each, self.fitter)
         check_module(method, model)
         if self.fitter.state.status == "running":
             raise RuntimeError(f"{method} cannot start during {self.fitter.state.fn}.")

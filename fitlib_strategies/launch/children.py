@@ -20,6 +20,7 @@ import torch
 
 from fitlib_strategies.advice import require
 from fitlib_strategies.launch.cluster import Placement
+from fitlib_strategies.launch.hydra import in_first_ranks_folder
 
 __all__ = ["Children", "can_fork", "exit_now", "is_interactive", "started_by_fitlib"]
 
@@ -69,7 +70,7 @@ class Children:
 
     def rerun_script(self, first: Placement) -> None:
         """Start each as this process was started, so that nothing has to be pickled."""
-        self._start(first, sys.orig_argv[1:], _START_FOLDER, {_FOLLOWS: "1"})
+        self._start(first, in_first_ranks_folder(sys.orig_argv[1:]), _START_FOLDER, {_FOLLOWS: "1"})
 
     def spawn(self, first: Placement) -> None:
         """Start fresh interpreters that run what they are sent, and can start a device anew."""

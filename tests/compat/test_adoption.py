@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import fitlib
 from tests.compat import unchanged_script
 
 ROOT = Path(__file__).parents[2]
@@ -20,7 +21,7 @@ def python(*arguments, folder):
     return done.stdout + done.stderr
 
 
-def check_the_script(folder, output):
+def check_the_script(folder, output, sharded=False):
     plain = unchanged_script.Line()
     for _ in range(2):  # one rank has no batch in each epoch's second window
         for x in unchanged_script.POINTS.split(4):
@@ -29,7 +30,11 @@ def check_the_script(folder, output):
             plain.configure_optimizers().step()
     (path,) = folder.rglob("*.ckpt")
     assert path.name == "epoch=1-step=4.ckpt"
-    torch.testing.assert_close(torch.load(path)["state_dict"], plain.state_dict())
+    if sharded:
+        fitlib.load_weights(loaded := unchanged_script.Line(), path)
+    else:
+        loaded = unchanged_script.Line.load_from_checkpoint(path)
+    torch.testing.assert_close(loaded.state_dict(), plain.state_dict())
     assert [each.name for each in folder.rglob("version_*")] == ["version_0"]
     assert output.count("Lightning's Trainer is now a fitlib Fitter.") == 1
     assert output.count("on rank zero") == 1
@@ -44,7 +49,7 @@ def check_the_script(folder, output):
 )
 def test_an_unchanged_script_runs_on_all_the_ranks_that_it_starts(tmp_path, strategy):
     output = python("-m", "fitlib", "run", unchanged_script.__file__, strategy, folder=tmp_path)
-    check_the_script(tmp_path, output)
+    check_the_script(tmp_path, output, sharded=strategy == "deepspeed")
 
 
 @pytest.mark.heavy
@@ -63,8 +68,7 @@ def test_hydras_usual_layout_works_under_ddp(tmp_path):
     assert len(list(tmp_path.glob("outputs/*/*"))) == 1
 
 
-@pytest.mark.heavy
 def test_two_light_libraries_give_lightnings_results_in_fitlibs_loop(tmp_path):
-    names = ["gluonts", "optuna-integration"]
+    names = ["pytorch-forecasting", "optuna-integration"]
     output = python(ROOT / "scripts" / "ecosystem.py", "--here", *names, folder=tmp_path)
     assert all(f"\n| {name} | " in output for name in names)

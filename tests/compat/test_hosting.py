@@ -73,7 +73,7 @@ class Rows(lightning.LightningDataModule):
 
     def train_dataloader(self):
         assert self.trainer.max_epochs
-        return DataLoader(rows(), **self.hparams)
+        return DataLoader(rows(), self.hparams.batch_size, self.hparams.shuffle)
 
     def val_dataloader(self):
         return DataLoader(rows(), self.hparams.batch_size)
@@ -149,6 +149,12 @@ def test_a_resume_from_its_savers_file_is_exact(path):
     assert Path("lightning_logs/version_0/metrics.csv").read_text() == table
 
 
+def test_the_tuner_takes_them():
+    tuner, module = fitlib.tuner.Tuner(fitlib.Fitter(max_epochs=1, **BARE)), Net()
+    rate = tuner.lr_find(module, Rows(), num_training=20).suggestion()
+    assert module.hparams.lr == rate != 0.1
+
+
 def test_manual_optimization_equals_lightnings():
     class Manual(Net):
         def __init__(self):
@@ -184,6 +190,7 @@ def test_the_module_is_its_own_again_after_the_call_and_in_copies():
     assert {type(each) for each in (module, *copies)} == {Net}
     assert type(data) is Rows
     assert b"fitlib" not in pickle.dumps(module)
+    torch.testing.assert_close(torch.jit.script(module)(torch.ones(3)), module(torch.ones(3)))
     fitter.max_epochs = 2
     fitter.fit(module)
     assert module.global_step == 6

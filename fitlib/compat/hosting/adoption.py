@@ -10,11 +10,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from fitlib.compat import configs
-from fitlib.compat.hosting import guests, private_names
+from fitlib.compat.hosting import private_names
 from fitlib.compat.hosting.private_names import is_lightnings
 from fitlib.compat.hosting.trainer import AsTrainer
 from fitlib.process.console import say
 from fitlib.tuner import Tuner
+from fitlib_strategies import FSDPStrategy
 
 __all__ = ["adopt_lightning", "run_script"]
 
@@ -31,7 +32,7 @@ def adopt_lightning() -> None:
         private_names.check_version(package.__name__)
     for package in packages:
         _replace(package.Trainer, _trainer_for(package))
-        _replace(importlib.import_module(f"{package.__name__}.tuner").Tuner, _Tuner)
+        _replace(importlib.import_module(f"{package.__name__}.tuner").Tuner, Tuner)
     say("Lightning's Trainer is now a fitlib Fitter.")
 
 
@@ -69,6 +70,8 @@ def _trainer_for(lightning: Any) -> Any:
                     )
             options = configs.without_defaults("Trainer", options)
             super().__init__(**options | _defaults(lightning, options))
+            if isinstance(options.get("strategy"), str) and isinstance(self.strategy, FSDPStrategy):
+                self.strategy.state_dict_type = "full"  # as there, so that its loaders can read it
 
         def __reduce_ex__(self, protocol: Any) -> Any:
             return _blank, (_Adoption(), type(self)), vars(self)
@@ -101,10 +104,3 @@ def _defaults(lightning: Any, options: dict[str, Any]) -> dict[str, Any]:
         root = options.get("default_root_dir") or os.getcwd()
         defaults["logger"] = lightning.loggers.TensorBoardLogger(root)
     return defaults
-
-
-class _Tuner(Tuner):
-    def _job(self, method: str, model: Any, train: Any, val: Any, datamodule: Any) -> Any:
-        for each in (model, train, datamodule):
-            guests.adopt(each, self.fitter)
-        return super()._job(method, model, train, val, datamodule)

@@ -1,5 +1,6 @@
 """The classes that join fitlib's base classes to Lightning's, below and above the user's own."""
 
+import collections
 import functools
 import inspect
 import time
@@ -17,6 +18,7 @@ from fitlib_strategies.ranks import process_rank
 
 __all__ = ["AboveModule", "AboveSaver", "AsLogger", "AsModule", "AsSaver", "bridge", "release"]
 
+_NUMBERS = "_numbers_of_last_fit"
 #: These stay Lightning's, since the object was built with them and keeps their state.
 _THEIRS = """save_hyperparameters hparams hparams_initial load_from_checkpoint from_datasets
     automatic_optimization example_input_array strict_loading freeze unfreeze""".split()  # noqa: SIM905
@@ -122,6 +124,8 @@ def release(thing: FitModule | FitDataModule, fitter: Any) -> None:
     if not isinstance(thing, (FitModule, FitDataModule)):
         for name in ("_run", "_in_eval_before", "fitter"):
             vars(thing).pop(name, None)
+        if _NUMBERS in vars(thing):  # torch.jit.script refuses a dict with such keys
+            vars(thing)[_NUMBERS] = collections.UserDict(vars(thing)[_NUMBERS])
         vars(thing)["_trainer" if hasattr(thing, "_modules") else "trainer"] = fitter
 
 

@@ -20,7 +20,7 @@ class PluginIO(TorchCheckpointIO):
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: str, storage_options: Any = None
     ) -> None:
-        owner = self.plugin if self._defines("save_checkpoint") else super()
+        owner: Any = self.plugin if self._defines("save_checkpoint") else super()
         owner.save_checkpoint(checkpoint, path, storage_options)
 
     def load_checkpoint(self, path: str, weights_only: bool = True) -> dict[str, Any]:
@@ -40,7 +40,8 @@ class PluginIO(TorchCheckpointIO):
             raise CheckpointError(f"{title} has refused {path}: {error}") from None
 
     def remove_checkpoint(self, path: str) -> None:
-        (self.plugin if self._defines("remove_checkpoint") else super()).remove_checkpoint(path)
+        owner: Any = self.plugin if self._defines("remove_checkpoint") else super()
+        owner.remove_checkpoint(path)
 
     def teardown(self) -> None:
         self.plugin.teardown()

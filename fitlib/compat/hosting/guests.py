@@ -46,7 +46,7 @@ _CALLBACKS: dict[str, tuple[type, type]] = {
 
 
 def adopt(given: Any, fitter: Any = None) -> Any:
-    """Graft an object of Lightning's in place. A strategy or plugin is replaced, and all else passes."""
+    """Graft an object of Lightning's in place, or replace a strategy or plugin. All else passes."""
     is_built = isinstance(given, nn.Module) and "_modules" in vars(given)
     for each in given.modules() if is_built else ():
         if each is not given and is_lightnings(each, "LightningModule"):

@@ -11,7 +11,7 @@ from typing import Any
 
 from fitlib_strategies.advice import did_you_mean
 
-__all__ = ["AttributeDict", "HasHyperparameters", "is_omegaconf"]
+__all__ = ["AttributeDict", "HasHyperparameters", "as_dict", "is_omegaconf"]
 
 
 class AttributeDict(dict[str, Any]):
@@ -91,6 +91,13 @@ class HasHyperparameters:
 
 def is_omegaconf(value: Any) -> bool:
     return "omegaconf" in sys.modules and sys.modules["omegaconf"].OmegaConf.is_config(value)
+
+
+def as_dict(hparams: Any) -> dict[str, Any]:
+    """A config is made plain throughout, since each part would be pickled with all the rest."""
+    if is_omegaconf(hparams):
+        hparams = sys.modules["omegaconf"].OmegaConf.to_container(hparams, resolve=True)
+    return dict(hparams)
 
 
 def _copied(value: Any) -> Any:

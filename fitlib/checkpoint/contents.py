@@ -8,6 +8,7 @@ from fitlib.checkpoint.comparing import fingerprint, host_copy
 from fitlib.checkpoint.credentials import concealed, withheld
 from fitlib.checkpoint.opening import FORMAT_VERSION, HYPERPARAMETERS
 from fitlib.checkpoint.plain import pack
+from fitlib.hparams import as_dict
 from fitlib.process import seeds
 from fitlib.process.console import warn
 from fitlib.state import foreign
@@ -140,7 +141,7 @@ def _call_hooks(run: Run, checkpoint: dict[str, Any]) -> list[str]:
     """Add the hyperparameters, and let the hooks add what they like. Return the keys of that."""
     for prefix, owner in (("", run.module), ("datamodule_", run.datamodule)):
         if owner is not None and owner.hparams:
-            checkpoint[f"{prefix}hyper_parameters"] = dict(owner.hparams)
+            checkpoint[f"{prefix}hyper_parameters"] = as_dict(owner.hparams)
         if owner is not None and owner._hparams_name is not None:
             checkpoint[f"{prefix}hparams_name"] = owner._hparams_name
     known = {*checkpoint, "current_model_state"}

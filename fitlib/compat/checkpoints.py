@@ -38,6 +38,8 @@ def load(io: CheckpointIO, path: str) -> Checkpoint | None:
 
 def convert(checkpoint: Checkpoint) -> None:
     """Clean the hyperparameters, and mark a file that holds a whole run as one to resume from."""
+    for key in ("hparams_type", "datamodule_hparams_type") if VERSION_KEY in checkpoint else ():
+        checkpoint.pop(key, None)  # a class, which only Lightning's loader needs
     if not _is_lightnings(checkpoint):
         restore_types(checkpoint)
         return

@@ -65,7 +65,7 @@ def _make_plain(saved: dict[str, Any], live: Any) -> dict[str, Any]:
     exact, configs = {}, []
     for name, tagged in saved.items():
         value = live[name] if name in live else None  # noqa: SIM401 (a config may refuse `get`)
-        if is_omegaconf(value) and isinstance(tagged, dict):
+        if is_omegaconf(value) and isinstance(tagged, (dict, list)):
             resolved = sys.modules["omegaconf"].OmegaConf.to_container(value, resolve=True)
             saved[name] = pack(withheld({name: resolved})[name])
             configs.append(name)

@@ -12,6 +12,7 @@ import torch
 from lightning.pytorch import callbacks as theirs
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.strategies import DDPStrategy
+from omegaconf import OmegaConf
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
@@ -147,6 +148,23 @@ def test_a_resume_from_its_savers_file_is_exact(path):
     torch.testing.assert_close(run(f"files/{path}"), whole, rtol=0, atol=0)
     torch.testing.assert_close(run("last"), whole, rtol=0, atol=0)
     assert Path("lightning_logs/version_0/metrics.csv").read_text() == table
+
+
+def test_a_module_with_an_omegaconf_config_resumes_from_last_and_opens_in_lightning():
+    class Configured(Net):
+        def __init__(self, config):
+            super().__init__()
+            self.hparams.clear()
+            self.save_hyperparameters(config)
+
+    config = OmegaConf.create({"lr": 0.1, "head": {"sizes": [1, 2], "lr": "${lr}"}})
+    for epochs in (1, 2):
+        saver = theirs.ModelCheckpoint("files")
+        fitter = fitlib.Fitter(max_epochs=epochs, callbacks=[saver], logger=False, **QUIET)
+        fitter.fit(Configured(config), Rows(), ckpt_path="last")
+    assert fitter.ckpt_path.endswith("epoch=0-step=3.ckpt")
+    loaded = Configured.load_from_checkpoint(saver.best_model_path, weights_only=False)
+    assert loaded.hparams.head.lr == 0.1
 
 
 def test_the_tuner_takes_them():

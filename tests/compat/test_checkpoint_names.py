@@ -59,6 +59,8 @@ def test_the_same_files_are_kept(saving, options):
         return files(), os.path.relpath(fitter.checkpoint_callback.best_model_path), scores
 
     ours, theirs = on_both(script)
+    if "every_n_epochs" in saving:  # the run ends between two saves, and Lightning loses that end
+        assert ours[0].pop("checkpoints/last.ckpt")["epoch"] >= options["max_epochs"] - 1
     assert_same_files(ours[0], theirs[0])
     assert ours[1] == theirs[1]
     assert ours[2] == pytest.approx(theirs[2], rel=1e-5)

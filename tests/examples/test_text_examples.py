@@ -54,6 +54,16 @@ def test_fine_tuning_learns_and_exports_what_it_has_trained(run_example):
     assert all(torch.equal(value, trained[f"model.{name}"]) for name, value in loaded.items())
 
 
+@pytest.mark.heavy
+def test_lora_resumes_from_a_small_checkpoint_and_learns(run_example):
+    first = run_example("lora.py", "--limit", 2, "--stop", 1)
+    second = run_example("lora.py", "--limit", 2, "--resume")
+    assert "after 1 updates" in first
+    assert number(r"after 2 updates: ([\d.]+)", second) < number(r"before: ([\d.]+)", first)
+    folder = Path(re.search(r"Export: (.*)", second)[1])
+    assert (folder.parent / "checkpoints" / "last.ckpt").stat().st_size < 8e6
+
+
 def test_t5_translates(run_example):
     output = run_example("translate.py", "--limit", 1, "--beams", 2)
     assert number(r"test_sentences +(\d+)", output) == 8

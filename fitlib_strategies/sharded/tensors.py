@@ -324,7 +324,10 @@ def _on_parts(
     def part(tensor: Tensor) -> Tensor:
         if isinstance(tensor, Sharded) and not _split_alike(tensor, shard):
             tensor = _whole(tensor)
-        return local_part(tensor, shard) if tensor.dim() else tensor.to(shard.values.device)
+        if not tensor.dim():
+            return tensor.to(shard.values.device)
+        values = local_part(tensor, shard)  # a half weight may have fp32 inside
+        return values.to(shard.values.dtype) if tensor.dtype is model.dtype else values
 
     args, kwargs = map_tensors((args, kwargs), part)
     result = function(*args, **kwargs)

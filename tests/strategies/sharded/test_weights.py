@@ -71,7 +71,7 @@ def assert_as_in_one_process(on, build, within=WITHIN, **options):
     on.fitter(max_epochs=1, **options).fit(sharded, data)
     one = quiet_fitter(max_epochs=1, accelerator="cpu", devices=1, **options)
     one.fit(alone, list(map(joined, chunks(data, on.ranks))))
-    assert_same_weights(sharded, alone, within)
+    assert_same_weights(sharded.float(), alone.float(), within)
     torch.testing.assert_close(sharded.seen, alone.seen, rtol=0, atol=within)
     return sharded
 
@@ -234,6 +234,10 @@ def test_reading_and_changing_gradients(on, touch):
 def test_mixed_precision_leaves_hooks_fp32_weights(on, touch):
     module = assert_as_in_one_process(on, lambda: Pair(touch), 2e-2, precision="bf16-mixed")
     assert all(each.dtype is torch.float32 for each in module.seen)
+
+
+def test_true_half_weights_go_together_whether_or_not_they_train(on):
+    assert_as_in_one_process(on, lambda: Pair(follow_by_lists), 5e-2, precision="bf16-true")
 
 
 def test_a_change_below_half_precisions_last_digit_counts(on):

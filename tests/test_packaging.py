@@ -159,7 +159,7 @@ def test_the_checkout_is_not_mixed_with_an_installed_copy(environment, checkout,
     environment.assert_imports_from(checkout, FOLDERS, cwd=checkout)
 
 
-def test_the_wheel_holds_every_module_and_py_typed_and_nothing_else(wheel):
+def test_the_wheel_holds_every_module_and_its_data_and_nothing_else(wheel):
     modules = {
         f"{place}/{file.relative_to(ROOT / folder).as_posix()}"
         for folder, place in FOLDERS.items()
@@ -167,7 +167,8 @@ def test_the_wheel_holds_every_module_and_py_typed_and_nothing_else(wheel):
     }
     with zipfile.ZipFile(wheel) as archive:
         shipped = {name for name in archive.namelist() if ".dist-info/" not in name}
-    assert shipped == modules | {"fitlib/py.typed", "fitlib_strategies/py.typed"}
+    data = {"fitlib/py.typed", "fitlib_strategies/py.typed", "fitlib/run_folder/results/report.css"}
+    assert shipped == modules | data
 
 
 def test_the_core_requires_five_packages():

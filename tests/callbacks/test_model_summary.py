@@ -9,7 +9,7 @@ from fitlib.testing.suite.toys import Regression, assert_same_weights, loader, q
 def summary(module, capsys, depth, **options):
     quiet_fitter(max_epochs=0, callbacks=ModelSummary(depth), **options).fit(module, loader())
     lines = capsys.readouterr().out.splitlines()
-    return [" ".join(line.split()) for line in lines if not line.startswith(("-", "Training"))]
+    return [" ".join(line.split()) for line in lines if not line.startswith(("-", "Nothing"))]
 
 
 def test_it_lists_layers_to_a_depth_and_counts_parameters(capsys):

@@ -75,9 +75,8 @@ def test_an_override_may_be_null_or_hold_one(config):
     words = ["--model=Assembled", "--model.width=2", "--model.activation=Tanh"]
     model = FitCLI(args=[*words, '--model.extras={"a": [null, 1e-5]}'], run=False).model
     assert model.extras == {"a": [None, 1e-5]}
-    model = FitCLI(
-        args=[*words, "--model.activation=Net", "--model.activation.note=null"], run=False
-    ).model
+    inner = ["--model.activation=tests.cli.parts.Net", "--model.activation.note=null"]
+    model = FitCLI(args=[*words, *inner], run=False).model
     assert model.net[1].note is None
 
 

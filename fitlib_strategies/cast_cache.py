@@ -23,7 +23,8 @@ _steps = 0  # that are running, in all threads
 
 def drop() -> None:
     """Drop the cached casts, but not in a `__torch_dispatch__`, where a cast holds their lock."""
-    if not torch._C._dispatch_tls_is_dispatch_key_excluded(_ABOVE_PYTHON):
+    is_excluded = torch._C._dispatch_tls_is_dispatch_key_excluded
+    if torch.compiler.is_dynamo_compiling() or not is_excluded(_ABOVE_PYTHON):
         torch.clear_autocast_cache()
 
 

@@ -99,7 +99,8 @@ def plain(value: Any) -> Any:
 
 def _kind(function: Callable[..., Any]) -> str:
     name: str = getattr(function, "__name__", "")
-    if function in _UNTOUCHED:
+    # A dispatch mode passes on torch's own operators, whose operands are as they must be.
+    if function in _UNTOUCHED or isinstance(function, torch._ops.OpOverload):
         return "untouched"
     if "batch_norm" in name or "instance_norm" in name:
         return "norm"

@@ -184,7 +184,8 @@ def _holders(run: Run) -> dict[tuple[str, int, int], dict[str, Any]]:
         for number, group in enumerate(optimizer.param_groups)
     }
     schedulers = enumerate(run.training.schedulers)
-    return groups | {("scheduler", i, 0): dict(c.scheduler.state_dict()) for i, c in schedulers}
+    states = {("scheduler", i, 0): dict(c.scheduler.state_dict() or {}) for i, c in schedulers}
+    return groups | states
 
 
 def _is_scalar(value: Any) -> bool:

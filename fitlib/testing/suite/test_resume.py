@@ -172,12 +172,12 @@ def test_each_rank_and_epoch_has_its_own_noise_and_workers_change_none_of_it(on)
 
         seed_everything(5, verbose=False)
         fitter = on.fitter(max_epochs=2)
-        fitter.fit(Drawing(), DataLoader(Augmented(1), sampler=[0] * 6, num_workers=workers))
+        fitter.fit(Drawing(), DataLoader(Augmented(1), sampler=[0] * 12, num_workers=workers))
         ranks = fitter.strategy.data_group.gather(seen, "draws")
         return [value for rank in ranks for value in rank]
 
     alone = draws(0)
-    assert len(set(alone)) == len(alone) == 36
+    assert len(set(alone)) == len(alone) == 72
     assert draws(2) == alone
 
 

@@ -185,7 +185,8 @@ def fit(kind: type[Module], args: argparse.Namespace, batches: int, **options) -
         **options,
     )
     count = batches * args.devices // (split or 1)
-    codes = torch.randint(LETTERS, (count, args.batch_size, args.context + 1))
+    shape = (count, args.batch_size, args.context + 1)
+    codes = torch.randint(LETTERS, shape, generator=torch.Generator().manual_seed(0))
     module = kind(args)
     module.before = bytes_in_use(fitter.strategy.root_device)
     fitter.fit(module, list(codes))

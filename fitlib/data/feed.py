@@ -55,6 +55,8 @@ class FeedOptions:
     past_length: str | None = None
     #: Whether a pass puts the loader's own generators back, which training may share.
     traceless: bool = False
+    #: All processes. Several of them may be one rank of `group`, and must then read alike.
+    processes: Group = field(default_factory=Group)
     #: Why a resume would skip or repeat samples, as feeds find out.
     obstacles: list[str] = field(default_factory=list)
     #: Why a resume that gives every sample once may still not be exact.

@@ -43,6 +43,8 @@ def compare_ranks(loader: Any, options: FeedOptions) -> Reading:
     Samplers that turn out to read alike keep the generators of rank 0.
     """
     group, samplers = options.group, samplers_of(loader)
+    if options.processes.size > group.size:
+        _share_within_rank(PrivateGenerators(*samplers, loader), options)
     if not options.shard:
         return Reading.OWN
     if group.size == 1:
@@ -71,6 +73,12 @@ def compare_ranks(loader: Any, options: FeedOptions) -> Reading:
     if reading is Reading.OWN:
         generators.restore(own)
     return reading
+
+
+def _share_within_rank(generators: PrivateGenerators, options: FeedOptions) -> None:
+    """Give the processes that work on the same batches the generators of their first."""
+    offers = options.processes.gather((options.group.rank, generators.capture()), _PURPOSE)
+    generators.restore(next(state for rank, state in offers if rank == options.group.rank))
 
 
 def _same(options: FeedOptions, value: Any) -> bool:

@@ -102,6 +102,7 @@ def _build(run: Run, kind: str) -> list[Feed]:
             epoch=run.progress.epoch,
             window=settings.accumulate_grad_batches if kind == "train" else 1,
             past_length=None if run.state.fn == "fit" else argument,
+            processes=run.strategy.group,
             traceless=kind == "val" and run.state.fn == "fit",
         )
 

@@ -72,6 +72,8 @@ class FSDPStrategy(ShardedStrategy):
         self._engine: FullySharded | None = None
         self._data_group: ProcessGroup | None = None
         self._split_group: ProcessGroup | None = None
+        #: Whether this call has compared its first batch of training (True) and of evaluation.
+        self._compared: set[bool] = set()
 
     @property
     def data_group(self) -> ProcessGroup:
@@ -129,7 +131,9 @@ class FSDPStrategy(ShardedStrategy):
         self._adopt(optimizers)
 
     def batch_to_device(self, batch: Any) -> Any:
-        if self._split_group is not None and self._engine is not None:
+        trains = torch.is_grad_enabled()
+        if self._split_group is not None and self._engine and trains not in self._compared:
+            self._compared.add(trains)
             splitting.require_one_batch(batch, self._split_group)
         return super().batch_to_device(batch)
 
@@ -181,4 +185,4 @@ class FSDPStrategy(ShardedStrategy):
     def _stop_engine(self, connected: bool) -> None:
         if self._engine is not None:
             self._engine.forget()
-        self._engine = None
+        self._engine, self._compared = None, set()

@@ -6,6 +6,8 @@ import re
 
 import numpy as np
 import pandas as pd
+from PIL import Image
+from sklearn.neighbors import KNeighborsClassifier
 
 
 @functools.cache
@@ -48,3 +50,13 @@ def printed(label, output):
 
 def printed_accuracy(output):
     return float(printed("Test accuracy", output).partition("%")[0]) / 100
+
+
+def share_recognized(path):
+    """Column d of the grid should show the digit d. The nearest real images judge that."""
+    grid = np.asarray(Image.open(path))
+    assert grid.shape == (280, 280)
+    samples = grid.reshape(10, 28, 10, 28).swapaxes(1, 2).reshape(100, -1)
+    images, labels = real_digits()
+    judge = KNeighborsClassifier().fit(images.reshape(len(images), -1).astype(float), labels)
+    return (judge.predict(samples.astype(float)) == np.arange(100) % 10).mean()

@@ -2,8 +2,7 @@
 
 import pytest
 
-from tests.examples.digits import printed
-from tests.examples.test_gan import share_recognized
+from tests.examples.digits import printed, share_recognized
 
 heavy = pytest.mark.heavy
 OTHERS = [

@@ -1,23 +1,10 @@
 import io
 from pathlib import Path
 
-import numpy as np
 import torch
-from PIL import Image
-from sklearn.neighbors import KNeighborsClassifier
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests.examples.digits import printed, real_digits
-
-
-def share_recognized(path):
-    """Column d of the grid should show the digit d. The nearest real images judge that."""
-    grid = np.asarray(Image.open(path))
-    assert grid.shape == (280, 280)
-    samples = grid.reshape(10, 28, 10, 28).swapaxes(1, 2).reshape(100, -1)
-    images, labels = real_digits()
-    judge = KNeighborsClassifier().fit(images.reshape(len(images), -1).astype(float), labels)
-    return (judge.predict(samples.astype(float)) == np.arange(100) % 10).mean()
+from tests.examples.digits import printed, share_recognized
 
 
 def updates_of_each_optimizer(samples):

@@ -50,7 +50,7 @@ def test_any_map_style_data_is_sharded_without_padding_or_loss(on, kind):
     data = {
         "shuffle": DataLoader(range(23), 2, shuffle=True),
         "sampler": DataLoader(range(23), 2, sampler=Unseeded()),
-        "batch sampler": DataLoader(range(23), batch_sampler=[range(20), [20], [21, 22]]),
+        "batch sampler": DataLoader(range(23), batch_sampler=[range(19), [19], [20], [21, 22]]),
         "subclass": Foreign(range(23), 2, shuffle=True),
         "list": list(torch.arange(23).split(5)),
     }[kind]

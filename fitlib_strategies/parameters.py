@@ -1,11 +1,11 @@
-"""Find, save and load parameters, and tell their shapes, whatever strategy holds them."""
+"""Find, save and load parameters, whatever strategy holds them."""
 
 import contextlib
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from torch import Size, Tensor, nn
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
@@ -18,7 +18,6 @@ __all__ = [
     "parameters_of",
     "saved_state",
     "sparse_weights",
-    "whole_shape",
     "with_gradient_on_any_rank",
 ]
 
@@ -73,11 +72,6 @@ def load_state(module: nn.Module, state: Mapping[str, Any], strict: bool) -> tup
     if strict and (missing or unexpected):
         raise RuntimeError(f"Missing keys: {missing}. Unexpected keys: {unexpected}.")
     return missing, unexpected
-
-
-def whole_shape(parameter: Tensor) -> Size:
-    """A parameter that ZeRO-3 has sharded is empty, and keeps its shape elsewhere."""
-    return Size(getattr(parameter, "ds_shape", parameter.shape))
 
 
 def with_gradient_on_any_rank(parameters: Sequence[Tensor], group: Group) -> list[Tensor]:

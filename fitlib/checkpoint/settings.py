@@ -20,7 +20,6 @@ from fitlib.process.console import say, some_of
 from fitlib.state.optimizers import SchedulerConfig
 from fitlib.state.run import Run
 from fitlib_strategies.nested import map_leaves, map_tensors
-from fitlib_strategies.parameters import whole_shape
 
 __all__ = [
     "Settings",
@@ -130,7 +129,7 @@ def layout(run: Run) -> list[list[list[str]]]:
 
 def shapes(run: Run) -> dict[str, tuple[int, ...]]:
     named = run.module.named_parameters()
-    return {name: tuple(whole_shape(each)) for name, each in named if not is_lazy(each)}
+    return {name: tuple(each.shape) for name, each in named if not is_lazy(each)}
 
 
 def describe(run: Run) -> dict[str, Any]:

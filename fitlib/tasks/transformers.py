@@ -21,7 +21,6 @@ from fitlib.tasks.schedules import WarmupLR
 from fitlib.tasks.scoring import ComputeMetrics, ScoredTask
 from fitlib_strategies.advice import require
 from fitlib_strategies.io.storage import Location
-from fitlib_strategies.parameters import whole_shape
 
 __all__ = ["TransformersTask"]
 
@@ -280,7 +279,7 @@ def _prompts(inputs: dict[str, Any], labels: Tensor | None) -> dict[str, Any]:
 
 def _adamw(task: nn.Module, weight_decay: float, parameters: list[nn.Parameter]) -> Optimizer:
     """Decay matrices, and leave biases and the scales of normalization layers alone."""
-    matrices = {p for p in parameters if len(whole_shape(p)) > 1}
+    matrices = {p for p in parameters if p.dim() > 1}
     matrices -= {p for name, p in task.named_parameters() if "bias" in name}
     groups: list[dict[str, Any]] = [
         {"params": [p for p in parameters if p in matrices], "weight_decay": weight_decay},

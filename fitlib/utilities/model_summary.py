@@ -13,7 +13,6 @@ from fitlib.process.arguments import check_count
 from fitlib.process.console import table
 from fitlib_strategies import Strategy
 from fitlib_strategies.nested import tensors_in
-from fitlib_strategies.parameters import whole_shape
 
 __all__ = ["ModelSummary", "summarize"]
 
@@ -69,7 +68,7 @@ def _strategy_of(module: FitModule) -> Strategy:
 
 
 def _count(parameters: Iterable[nn.Parameter]) -> int:
-    return sum(whole_shape(p).numel() for p in parameters if not is_lazy(p))
+    return sum(p.numel() for p in parameters if not is_lazy(p))
 
 
 def _trace_sizes(

@@ -26,6 +26,18 @@ class Labels(NamedTuple):
     places: int
 
 
+class _Mean(NamedTuple):
+    """What one call of `cross_entropy` or `nll_loss` was given."""
+
+    targets: Tensor
+    weights: Tensor | None
+    ignored: int
+
+    def divides_as(self, other: "_Mean") -> bool:
+        alike = self.weights is other.weights and self.ignored == other.ignored
+        return alike and _unshaped(self.targets) is _unshaped(other.targets)
+
+
 def count_labels(labels: Tensor, weights: Tensor | None = None, ignored: int = IGNORED) -> Tensor:
     """Count the labels that are not ignored, or add up their class weights, on their device."""
     real = labels != ignored
@@ -35,31 +47,35 @@ def count_labels(labels: Tensor, weights: Tensor | None = None, ignored: int = I
 
 
 def labels_of(loss: Tensor) -> Labels | None:
-    """Find the one mean of `cross_entropy` or `nll_loss` among the terms of a loss.
+    """Find the means of `cross_entropy` or `nll_loss` in a loss, if all are over the same labels.
 
     A term may have a Python float as its coefficient. Any other factor may be a count that turns
     the mean into another one, as in `sum(losses) / len(losses)`, and so ends the search.
     """
-    found: list[Labels] = []
+    found: list[_Mean] = []
     waiting: list[tuple[Any, int]] = [(loss.grad_fn, loss.output_nr)]
     seen = set(waiting)
-    while waiting and len(found) < 2:
+    while waiting:
         node, output = waiting.pop()
         if node.name() in ("NllLossBackward0", "NllLoss2DBackward0"):
             if node._saved_reduction == _MEAN:
                 ignored = (node._saved_ignore_index + 2**63) % 2**64 - 2**63  # it has no sign
-                found.append(_labels(node._saved_target, node._saved_weight, ignored))
+                found.append(_Mean(node._saved_target, node._saved_weight, ignored))
         elif (Labels, output) in node.metadata:
             found += node.metadata[Labels, output]
         elif _keeps_means(node):
             edges = {edge for edge in node.next_functions if edge[0] is not None} - seen
             waiting += edges
             seen |= edges
-    return found[0] if len(found) == 1 else None
+    if not found or not all(map(found[0].divides_as, found[1:])):
+        return None
+    return Labels(count_labels(*found[0]), found[0].targets.numel())
 
 
-def _labels(targets: Tensor, weights: Tensor | None, ignored: int) -> Labels:
-    return Labels(count_labels(targets, weights, ignored), targets.numel())
+def _unshaped(tensor: Tensor) -> Tensor:
+    """Return the tensor of which this one is only another shape."""
+    base = tensor._base
+    return base if base is not None and base.numel() == tensor.numel() else tensor
 
 
 def _keeps_means(node: Any) -> bool:
@@ -87,7 +103,7 @@ class LabelTracker(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self._means: list[tuple[Tensor, list[Labels]]] = []
+        self._means: list[tuple[Tensor, list[_Mean]]] = []
 
     def run(self, compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call compiled code, and leave on its node what `labels_of` is to find."""
@@ -108,7 +124,7 @@ class LabelTracker(TorchFunctionMode):
             given = dict(zip(_SIGNATURES[func], args, strict=False)) | (kwargs or {})
             targets, ignored = given["target"], given.get("ignore_index", IGNORED)
             if given.get("reduction", "mean") == "mean" and not targets.is_floating_point():
-                labels = [_labels(targets, given.get("weight"), ignored)]
+                labels = [_Mean(targets, given.get("weight"), ignored)]
         elif not self._means or not args:
             return result
         elif name in _SUMS and all(isinstance(a, Tensor) and a.requires_grad for a in args):
@@ -121,8 +137,8 @@ class LabelTracker(TorchFunctionMode):
             self._means = self._without(result)
         return result
 
-    def _in(self, tensor: Tensor) -> list[Labels]:
+    def _in(self, tensor: Tensor) -> list[_Mean]:
         return [each for mean, labels in self._means if mean is tensor for each in labels]
 
-    def _without(self, tensor: Tensor) -> list[tuple[Tensor, list[Labels]]]:
+    def _without(self, tensor: Tensor) -> list[tuple[Tensor, list[_Mean]]]:
         return [entry for entry in self._means if entry[0] is not tensor]

@@ -1,5 +1,8 @@
 """Which losses weigh their labels, and which their samples. The oracle is one big batch."""
 
+import functools
+import operator
+
 import pytest
 import torch
 from torch.nn import functional as F
@@ -38,11 +41,18 @@ LOSSES = {
     "nll_loss": lambda s, y: F.nll_loss(s.log_softmax(-1).flatten(0, 1), y.flatten()),
     "shifted labels": lambda s, y: tokens(s[:, :-1], y[:, 1:]),
     "a coefficient and a cast": lambda s, y: (0.5 * tokens(s, y)).double().reshape(1),
+    "two heads on the same labels": lambda s, y: tokens(s, y) + 0.4 * tokens(s.tanh(), y),
+    "two heads on images": lambda s, y: (
+        F.cross_entropy(s.transpose(1, 2), y) + F.cross_entropy(s.transpose(1, 2).tanh(), y)
+    ),
     # Means over sequences, with the same padding
     "a sum by sequence": lambda s, y: tokens(s, y, reduction="sum") / len(y),
     "the mean times its count": lambda s, y: tokens(s, y) * (y >= 0).sum() / len(y),
     "a mean of means": lambda s, y: torch.stack(by_sequence(s, y)).mean(),
     "a Python sum of means": lambda s, y: sum(by_sequence(s, y)) / len(y),
+    "a sum of means times a float": lambda s, y: (
+        functools.reduce(operator.add, by_sequence(s, y)) * (1 / len(y))
+    ),
     "ctc": ctc,
 }
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 _HALF = (torch.float16, torch.bfloat16)
-_FEW_NUMBERS = 1 << 15
+_ONE = torch.ones((), dtype=torch.float32, device="cpu")
 
 
 class HeldGradients:
@@ -76,16 +76,18 @@ def clamp(parameters: Iterable[Tensor], limit: float) -> None:
             torch._foreach_clamp_max_(gradients, limit)
 
 
-def quick_check(parameters: Sequence[Tensor]) -> Tensor | None:
-    """Return a scalar that is finite if `total_norm` is, and sooner for a tiny model on the CPU."""
-    gradients = [grad for each in parameters if (grad := each.grad) is not None]
-    if not 0 < sum(map(Tensor.numel, gradients)) <= _FEW_NUMBERS:
-        return total_norm(parameters)
+def flag_nonfinite(parameters: Sequence[Tensor], flag: Tensor) -> Tensor | None:
+    """Set a `flag` on the CPU to 1 if any gradient is not finite, in one operator, and return it.
+
+    Where that cannot be, as with sparse or complex gradients, return their norm.
+    """
+    if not (gradients := [grad for each in parameters if (grad := each.grad) is not None]):
+        return None
     try:
-        flat = torch._C._nn.flatten_dense_tensors(gradients)
-    except RuntimeError:  # one of them is sparse
+        torch._amp_foreach_non_finite_check_and_unscale_(gradients, flag, _ONE)
+    except RuntimeError:
         return total_norm(parameters)
-    return flat.dot(flat) if flat.dtype is torch.float32 else total_norm(parameters)
+    return flag
 
 
 def total_norm(parameters: Iterable[Tensor]) -> Tensor | None:

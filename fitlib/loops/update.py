@@ -33,7 +33,7 @@ class Updates:
         self.step_optimizer: Callable[..., Any] = run.strategy.optimizer_step
         self._custom_clipping = overrides(run.module, "configure_gradient_clipping")
         plain = type(run.strategy).gradient_norm is Strategy.gradient_norm
-        #: Whether a value that is finite if the norm is may stand in for it.
+        #: Whether a flag may stand in for a norm of which only its being finite matters.
         self.quick_check = plain and run.strategy.root_device.type == "cpu"
         self._warned = self.stepping = False
 
@@ -65,12 +65,14 @@ class Updates:
             strategy.scale_gradients(parameters, correction)
 
         has_scale = strategy.precision_plugin.loss_scale is not None
-        if self._run.settings.on_nonfinite == "ignore" and not has_scale:
+        on_nonfinite = None if has_scale else self._run.settings.on_nonfinite
+        if on_nonfinite == "ignore":
             return True, None
-        if self.quick_check and not (clipping and clipping.limit):
-            norm = gradients.quick_check(parameters)  # only its being finite matters
-        else:
-            norm = strategy.gradient_norm(parameters)
+        if on_nonfinite == "raise" and self.quick_check and not (clipping and clipping.limit):
+            flag = self._run.training.nonfinite.next_flag()
+            self.watch("gradient", gradients.flag_nonfinite(parameters, flag))
+            return True, None
+        norm = strategy.gradient_norm(parameters)
         return self._is_finite_enough(norm, accumulation, has_scale), norm
 
     def apply(
@@ -124,10 +126,10 @@ class Updates:
         run.strategy.end_window(run.module)
         return self.stepped
 
-    def watch(self, kind: str, value: Tensor) -> None:
+    def watch(self, kind: str, value: Tensor | None) -> None:
         """Have a loss or a gradient's norm checked at the next log point."""
         run, progress = self._run, self._run.progress
-        if run.settings.on_nonfinite == "raise":
+        if run.settings.on_nonfinite == "raise" and value is not None:
             place = (progress.global_step, progress.epoch, run.batch_idx)
             run.training.nonfinite.add(kind, value, *place)
 
@@ -147,8 +149,7 @@ class Updates:
             if overflow:  # a smaller scale cannot mend a bad loss, so name that at once
                 run.training.nonfinite.check(run.strategy.group)
                 return False
-        if norm is not None:
-            self.watch("gradient", norm)
+        self.watch("gradient", norm)
         return True
 
     def _skip(self) -> None:

@@ -1,5 +1,6 @@
 """Notice a loss or gradient that is not finite, without waiting for the device."""
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -28,6 +29,18 @@ class NonFiniteWatch:
         #: The place of the first bad value among those folded so far, or -1s. On the device.
         self._first: Tensor | None = None
         self._error: str | None = None
+
+    def next_flag(self) -> Tensor:
+        """Return a zero on the CPU to `add` next. If it is set by then, it counts as non-finite."""
+        return self._each_flag[len(self._values)]
+
+    @functools.cached_property
+    def _flags(self) -> Tensor:
+        return torch.zeros(_FOLD_AT, dtype=torch.float32, device="cpu")
+
+    @functools.cached_property
+    def _each_flag(self) -> Sequence[Tensor]:
+        return self._flags.unbind()
 
     def add(self, kind: str, value: Tensor, step: int, epoch: int, batch: int) -> None:
         self._values.append(value)
@@ -65,6 +78,7 @@ class NonFiniteWatch:
         return first
 
     def _stacked(self) -> Tensor:
+        self._flags.masked_fill_(self._flags > 0, math.nan)
         try:
             return torch.stack(self._values)
         except RuntimeError:  # they lie on several devices

@@ -303,3 +303,51 @@ def test_processes_that_share_their_batches_train_as_one_does(on):
         results.append((module, torch.cat(fitter.predict(module, loader(10)))))
     assert_same_weights(results[0][0], results[1][0])
     assert torch.equal(results[0][1], results[1][1])
+
+
+@pytest.mark.parametrize("kind", ["dense", "sparse", "complex"])
+def test_the_first_of_many_bad_gradients_is_named_long_after(kind):
+    class Spoiled(FitModule):
+        def __init__(self):
+            super().__init__()
+            dtype = torch.cfloat if kind == "complex" else torch.float32
+            self.table = nn.Embedding(2, 2, sparse=kind == "sparse", dtype=dtype)
+
+        def training_step(self, batch, batch_idx):
+            rows = self.table(batch) if kind == "sparse" else self.table.weight
+            if batch_idx >= 530:
+                rows.register_hook(lambda gradient: gradient / 0)
+            return rows.abs().sum()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.0)
+
+    with pytest.raises(FloatingPointError, match=r"gradient was non-finite.* step 530 "):
+        fitter = quiet_fitter(max_epochs=1, log_every_n_steps=10_000)
+        fitter.fit(Spoiled(), [torch.tensor([1])] * 1100)
+
+
+@pytest.mark.filterwarnings("ignore:Using backward")
+def test_an_optimizer_can_differentiate_the_gradients_that_were_checked():
+    class Newton(torch.optim.SGD):
+        def step(self):
+            (weight,) = self.param_groups[0]["params"]
+            (curvature,) = torch.autograd.grad(weight.grad.sum(), weight)
+            weight.data -= weight.grad.detach() / curvature
+
+    class Bowl(FitModule):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.zeros(2))
+
+        def training_step(self, batch):
+            return (self.weight - batch).square().sum()
+
+        def backward(self, loss):
+            loss.backward(create_graph=True)
+
+        def configure_optimizers(self):
+            return Newton(self.parameters())
+
+    quiet_fitter(max_steps=1).fit(module := Bowl(), [torch.tensor([3.0, -2.0])])
+    assert module.weight.tolist() == [3, -2]

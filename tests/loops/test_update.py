@@ -322,8 +322,8 @@ def test_the_first_of_many_bad_gradients_is_named_long_after(kind):
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), 0.0)
 
+    fitter = quiet_fitter(max_epochs=1, log_every_n_steps=10_000)
     with pytest.raises(FloatingPointError, match=r"gradient was non-finite.* step 530 "):
-        fitter = quiet_fitter(max_epochs=1, log_every_n_steps=10_000)
         fitter.fit(Spoiled(), [torch.tensor([1])] * 1100)
 
 

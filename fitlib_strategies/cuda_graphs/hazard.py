@@ -87,8 +87,9 @@ TOO_MUCH = Hazard(
     "Keep data sets and other large structures out of the attributes that the step uses.",
 )
 NO_REPEATS = Hazard(
-    "got hundreds of kinds of batches, and none often enough",
-    "Pad batches to a few shapes, and keep text and Python numbers out of them.",
+    "got hundreds of kinds of batches or of optimizer settings, and none often enough",
+    "Pad batches to a few shapes, and keep text and Python numbers out of them. Let a scheduler "
+    "change only the rate.",
 )
 
 

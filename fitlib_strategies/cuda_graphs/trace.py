@@ -43,8 +43,8 @@ class Trace(TorchDispatchMode):
         #: Whether an optimizer's step that begins now is one that the framework knows of.
         self.expects_step = False
         self.paused = False
-        #: Tensors that a graph will not have, since the host makes them after its replay.
-        self.off_limits: list[Tensor] = []
+        #: The ids of tensors that a graph will not have, since the host makes them after a replay.
+        self.off_limits: set[int] = set()
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -53,7 +53,8 @@ class Trace(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = func.__name__.partition(".")[0]
-        if not (self.paused or name == "detach" or func.namespace == "profiler"):
+        harmless = name == "detach" and id(args[0]) not in self.off_limits
+        if not (self.paused or harmless or func.namespace == "profiler"):
             if (hazard := self._judge(func, name, args, kwargs)) is not None:
                 self.found(hazard)
                 if self.capturing:
@@ -134,7 +135,7 @@ class Trace(TorchDispatchMode):
         if "c10d" in func.namespace:
             return hazards.COLLECTIVE
         tensors, tags = list(tensors_in((args, kwargs))), getattr(func, "tags", ())
-        if any(tensor is each for each in self.off_limits for tensor in tensors):
+        if not self.off_limits.isdisjoint(map(id, tensors)):
             return hazards.USES_METRIC
         here = [tensor for tensor in tensors if not self._on_host(tensor)]
         target = kwargs.get("device") or (tensors[0].device if tensors else torch.device("cpu"))

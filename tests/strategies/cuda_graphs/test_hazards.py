@@ -125,6 +125,11 @@ def metric_in_the_loss(self, loss, batch_idx):
     return loss + self.metric(loss[None], loss.new_zeros(1))
 
 
+@hazard("computes with what a metric object returns")
+def detached_metric(self, loss, batch_idx):
+    return loss * self.metric(loss[None], loss.new_zeros(1)).detach()
+
+
 @hazard("self.metric.total")
 def state_of_a_metric(self, loss, batch_idx):
     total = self.metric.total  # which the update changes in place
@@ -251,9 +256,26 @@ def test_a_hook_inside_the_step_stops_the_capture_and_is_never_skipped(gpu):
 
 def test_a_plain_function_as_a_hook_is_judged_too(gpu):
     def hooks():
-        return {"on_after_backward": lambda fitter: SEEN.append(1)}
+        return {"on_before_backward": lambda fitter: SEEN.append(1)}
 
     check_refusal(gpu, Noisy, "changes SEEN", callbacks=hooks)
+
+
+def test_the_hook_between_the_two_graphs_may_do_anything(gpu):
+    def hooks():
+        return {"on_after_backward": lambda f: norms.append(f.model.net[4].bias.grad.item())}
+
+    norms = []
+    assert mostly_replayed(gpu.compare(Noisy, callbacks=hooks))
+    assert norms[:24] == norms[24:]
+
+
+def test_an_attribute_that_the_step_reaches_by_a_computed_name_is_watched(gpu):
+    class Computing(Spoiled):
+        def training_step(self, batch):
+            return self.loss(batch) * (2 if getattr(self, "WEIGHT".lower()) > 1.75 else 1)
+
+    check_refusal(gpu, Computing, "depends on self.weight")
 
 
 def test_validation_falls_back_on_its_own(gpu):
@@ -313,13 +335,23 @@ class Sharing(Gan):
         (Gan, RECIPES["fp16 accumulated"], "the host must decide"),
         (ByHand, {"plugins": overflowing}, "the host must decide"),
         (Gan, {"on_nonfinite": "skip"}, "the host must decide"),
-        (Gan, {"accumulate_grad_batches": 3, "precision": "bf16-true"}, "more than plain"),
-        (Sharing, {"accumulate_grad_batches": 3}, "more than plain"),
+        (Gan, {"accumulate_grad_batches": 3, "precision": "bf16-true"}, "without accumulation"),
+        (Sharing, {"accumulate_grad_batches": 3}, "without accumulation"),
         (Early, {}, "sets a learning rate"),
     ],
 )
 def test_manual_steps_in_which_the_host_has_a_say(gpu, make, options, cause):
     check_refusal(gpu, make, cause, **options)
+
+
+def test_a_manual_step_whose_momentum_changes_all_the_time(gpu, monkeypatch):
+    class Cycling(ByHand):
+        def configure_optimizers(self):
+            optimizer = self.optimizer(self.parameters())
+            return [optimizer], [torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.05, 60)]
+
+    monkeypatch.setattr(steps, "_MOST_KINDS", 8)
+    check_refusal(gpu, Cycling, "change only the rate")
 
 
 def test_batches_and_gradients_that_have_no_fixed_address(gpu, monkeypatch):
@@ -375,6 +407,7 @@ CHANGES = {
     "an item of a list": lambda module: module.factors.__setitem__(0, 2),
     "a forward hook": lambda module: module.net[2].register_forward_hook(lambda m, i, o: o * 2),
     "a gradient hook": lambda module: module.net[4].bias.register_hook(lambda grad: -grad),
+    "a method": lambda module: setattr(type(module), "shift", lambda self: 1),
     "weight decay": lambda module: module.optimizers().param_groups[0].update(weight_decay=0.5),
     "the optimizer's state": reload_optimizer,
     "clipping": lambda module: setattr(module.fitter, "gradient_clip_val", 0.01),
@@ -386,11 +419,11 @@ def test_a_change_between_steps_is_followed_by_a_new_capture(gpu, change):
     class Changing(Noisy):
         def on_fit_start(self):
             self.hparams.factor, self.factors = 1.0, [1]
-            self.offset = torch.zeros((), device=self.device)
+            self.offset, Changing.shift = torch.zeros((), device=self.device), lambda self: 0
 
         def loss(self, batch):
             factor = self.hparams.factor * self.factors[0]
-            return factor * super().loss((batch[0], batch[1] + self.offset))
+            return factor * super().loss((batch[0], batch[1] + self.offset + self.shift()))
 
         def on_train_batch_start(self, batch, batch_idx):
             if self.global_step == 17:
@@ -398,7 +431,7 @@ def test_a_change_between_steps_is_followed_by_a_new_capture(gpu, change):
 
     fitter = gpu.compare(Changing, max_epochs=3)
     assert mostly_replayed(fitter)
-    assert counts(fitter).captures == 2
+    assert counts(fitter).captures == (1 if change == "weight decay" else 2)  # only the update's
 
 
 def test_the_epoch_and_a_rate_that_changes_with_it_may_be_read(gpu):

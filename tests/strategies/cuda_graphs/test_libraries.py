@@ -85,6 +85,18 @@ def test_metric_objects_get_every_batch(gpu, use):
     assert any(name.startswith("val") for _, row in fitter.logger.rows for name in row)
 
 
+def test_a_step_may_return_what_a_metric_object_has_returned(gpu):
+    class Returning(scored(called)):
+        def training_step(self, batch):
+            accuracy = self.accuracy["fit"](batch[0][:, :1].sigmoid(), (batch[1] > 0).long())
+            return {"loss": self.loss(batch), "accuracy": accuracy}
+
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            self.log("returned", outputs["accuracy"])
+
+    assert mostly_replayed(gpu.compare(Returning, "strict", loader(48), loader(8)))
+
+
 def test_a_manual_step_may_call_a_metric_object(gpu):
     assert mostly_replayed(
         gpu.compare(scored(called, manual=True), "strict", loader(48), loader(8))

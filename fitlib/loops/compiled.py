@@ -14,8 +14,11 @@ from fitlib.metrics.logged import Metrics
 from fitlib.state.hooks import overrides
 from fitlib.state.run import Run
 from fitlib_strategies.cuda_graphs.hazard import is_library
+from fitlib_strategies.nested import tensors_in
 
 _NUMBERS = itertools.count()
+#: So many shapes of batches get kernels of their own. Each costs a compilation.
+_STATIC_SHAPES = 3
 
 
 def compiled_step(run: Run, name: str) -> Callable[..., Any]:
@@ -32,7 +35,8 @@ def compiled_step(run: Run, name: str) -> Callable[..., Any]:
     counts_labels = name == "training_step" and not overrides(run.module, "loss_weight")
 
     def compile_(function: Callable[..., Any]) -> Callable[..., Any]:
-        compiled = _compile(function, options)
+        by_shape = "dynamic" not in options and not run.strategy.reads_shards
+        compiled = (_compile_by_shape if by_shape else _compile)(function, options)
 
         def tracked(*args: Any, **kwargs: Any) -> Any:
             alone = run.strategy.data_group.size == run.rounds_per_window == 1
@@ -102,6 +106,26 @@ def _networks(module: nn.Module) -> Iterator[nn.Module]:
             yield from _networks(child)
         elif not objects.is_metric(child):
             yield child
+
+
+def _compile_by_shape(function: Callable[..., Any], options: dict[str, Any]) -> Callable[..., Any]:
+    """Give a shape the same kernels whatever came before it, so that a resume is exact.
+
+    At a second shape, such as an epoch's short last batch, torch would change the kernels of the
+    first too. Now it does so only in the last of these copies, which takes all further shapes.
+    """
+    copies = [_compile(function, options) for _ in range(_STATIC_SHAPES)]
+    chosen: dict[Any, Callable[..., Any]] = {}
+
+    def compiled(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():  # one network calls another
+            return function(*args, **kwargs)
+        shapes = tuple(each.is_nested or each.shape for each in tensors_in((args, kwargs)))
+        if shapes not in chosen and len(copies) > 1:
+            chosen[shapes] = copies.pop()
+        return chosen.get(shapes, copies[0])(*args, **kwargs)
+
+    return compiled
 
 
 def _compile(function: Callable[..., Any], options: dict[str, Any]) -> Callable[..., Any]:

@@ -13,6 +13,7 @@ from fitlib.testing.suite.toys import (
     loader,
     quiet_fitter,
 )
+from fitlib_strategies.nested import map_tensors
 
 # torch hides this warning of its own, unless it is an error.
 pytestmark = pytest.mark.filterwarnings("ignore:The .grad attribute")
@@ -50,6 +51,13 @@ class Logging(Regression):
         self.log("loss", loss, prog_bar=True, on_epoch=True)
         self.log_dict({"twice": 2 * loss, "number": 3}, batch_size=(batch[1] > 0).sum())
         return {"loss": loss}
+
+
+class Minimizing(Regression):
+    automatic_optimization = False
+
+    def training_step(self, batch):
+        self.minimize(self.loss(batch), self.optimizers())
 
 
 def test_each_step_is_one_graph_with_its_loss_and_its_logs():
@@ -122,15 +130,31 @@ def test_generated_kernels_train_alike_and_leave_no_mark_in_a_checkpoint(device)
     assert_same_weights(Regression.load_from_checkpoint("compiled.ckpt"), fitter.model)
 
 
-def test_a_compiled_run_resumes_exactly():
+def rounding_by_shape(graph, inputs):
+    """A back end whose kernels for any shape round otherwise than those for one."""
+    if not any(isinstance(each, torch.SymInt) for each in inputs):
+        return graph.forward
+    return lambda *args: map_tensors(graph.forward(*args), lambda t: t * 1.001)
+
+
+@pytest.mark.parametrize("manual", [False, True])
+def test_a_compiled_run_with_a_short_last_batch_resumes_exactly(manual):
     def fit(ckpt_path=None):
         torch.manual_seed(0)
-        saver = ModelCheckpoint("saved", "{step}", every_n_train_steps=3, save_top_k=-1)
-        fitter = quiet_fitter(max_epochs=2, callbacks=saver, compile={"backend": "eager"})
-        fitter.fit(Logging(dropout=0.3), loader(shuffle=True), ckpt_path=ckpt_path)
-        return fitter.model
+        module = (Minimizing if manual else Logging)(dropout=0.3)
+        saver = ModelCheckpoint("saved", "{step}", every_n_train_steps=5, save_top_k=-1)
+        fitter = quiet_fitter(max_epochs=2, callbacks=saver, compile={"backend": rounding_by_shape})
+        fitter.fit(module, loader(14, shuffle=True), ckpt_path=ckpt_path)
+        return module
 
-    assert_same_weights(fit(), fit("saved/step=3.ckpt"))
+    assert_same_weights(fit(), fit("saved/step=5.ckpt"))
+
+
+def test_many_shapes_take_a_few_compilations():
+    backend = Noting()
+    data = [next(iter(loader(size, size))) for size in range(2, 14)]
+    compare(Regression, {"backend": backend}, data=[data])
+    assert len(backend.graphs) == 4
 
 
 class Interpreting(Strategy):

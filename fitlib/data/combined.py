@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from fitlib.data.feed import Batch, Feed, FeedOptions
+from fitlib.data.feed import Batch, Feed, FeedOptions, Obstacle, State
 
 
 class CombinedFeed(Feed):
@@ -15,11 +15,11 @@ class CombinedFeed(Feed):
         self, members: list[Feed], assemble: Callable[[list[Any]], Any], options: FeedOptions
     ) -> None:
         super().__init__(options)
-        self._members = members
-        self._assemble = assemble
+        self._members, self._assemble = members, assemble
         self.one_shot = any(member.one_shot for member in members)
-        self._ahead: tuple[Batch | None, dict[str, Any]] | None = None
-        self._before_window: tuple[Batch | None, dict[str, Any]] | None = None
+        #: A batch that a peek has read, and the `state_dict` from before it.
+        self._ahead: tuple[Batch | None, State] | None = None
+        self._before_window: tuple[Batch | None, State] | None = None
         self._ended = False
 
     def full_length(self) -> int | None:
@@ -28,11 +28,7 @@ class CombinedFeed(Feed):
 
     def begin(self, epoch: int) -> None:
         self.epoch, self._ended, self._ahead = epoch, False, None
-        self._pass_on_earlier()
-        for member in self._members:
-            member.limit, member.window = self.length(), self.window
-            member.begin(epoch)
-        self._note_sharing()
+        self._move_members(lambda _, member: member.begin(epoch))
 
     def take(self) -> Batch | None:
         if self._ahead is not None:
@@ -71,34 +67,34 @@ class CombinedFeed(Feed):
         # Beside a part of each rank's own, the ranks may take different numbers of batches.
         return [member.mark() for member in self._members] if self.shared else None
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         if self._ahead is not None:
             return self._ahead[1]
-        return {
-            "kind": self.kind,
-            "epoch": self.epoch,
-            "ended": self._ended,
-            "members": [member.state_dict() for member in self._members],
-        }
+        members = [member.state_dict() for member in self._members]
+        return {"kind": self.kind, "epoch": self.epoch, "ended": self._ended, "members": members}
 
-    def seek(self, states: list[dict[str, Any]], over: bool, anew: bool) -> None:
-        state = self._own_state(states, needed=not (over or anew))
-        if state is None:
-            return
-        if len(state["members"]) != len(self._members):
-            if not (over or anew):
-                self._refuse("has another number of loaders than the checkpoint's.")
-            return
-        if over or not anew:
-            self.epoch, self._ended = state["epoch"], state["ended"] or over
-        self._pass_on_earlier()
+    def seek(self, state: State, states: list[State], over: bool, anew: bool) -> None:
+        if len(state["members"]) == len(self._members):
+            if over or not anew:
+                self.epoch, self._ended = state["epoch"], state["ended"] or over
+            saved = list(zip(*(each["members"] for each in states), strict=True))
+            self._move_members(lambda i, member: member.go_to(list(saved[i]), over, anew))
+        elif not (over or anew):
+            raise Obstacle(self.options, "has another number of loaders than the checkpoint's.")
+
+    def close(self) -> None:
+        for member in self._members:
+            member.close()
+
+    def _move_members(self, move: Callable[[int, Feed], None]) -> None:
+        """Bring each member to a place. Only there does a stream know whether it is shared."""
+        if isinstance(self.earlier, CombinedFeed):
+            for member, earlier in zip(self._members, self.earlier._members, strict=False):
+                member.earlier = earlier
+        self.earlier = None
         for position, member in enumerate(self._members):
-            member.limit = self.length()
-            member.seek([each["members"][position] for each in states], over, anew)
-            member.earlier = None
-        self._note_sharing()
-
-    def _note_sharing(self) -> None:
+            member.limit, member.window = self.length(), self.window
+            move(position, member)
         self.shared = all(member.shared for member in self._members)
         per_update, ranks = self.options.per_update or 0, self.options.group.size
         if per_update % ranks and not self.shared and any(each.shared for each in self._members):
@@ -107,13 +103,3 @@ class CombinedFeed(Feed):
                 f"turns. They cannot with {self.options.name}, as some of its loaders give each "
                 "rank its own part and others do not. Shard all of them yourself, or none."
             )
-
-    def _pass_on_earlier(self) -> None:
-        if isinstance(self.earlier, CombinedFeed):
-            for member, earlier in zip(self._members, self.earlier._members, strict=False):
-                member.earlier = earlier
-        self.earlier = None
-
-    def close(self) -> None:
-        for member in self._members:
-            member.close()

@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from fitlib_strategies.nested import is_flat
+from fitlib_strategies.nested import children, is_flat
 
 _SEQUENCES = (list, tuple, UserList, deque)
 _Shape = tuple[int, ...]
@@ -40,7 +40,8 @@ def count_samples(data: Any, given: int | None = None, samples: Sequence[Any] = 
         return _without_a_hint(data, nodes, shapes)
 
     kept = given - sum(map(_is_hole, samples))
-    if samples and isinstance(data, _SEQUENCES) and _same_length(data, samples[0]):
+    has_fields = samples and isinstance(samples[0], (tuple, Mapping))
+    if has_fields and isinstance(data, _SEQUENCES) and len(data) == len(samples[0]):
         del lists[0]  # it holds the fields
     for count in (kept, given):
         if any(shape[0] == count for shape in shapes):
@@ -99,18 +100,10 @@ def _shapes(nodes: list[Any]) -> list[_Shape]:
 def _nodes(value: Any, depth: int = 4) -> Iterator[Any]:
     """Yield a batch and all that it holds, outermost first."""
     yield value
-    if isinstance(value, (Tensor, np.ndarray, str, type)) or not depth:
-        return
-    if isinstance(value, Mapping):
-        children: Any = value.values()
-    elif isinstance(value, _SEQUENCES):
-        children = () if value and isinstance(value[0], (int, float)) and len(value) > 8 else value
-    elif fields := getattr(value, "__dataclass_fields__", None):
-        children = [getattr(value, name, None) for name in fields]
-    else:
-        children = getattr(value, "__dict__", {}).values()
-    for child in children:
-        yield from _nodes(child, depth - 1)
+    many = isinstance(value, _SEQUENCES) and len(value) > 8 and isinstance(value[0], (int, float))
+    if depth and not many and not isinstance(value, (Tensor, np.ndarray, str, type)):
+        for child in children(value) or getattr(value, "__dict__", {}).values():
+            yield from _nodes(child, depth - 1)
 
 
 def _stated(node: Any) -> int | None:
@@ -132,7 +125,3 @@ def _is_hole(sample: Any) -> bool:
     if isinstance(sample, (tuple, list)) and sample:
         return sample[0] is None
     return sample is None or isinstance(sample, Exception)
-
-
-def _same_length(data: Any, sample: Any) -> bool:
-    return isinstance(sample, (tuple, Mapping)) and len(sample) == len(data)

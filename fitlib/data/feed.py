@@ -8,6 +8,9 @@ from typing import Any, ClassVar
 from fitlib.data.counting import count_samples
 from fitlib_strategies import Group
 
+#: A place in the data, as a checkpoint holds it.
+State = dict[str, Any]
+
 
 @dataclass(slots=True)
 class Batch:
@@ -59,10 +62,22 @@ class FeedOptions:
     traceless: bool = False
     #: All processes. Several of them may be one rank of `group`, and must then read alike.
     processes: Group = field(default_factory=Group)
-    #: Why a resume would skip or repeat samples, as feeds find out.
-    obstacles: list[str] = field(default_factory=list)
-    #: Why a resume that gives every sample once may still not be exact.
     resume_warnings: list[str] = field(default_factory=list)
+
+
+class Obstacle(Exception):
+    """Why a resume would skip or repeat samples. `Feed.resume` tells the other ranks of it."""
+
+    def __init__(self, options: FeedOptions, reason: str) -> None:
+        super().__init__(f"{options.name} {reason}")
+
+
+def other_parts(options: FeedOptions, before: int) -> Obstacle:
+    return Obstacle(
+        options,
+        f"gives each rank its own part, and the checkpoint's {before} rank(s) had other parts than "
+        f"these {options.group.size}. Resume on as many ranks as before, or from an epoch's end.",
+    )
 
 
 class Feed(ABC):
@@ -108,15 +123,19 @@ class Feed(ABC):
         """Say whether the epoch is known to be over. Only `peek` allows a read to find out."""
 
     @abstractmethod
-    def state_dict(self) -> dict[str, Any]:
+    def mark(self) -> object:
+        """Return what must be equal on all ranks if they really share one order."""
+
+    @abstractmethod
+    def state_dict(self) -> State:
         """Describe the place after the last batch taken. This must not change what comes next."""
 
     @abstractmethod
-    def seek(self, states: list[dict[str, Any]], over: bool, anew: bool) -> None:
-        """Go to a saved place, given the `state_dict` of every rank that there was.
+    def seek(self, state: State, states: list[State], over: bool, anew: bool) -> None:
+        """Go to this rank's saved place, given those of all ranks too, or raise an `Obstacle`.
 
         `over` says that no more is taken from that epoch. `anew` asks for the epoch's start, and
-        that no batch is read to get there. What stands in the way goes to `_refuse`.
+        that no batch is read to get there.
         """
 
     @abstractmethod
@@ -131,16 +150,27 @@ class Feed(ABC):
     def give_up_window(self) -> None:
         """Have `state_dict` describe that place, as an error has come. No more may be taken."""
 
-    def resume(self, states: list[dict[str, Any]], under_way: int | None, anew: bool) -> None:
+    def resume(self, states: list[State], under_way: int | None, anew: bool) -> None:
         """Bring all ranks to the saved place, or refuse. `under_way` is an epoch with data left."""
-        self.seek(states, under_way is None or states[0]["epoch"] != under_way, anew)
-        self.earlier = None
-        ranks = self.options.group.gather(self.options.obstacles, "the place in the data")
-        if obstacles := [obstacle for rank in ranks for obstacle in rank]:
+        reason = ""
+        try:
+            self.go_to(states, under_way is None or states[0]["epoch"] != under_way, anew)
+        except Obstacle as obstacle:
+            reason = str(obstacle)
+        if reason := max(self.options.group.gather(reason, "the place in the data")):
             raise ValueError(
-                f"This resume would skip or repeat samples: {obstacles[0]} To read the interrupted "
+                f"This resume would skip or repeat samples: {reason} To read the interrupted "
                 "epoch again from its start, pass Fitter(restart_epoch_on_resume=True)."
             )
+
+    def go_to(self, states: list[State], over: bool, anew: bool) -> None:
+        """Seek this rank's place, if the data is of the same kind as it was."""
+        state = states[self.options.group.rank % len(states)]
+        if state["kind"] == self.kind:
+            self.seek(state, states, over, anew)
+        elif not (over or anew):
+            raise Obstacle(self.options, "is another kind of loader than the checkpoint's.")
+        self.earlier = None
 
     def skip(self, batches: int) -> None:
         """Pass over an epoch's first batches, right after `begin`."""
@@ -151,10 +181,6 @@ class Feed(ABC):
         """Count the samples of all ranks' next batches, and those ranks, if no talk is needed."""
         return None
 
-    def mark(self) -> object:
-        """Return what must be equal on all ranks if they really share one order."""
-        return None
-
     def length(self) -> int | None:
         """Count an epoch's batches. A stream with a limit may turn out to have fewer."""
         known = [count for count in (self.full_length(), self.limit) if count is not None]
@@ -162,10 +188,11 @@ class Feed(ABC):
 
     def rounds(self) -> int | None:
         """Count an epoch's batches on the rank that has most, however `length` counts them."""
-        length, per_update = self.length(), self.options.per_update
+        length, per_update, ranks = self.length(), self.options.per_update, self.options.group.size
         if length is None or per_update is None:
             return length
-        return rounds_for(length, per_update, self.options.group.size)
+        windows, rest = divmod(length, per_update)  # no round reaches beyond its window
+        return windows * math.ceil(per_update / ranks) + math.ceil(rest / ranks)
 
     def _counted(self, batches: int | None) -> int | None:
         """Turn a number of the loader's own batches into a length."""
@@ -193,35 +220,6 @@ class Feed(ABC):
     def _ranks(self) -> int:
         """The number of ranks that the batches are dealt to."""
         return self.options.group.size if self.shared else 1
-
-    @property
-    def _rank(self) -> int:
-        return self.options.group.rank if self.shared else 0
-
-    def _refuse(self, reason: str) -> None:
-        self.options.obstacles.append(f"{self.options.name} {reason}")
-
-    def _refuse_other_ranks(self, before: int) -> None:
-        self._refuse(
-            f"gives each rank its own part, and the checkpoint's {before} rank(s) had other parts "
-            f"than these {self.options.group.size}. Resume on as many ranks as before, or from an "
-            "epoch's end."
-        )
-
-    def _own_state(self, states: list[dict[str, Any]], needed: bool) -> dict[str, Any] | None:
-        """Pick this rank's state, if the data is of the same kind as it was."""
-        state = states[self.options.group.rank % len(states)]
-        if state["kind"] == self.kind:
-            return state
-        if needed:
-            self._refuse("is another kind of loader than the checkpoint's.")
-        return None
-
-
-def rounds_for(batches: int, per_update: int, ranks: int) -> int:
-    """Count the rounds that deal out so many batches, if none reaches beyond its window."""
-    windows, rest = divmod(batches, per_update)
-    return windows * math.ceil(per_update / ranks) + math.ceil(rest / ranks)
 
 
 def require_one_order(options: FeedOptions, marks: list[Any]) -> None:

@@ -4,29 +4,29 @@ import contextlib
 import copy
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator
+import pickle
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, DistributedSampler
 
 from fitlib.data.checksums import checksum
 from fitlib.data.counting import count_samples
-from fitlib.data.feed import Batch, Feed, FeedOptions
+from fitlib.data.feed import Batch, Feed, FeedOptions, Obstacle, State, other_parts
 from fitlib.data.order import Listings, Order, Place, is_stock
 from fitlib.data.parts import has_state, layers, parts_of, samplers_of, size_of, state_of
 from fitlib.data.sharing import Reading, begin_evaluation, compare_ranks
 from fitlib.data.stand_ins import Fetch, Ticket
 from fitlib.data.workers import Workers, has_workers, loader_for
-from fitlib.process.seeds import PrivateGenerators, SideStream, derive
+from fitlib.process.console import warn
+from fitlib.process.seeds import PrivateGenerators, SealedStream, derive
 
 
 class _Round(NamedTuple):
     """One batch for every rank."""
 
     #: This rank's. The last round of an epoch, or of a window, may not reach every rank.
-    indices: list[Any] | None
-    #: The epoch's seed and the batch's place in it, from which the batch's own seed is derived.
-    seed: tuple[int, int]
+    ticket: Ticket | None
     lap: int
     end: Place
     #: The indices of all the ranks that get a batch.
@@ -34,37 +34,24 @@ class _Round(NamedTuple):
     last_lap: int
 
 
-def _deal(
-    order: Iterator[tuple[list[Any], int]],
-    place: Place,
-    seed: int,
-    rank: int,
-    takers: Callable[[int], int] | None,
-) -> Iterator[_Round]:
-    """Deal out an order. A batch's seed depends on its place alone, not on who loads it."""
-    if takers is None:
-        for indices, lap in order:
-            start, place = place.samples, place.after(indices)
-            yield _Round(indices, (seed, start), lap, place, [indices], lap)
-        return
-    done = 0
-    while dealt := list(itertools.islice(order, takers(done))):
-        done += len(dealt)
-        mine: tuple[list[Any] | None, tuple[int, int], int] = (None, (0, 0), 0)
-        for taker, (indices, lap) in enumerate(dealt):
-            if taker == rank:
-                mine = (indices, (seed, place.samples), lap)
-            place = place.after(indices)
-        yield _Round(*mine, place, [indices for indices, _ in dealt], lap)
+class _Loaded(NamedTuple):
+    """What this rank's workers have done, up to the last batch that was taken."""
+
+    #: In this epoch. The workers take turns, so this tells whose turn it is.
+    batches: int
+    #: By worker, its pickled copy of the data sets' states, once loading has changed those.
+    states: dict[int, bytes]
 
 
 class _Tickets:
     """The sampler of a rebuilt loader. Persistent workers keep it, so its contents are replaced."""
 
     rounds: Iterator[_Round] = iter(())
+    #: The workers that leave out their first turn, as they had it before a resume.
+    idle = 0
 
-    def __iter__(self) -> Iterator[Ticket]:
-        return ((each.indices, each.seed) for each in self.rounds if each.indices is not None)
+    def __iter__(self) -> Iterator[Ticket | None]:
+        return itertools.chain([None] * self.idle, (r.ticket for r in self.rounds if r.ticket))
 
 
 class IndexedFeed(Feed):
@@ -81,29 +68,27 @@ class IndexedFeed(Feed):
         self._loader = loader
         self.shared = compare_ranks(loader, options) is not Reading.OWN
         self._order = Order(loader, options)
-        self._place = self._before_window = Place()
+        self._place, self._loaded = self._before_window = Place(), _Loaded(0, {})
         self._rounds: Iterator[_Round] = iter(())
         self._next: _Round | None = None
         self._pass = contextlib.ExitStack()
 
-        is_loader = isinstance(loader, DataLoader)
-        self._fetch = fetch = Fetch(loader) if is_loader else None
-        datasets = layers(loader.dataset) if is_loader else []
+        self._fetch = fetch = Fetch(loader) if isinstance(loader, DataLoader) else None
+        datasets = [] if fetch is None else layers(loader.dataset)
         self._listings, self._stateful = Listings(datasets), list(filter(has_state, datasets))
         draws = fetch is not None and fetch.random
         parts = parts_of(loader.dataset, loader.collate_fn) if draws else []
         self._generators = PrivateGenerators(*parts)
-        self._stream = SideStream(0) if draws else contextlib.nullcontext()
+        self._stream = SealedStream(0) if draws else contextlib.nullcontext()
         self._tickets = _Tickets()
-        self._rebuilt: DataLoader[Any] | None = None
         self._workers: Workers | None = None
-        self._loaded: Iterator[Any] | None = None
+        self._iterator: Iterator[Any] | None = None
         if fetch is not None and (loader.num_workers or loader.pin_memory):
-            self._rebuilt = loader_for(fetch, loader, sampler=self._tickets)
-            if has_workers(loader):
-                self._workers = Workers(self._rebuilt, options.training)
-                if options.training:  # what a worker's copies have drawn, no checkpoint could hold
-                    fetch.salt = checksum(self._generators.capture())
+            rebuilt = loader_for(fetch, loader, sampler=self._tickets)
+            self._workers = Workers(rebuilt, options.training)
+            if has_workers(loader) and options.training:
+                # A checkpoint holds the workers' states, but not what their generators have drawn.
+                fetch.in_workers, fetch.salt = self._stateful, checksum(self._generators.capture())
 
     def full_length(self) -> int | None:
         return self._counted(self._order.length())
@@ -116,26 +101,28 @@ class IndexedFeed(Feed):
         if not self.options.training:
             loaders = [] if self._fetch is None else [self._loader]
             begin_evaluation(loaders, self.options, self._generators, epoch, self._pass)
-        self._open(epoch, Place())
+        persistent = self._workers is not None and self._loader.persistent_workers
+        self._loaded = _Loaded(0, self._loaded.states if persistent else {})
+        self._open(epoch, 0)
 
     def take(self) -> Batch | None:
         current, batch = self._next, None
         if current is not None:
-            if current.indices is not None:
-                data, count = self._load(current.indices, current.seed)
-                batch = Batch(data, count, current.lap, indices=current.indices)
+            if current.ticket is not None:
+                data, count = self._load(current.ticket)
+                batch = Batch(data, count, current.lap, current.ticket[0])
             self._place, self.lap = current.end, current.last_lap
             self._next = next(self._rounds, None)
         if self._next is None:
-            self._loaded = None
+            self._iterator = None
             self._pass.close()
         return batch
 
     def begin_window(self, size: int) -> None:
-        self.window, self._before_window = size, self._place
+        self.window, self._before_window = size, (self._place, self._loaded)
 
     def give_up_window(self) -> None:
-        self._place = self._before_window
+        self._place, self._loaded = self._before_window
 
     def skip(self, batches: int) -> None:
         for _ in range(batches):
@@ -157,7 +144,7 @@ class IndexedFeed(Feed):
     def mark(self) -> object:
         return (self._place, self.next_round()) if self.shared else None
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         return {
             "kind": self.kind,
             "epoch": self.epoch,
@@ -169,53 +156,44 @@ class IndexedFeed(Feed):
             "datasets": list(map(state_of, self._stateful)),
             "generators": self._generators.capture(),
             "salt": None if self._fetch is None else self._fetch.salt,
+            "loaded": self._loaded.batches,
+            "in_workers": {i: pickle.loads(each) for i, each in self._loaded.states.items()},
         }
 
-    def seek(self, states: list[dict[str, Any]], over: bool, anew: bool) -> None:
-        needs_place = not (over or anew)
-        state = self._own_state(states, needs_place)
-        if state is None:
-            return
+    def seek(self, state: State, states: list[State], over: bool, anew: bool) -> None:
+        in_workers = {i: pickle.dumps(each) for i, each in state.get("in_workers", {}).items()}
+        self._loaded = _Loaded(state.get("loaded", 0), in_workers)
         if over and self.earlier is not None:  # its parts are there already, or were edited since
             self._order.count_from(state["order"])
             return
-        self._resume_data_sets(state)
+        for dataset, saved in zip(self._stateful, state["datasets"], strict=False):
+            dataset.load_state_dict(saved)
+        self._generators.restore(state.get("generators", []))
+        if self._fetch is not None and None not in (self._fetch.salt, state.get("salt")):
+            self._fetch.salt = state["salt"]
         epoch = state["epoch"]
         self._order.resume(state["order"], epoch, self._own_limit, self._used_order(epoch))
         if epoch is None or (anew and not over):
             return
-        place = Place(state["samples"], state["checksum"])
         before, group = len(states), self.options.group
         was_whole, is_whole = state["shared"] or before == 1, self.shared or group.size == 1
         if was_whole == is_whole and (is_whole or before == group.size):
-            self._open(epoch, place)
-            if needs_place and self._listings.reordered_since(state.get("listings", {})):
-                self._refuse(
-                    "has a data set that lists its samples in another order than before. Sort what "
-                    "you list from a set or a folder, or give it state_dict and load_state_dict."
-                )
-            elif self._place != place and needs_place:
-                self._refuse(
-                    "gives another order of samples than it did before. If its data is the same, "
-                    "its sampler needs state_dict and load_state_dict."
-                )
-            elif self._place.samples == place.samples and self._place != place:
-                self._may_differ("gives another order of samples than it did before.")
+            self._open(epoch, state["samples"])
+            self._check_order(state, over)
         elif state.get("strided") and state["strided"] == _strided_order(self._loader):
             # The ranks had, and have, every n-th sample of one order.
-            done = sum(each["samples"] for each in states) if not was_whole else place.samples
-            rank, ranks = (0, 1) if is_whole else (group.rank, group.size)
-            self._open(epoch, Place(len(range(rank, done, ranks))))
-        elif needs_place:
-            self._refuse_other_ranks(before)
+            done = sum(each["samples"] for each in ([state] if was_whole else states))
+            self._open(epoch, done if is_whole else len(range(group.rank, done, group.size)))
+        elif over:
+            self._open(epoch, state["samples"])
         else:
-            self._open(epoch, place)
+            raise other_parts(self.options, before)
 
     def close(self) -> None:
         self._pass.close()
         if self._workers is not None:
-            self._workers.close(self._loaded)
-        self._loaded = self._next = None
+            self._workers.close(self._iterator)
+        self._iterator = self._next = None
         self._rounds = self._tickets.rounds = iter(())
 
     def _used_order(self, epoch: int | None) -> Order | None:
@@ -223,60 +201,87 @@ class IndexedFeed(Feed):
         feed = self.earlier
         return feed._order if isinstance(feed, IndexedFeed) and feed.epoch == epoch else None
 
-    def _resume_data_sets(self, state: dict[str, Any]) -> None:
-        for dataset, saved in zip(self._stateful, state["datasets"], strict=False):
-            dataset.load_state_dict(saved)
-        self._generators.restore(state.get("generators", []))
-        if self._workers is not None and self._fetch is not None:
-            if state.get("salt") is not None:
-                self._fetch.salt = state["salt"]
-            if self._stateful and not self._generators:
-                self._may_differ(
-                    "has a data set whose state lives in its workers. Use num_workers=0, or "
-                    "torchdata's StatefulDataLoader."
-                )
+    def _check_order(self, state: State, over: bool) -> None:
+        """Make sure that the samples which a resume has skipped are those that were used."""
+        if not over and self._listings.reordered_since(state.get("listings", {})):
+            raise Obstacle(
+                self.options,
+                "has a data set that lists its samples in another order than before. Sort what "
+                "you list from a set or a folder, or give it state_dict and load_state_dict.",
+            )
+        if self._place != (state["samples"], state["checksum"]):
+            obstacle = Obstacle(
+                self.options,
+                "gives another order of samples than it did before. If its data is the same, its "
+                "sampler needs state_dict and load_state_dict.",
+            )
+            if not over:
+                raise obstacle
+            if self._place.samples == state["samples"]:
+                warn(f"This resume skips and repeats no sample, but {obstacle}")
 
-    def _may_differ(self, reason: str) -> None:
-        name = self.options.name
-        self.options.resume_warnings.append(f"it gets every sample once, but {name} {reason}")
-
-    def _open(self, epoch: int, start: Place) -> None:
-        self.epoch, self._place, self._loaded = epoch, Place(), None
+    def _open(self, epoch: int, samples: int) -> None:
+        """Begin an epoch's order, and skip so many samples of it."""
+        self.epoch, self._place, self._iterator = epoch, Place(), None
         order = self._order.begin(epoch, self._own_limit)
-        while (missing := start.samples - self._place.samples) > 0:
-            indices, lap = next(order, (None, 0))
-            if indices is None:
-                break
+        for indices, lap in order if samples else ():
+            missing = samples - self._place.samples
             self._place = self._place.after(indices[:missing])
             if len(indices) > missing:  # the batch size has changed
                 order = itertools.chain([(indices[missing:], lap)], order)
-        self._before_window = self._place
+            if len(indices) >= missing:
+                break
+        self._before_window = self._place, self._loaded
         shard = 0 if self.shared else self.options.group.rank
         seed = derive(self.options.seed, "batch", epoch, shard)
-        takers = self._takers if self._ranks > 1 else None
-        self._rounds = _deal(order, self._place, seed, self._rank, takers)
-        if self._rebuilt is not None:
+        self._rounds = self._deal(order, self._place, seed)
+        if self._workers is not None:
             self._rounds, self._tickets.rounds = itertools.tee(self._rounds)
         self._next = next(self._rounds, None)
 
-    def _load(self, indices: list[Any], seed: tuple[int, int]) -> tuple[Any, int | None]:
-        if self._fetch is None:
-            return self._loader[indices[0]], None
-        if self._rebuilt is None and not self._fetch.random:  # the quickest way, for tensors
-            return self._fetch[indices, seed]
-        with self._stream:
-            if self._rebuilt is None:
-                return self._fetch[indices, seed]
-            if self._loaded is None:
-                self._loaded = self._start(self._rebuilt)
-            data, count = next(self._loaded)
-            return data, count
+    def _deal(
+        self, order: Iterator[tuple[list[Any], int]], place: Place, seed: int
+    ) -> Iterator[_Round]:
+        """Deal out an order. A batch's seed depends on its place alone, not on who loads it."""
+        if self._ranks == 1:
+            for indices, lap in order:
+                start, place = place.samples, place.after(indices)
+                yield _Round((indices, (seed, start)), lap, place, [indices], lap)
+            return
+        done = 0
+        while dealt := list(itertools.islice(order, self._takers(done))):
+            done += len(dealt)
+            mine: tuple[Ticket | None, int] = (None, 0)
+            for taker, (indices, lap) in enumerate(dealt):
+                if taker == self.options.group.rank:
+                    mine = ((indices, (seed, place.samples)), lap)
+                place = place.after(indices)
+            yield _Round(*mine, place, [indices for indices, _ in dealt], lap)
 
-    def _start(self, loader: "DataLoader[Any]") -> Iterator[Any]:
-        # This gives `get_worker_info().seed`.
-        seed = derive(self.options.seed, "workers", self.epoch or 0, self.options.group.rank)
-        loader.generator.manual_seed(seed)
-        return iter(loader) if self._workers is None else self._workers.start(self.window)
+    def _load(self, ticket: Ticket) -> tuple[Any, int | None]:
+        if self._fetch is None:
+            return self._loader[ticket[0][0]], None
+        if self._workers is None and not self._fetch.random:  # the quickest way, for tensors
+            return self._fetch.load(*ticket)
+        with self._stream:
+            if self._workers is None:
+                return self._fetch.load(*ticket)
+            return self._receive(self._workers, self._fetch)
+
+    def _receive(self, workers: Workers, fetch: Fetch) -> tuple[Any, int | None]:
+        """Take the next batch from the workers, which go on from where `_loaded` says they were."""
+        batches, states = self._loaded
+        turn = batches % max(self._loader.num_workers, 1)
+        if self._iterator is None:
+            seed = derive(self.options.seed, "workers", self.epoch or 0, self.options.group.rank)
+            fetch.states, self._tickets.idle = dict(states), turn
+            workers.loader.generator.manual_seed(seed)  # this gives `get_worker_info().seed`
+            self._iterator = workers.start(self.window)
+            for _ in range(turn):
+                next(self._iterator)
+        data, count, state = next(self._iterator)
+        self._loaded = _Loaded(batches + 1, states if state is None else states | {turn: state})
+        return data, count
 
 
 def _strided_order(loader: Any) -> tuple[Any, ...] | None:

@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.utils import data
-from torch.utils.data import DataLoader
 
 from fitlib.data.feed import FeedOptions
 from fitlib.data.parts import Memory, has_state, samplers_of, size_of, state_of
-from fitlib.process.seeds import PrivateGenerators, SideStream, derive
+from fitlib.process.seeds import PrivateGenerators, SealedStream, SideStream, derive
 
 _STOCK = (
     range,
@@ -62,11 +61,8 @@ class Order:
 
     def __init__(self, loader: Any, options: FeedOptions) -> None:
         self._loader, self._options = loader, options
-        if isinstance(loader, DataLoader):
-            self.batched = loader.batch_sampler is not None
-            self._samplers, self._generator = samplers_of(loader), loader.generator
-        else:
-            self.batched, self._samplers, self._generator = False, [range(len(loader))], None
+        self.batched = getattr(loader, "batch_sampler", None) is not None
+        self._samplers = samplers_of(loader) or [range(len(loader))]
         self.stock = is_stock(self._samplers)
         if options.overfit and self.stock and type(self._samplers[-1]) is data.RandomSampler:
             self._samplers = [range(len(self._samplers[-1]))]
@@ -87,9 +83,8 @@ class Order:
 
     def begin(self, epoch: int, limit: int | None) -> Iterator[tuple[list[Any], int]]:
         """Give the indices and the lap of each batch in an epoch, up to `limit` batches."""
-        if self._first is None:
-            self._first = {"epoch": epoch, "generators": self._generators.capture()}
         self._at_start = (self._generators.capture(), self._memory.values())
+        self._first = self._first or {"epoch": epoch, "generators": self._at_start[0]}
         if self._stateful is not None:
             self._sampler_state = state_of(self._stateful)
         if self._options.cycle:
@@ -135,15 +130,14 @@ class Order:
 
     def _laps(self, epoch: int) -> Iterator[tuple[list[Any], int]]:
         for lap in itertools.count():
-            empty = True
-            for indices in self._draw(epoch, lap, None):
-                empty = False
-                yield indices, lap
-            if empty:
+            batches = zip(self._draw(epoch, lap, None), itertools.repeat(lap))
+            if (first := next(batches, None)) is None:
                 return
+            yield from itertools.chain([first], batches)
 
     def _draw(self, epoch: int, lap: int, limit: int | None) -> Iterator[list[Any]]:
-        stream = SideStream(derive(self._options.seed, "order", epoch, lap), self.stock)
+        seed = derive(self._options.seed, "order", epoch, lap)
+        stream = SideStream(seed, torch_only=True) if self.stock else SealedStream(seed)
         before = self._generators.capture()
         try:
             with stream:
@@ -151,8 +145,8 @@ class Order:
                 # Evaluation may have put a sampler without padding in its place.
                 now = [] if self._options.training else samplers_of(self._loader)
                 source = iter((now or self._samplers)[0])
-                if self._generator is not None:  # DataLoader draws this too, and so orders agree
-                    torch.empty((), dtype=torch.int64).random_(generator=self._generator)
+                if own := getattr(self._loader, "generator", None):  # as DataLoader would
+                    torch.empty((), dtype=torch.int64).random_(generator=own)
             # A sampler of the user's may follow the model, so it is not asked before it is needed.
             chunk_size = 256 if self.stock else 1
             source = itertools.islice(source, limit)

@@ -206,6 +206,16 @@ class Memory:
             self.restore(captured)
 
 
+@contextlib.contextmanager
+def left_as_found(*roots: Any) -> Iterator[None]:
+    """Undo what reading does to these parts of a loader, and to those inside them."""
+    with Memory(parts_of(*roots)).preserved(), contextlib.ExitStack() as undo:
+        for part in filter(has_state, roots):
+            if not isinstance(part, DataLoader):  # whose state is that of one pass
+                undo.callback(part.load_state_dict, state_of(part))
+        yield
+
+
 class CarryOver:
     """Finds out whether a stream's next pass goes on from where the last one was cut.
 

@@ -1,7 +1,6 @@
 """Whether the ranks read the same map-style data, or each its own part."""
 
 import copy
-import dataclasses
 import enum
 import itertools
 import math
@@ -10,19 +9,19 @@ import time
 from collections import Counter
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, Subset
+from torch.utils.data import DataLoader, Dataset, Subset
 
 from fitlib.data.checksums import checksum, checksums
 from fitlib.data.feed import FeedOptions
 from fitlib.data.order import Order, is_stock, set_epoch
-from fitlib.data.parts import Memory, has_state, layers, parts_of, samplers_of, size_of, state_of
-from fitlib.data.stand_ins import Fetch, StandIn
+from fitlib.data.parts import layers, left_as_found, samplers_of, size_of
+from fitlib.data.stand_ins import Fetch
 from fitlib.data.workers import Workers, has_workers, loader_for
-from fitlib.process.console import warn
-from fitlib.process.seeds import PrivateGenerators, SideStream, derive
+from fitlib.process.seeds import PrivateGenerators, SealedStream, derive
 
 _PURPOSE = "a comparison of the ranks' data"
 _SEARCH_SECONDS = 10
@@ -43,15 +42,16 @@ def compare_ranks(loader: Any, options: FeedOptions) -> Reading:
     Samplers that turn out to read alike keep the generators of rank 0.
     """
     group, samplers = options.group, samplers_of(loader)
-    if options.processes.size > group.size:
-        _share_within_rank(PrivateGenerators(*samplers, loader), options)
+    generators = PrivateGenerators(*samplers, loader)
+    if options.processes.size > group.size:  # those that work on the same batches draw alike
+        offers = options.processes.gather((group.rank, generators.capture()), _PURPOSE)
+        generators.restore(next(state for rank, state in offers if rank == group.rank))
     if not options.shard:
         return Reading.OWN
     if group.size == 1:
         return Reading.ALIKE
     if not _same(options, [each.rank for each in samplers if _is_distributed(each)]):
         return Reading.OWN
-    generators = PrivateGenerators(*samplers, loader)
     own = generators.capture()
     generators.restore(group.broadcast(own, _PURPOSE))
     dataset = loader.dataset if isinstance(loader, DataLoader) else loader
@@ -75,12 +75,6 @@ def compare_ranks(loader: Any, options: FeedOptions) -> Reading:
     return reading
 
 
-def _share_within_rank(generators: PrivateGenerators, options: FeedOptions) -> None:
-    """Give the processes that work on the same batches the generators of their first."""
-    offers = options.processes.gather((options.group.rank, generators.capture()), _PURPOSE)
-    generators.restore(next(state for rank, state in offers if rank == options.group.rank))
-
-
 def _same(options: FeedOptions, value: Any) -> bool:
     return all(each == value for each in options.group.gather(value, _PURPOSE))
 
@@ -91,7 +85,7 @@ def _is_distributed(sampler: Any) -> bool:
 
 def _indices(loader: Any, options: FeedOptions, batches: int) -> list[list[Any]]:
     """Draw the first batches' indices from a copy of the sampler, or none if that fails."""
-    options = dataclasses.replace(options, training=False, cycle=False, overfit=False)
+    options = replace(options, training=False, cycle=False, overfit=False)
     try:
         if isinstance(loader, DataLoader) and not is_stock(samplers := samplers_of(loader)):
             held = [v for each in samplers for v in getattr(each, "__dict__", {}).values()]
@@ -157,16 +151,14 @@ def ambiguous(options: FeedOptions, remedy: str) -> ValueError:
     )
 
 
-class _Checksums(StandIn, Dataset[list[int]]):
+class _Checksums(Fetch):
     """Loads a batch with all generators seeded alike, and keeps only its checksums."""
 
-    def __init__(self, loader: "DataLoader[Any]") -> None:
-        self.dataset, self._fetch = loader.dataset, Fetch(loader)
-        self._fetch.salt = 0
+    salt = 0
 
-    def __getitem__(self, indices: list[Any]) -> list[int]:
+    def __getitem__(self, indices: Any) -> Any:
         try:
-            return checksums(self._fetch[indices, (0, 0)][0])
+            return checksums(self.load(indices, (0, 0))[0])
         except Exception:  # if it is real, it comes again in the batch that it belongs to
             return []
 
@@ -185,10 +177,7 @@ def _load(
         finally:
             workers.close(iterator)
     else:
-        memory = Memory(parts_of(loader.dataset, loader.collate_fn))
-        with memory.preserved(), SideStream(0), ExitStack() as undo:
-            for dataset in filter(has_state, layers(loader.dataset)):
-                undo.callback(dataset.load_state_dict, state_of(dataset))
+        with left_as_found(*layers(loader.dataset), loader.collate_fn), SealedStream(0):
             yield from map(_Checksums(loader).__getitem__, batches)
 
 
@@ -199,51 +188,58 @@ def begin_evaluation(
     if options.traceless:
         undo.callback(kept.restore, kept.capture())
     for loader in loaders if options.group.size > 1 else ():
-        _leave_out_padding(loader, options, epoch, undo)
+        for holder, sampler in itertools.pairwise([loader, *samplers_of(loader)]):
+            if _is_distributed(sampler) and sampler is not loader.batch_sampler:
+                if (mine := _each_once(loader, sampler, options, epoch)) is not None:
+                    undo.callback(vars(holder).update, sampler=sampler)
+                    vars(holder)["sampler"] = _Uneven(sampler, mine)
+                break
 
 
-def _leave_out_padding(
-    loader: "DataLoader[Any]", options: FeedOptions, epoch: int, undo: ExitStack
-) -> None:
-    """Drop the indices that a distributed sampler repeats to give all ranks as many."""
-    holders = [loader, *samplers_of(loader)]
-    pairs = ((h, s) for h, s in itertools.pairwise(holders) if s is not loader.batch_sampler)
-    holder, sampler = next((pair for pair in pairs if _is_distributed(pair[1])), (None, None))
-    size = size_of(loader.dataset)
-    if sampler is None or size is None or size_of(sampler) is None:
-        return
-    total = int(options.group.sum([len(sampler)], _PURPOSE)[0])
-    if total == size:
-        return
-    if size < total < size + options.group.size and type(loader).__len__ is DataLoader.__len__:
-        set_epoch([sampler], epoch)
-        with SideStream(derive(options.seed, "order", epoch, 0)):
-            ranks = options.group.gather(list(sampler), _PURPOSE)
-        first: dict[Any, int] = {}
-        for indices in itertools.zip_longest(*ranks):
-            for rank, index in enumerate(indices):
-                first.setdefault(index, rank)
-        if len(first.keys() - {None}) == size:
-            mine = [i for i, rank in first.items() if rank == options.group.rank and i is not None]
-            undo.callback(vars(holder).update, sampler=sampler)
-            vars(holder)["sampler"] = _Unpadded(sampler, mine)
-            return
-    if isinstance(sampler, DistributedSampler):
-        warn(
-            f"The DistributedSampler of {options.name} gives {total} samples in place of {size}, "
-            "so results will be off. Leave the sampler out, and every sample counts once."
+def _each_once(loader: Any, sampler: Any, options: FeedOptions, epoch: int) -> list[Any] | None:
+    """List this rank's indices anew, if its sampler repeats or drops some to even out the ranks."""
+    group, size = options.group, size_of(getattr(sampler, "dataset", loader.dataset))
+    shares = group.gather((sampler.rank, size, size_of(sampler)), _PURPOSE)
+    ranks, sizes, lengths = zip(*shares, strict=True)
+    if len(set(ranks)) < group.size or len(set(sizes)) > 1 or size is None or None in lengths:
+        return None
+    total = sum(lengths)
+    if total == size or not size - group.size < total < size + max(size, group.size):
+        return None  # any greater difference is what the sampler is for
+    set_epoch([sampler], epoch)
+    with SealedStream(derive(options.seed, "order", epoch, 0)):
+        orders = group.gather(list(sampler), _PURPOSE)
+    owners: dict[Any, int] = {}
+    for indices in itertools.zip_longest(*orders):
+        for rank, index in enumerate(indices):
+            owners.setdefault(index, rank)
+    owners.pop(None, None)
+    if len(owners) == total:  # none is repeated, so some were dropped
+        owners |= {i: rank for rank, i in enumerate(sorted(set(range(size)) - owners.keys()))}
+    if len(owners) != size:
+        return None
+    kept = (isinstance(v, Iterator) for name, v in vars(loader).items() if name != "_iterator")
+    if type(loader).__len__ is not DataLoader.__len__ and any(kept):
+        raise ValueError(
+            f"The sampler of {options.name} gives {total} samples in place of {size}, and its "
+            "loader keeps one iterator for all passes, so fitlib cannot correct that. Leave the "
+            "distributed sampler out, and every sample counts once."
         )
+    return [index for index, rank in owners.items() if rank == group.rank]
 
 
-class _Unpadded:
-    def __init__(self, sampler: Any, indices: list[Any]) -> None:
-        self._sampler, self._indices = sampler, indices
+@dataclass
+class _Uneven:
+    """Stands in for a distributed sampler, with other indices."""
+
+    original: Any
+    indices: list[Any]
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._indices)
+        return iter(self.indices)
 
     def __len__(self) -> int:
-        return len(self._indices)
+        return len(self.indices)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self).get("_sampler"), name)
+        return getattr(vars(self).get("original"), name)

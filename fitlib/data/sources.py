@@ -1,7 +1,7 @@
 """Recognise what the user passed as data, and build its feed."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,8 +14,9 @@ from fitlib.data.indexed import IndexedFeed
 from fitlib.data.parts import is_plain
 from fitlib.data.streamed import StreamedFeed
 from fitlib.process.seeds import derive
+from fitlib_strategies.nested import children, map_children
 
-_BATCH_PARTS = (Tensor, np.ndarray, str, bytes, Mapping, list, tuple, set)
+_BATCH_PARTS = (Tensor, np.ndarray, str, bytes, set)
 
 
 def training_feed(source: Any, options: FeedOptions) -> Feed:
@@ -27,7 +28,7 @@ def training_feed(source: Any, options: FeedOptions) -> Feed:
         name, seed = f"loader {position} of {options.name}", derive(options.seed, position)
         member = dataclasses.replace(options, name=name, seed=seed, cycle=True)
         members.append(feed_for(loader, member))
-    return CombinedFeed(members, lambda parts: _refill(source, parts[::-1]), options)
+    return CombinedFeed(members, lambda parts: _refill(source, iter(parts)), options)
 
 
 def evaluation_loaders(source: Any, several: bool) -> list[Any]:
@@ -96,19 +97,13 @@ def batches_in_fraction(length: int | None, argument: str, fraction: float, name
     return count
 
 
-def _is_loader(item: Any) -> bool:
-    """Whether an item of a list is a loader, as opposed to a batch or a part of one."""
+def _contains_loader(item: Any) -> bool:
+    """Whether an item of a list is or holds a loader, as opposed to a batch or a part of one."""
+    if isinstance(item, (Mapping, list, tuple)):  # a list of batches may be long
+        return any(map(_contains_loader, item.values() if isinstance(item, Mapping) else item[:16]))
     if isinstance(item, _BATCH_PARTS) or hasattr(item, "to") or dataclasses.is_dataclass(item):
         return False
     return isinstance(item, Iterable) or callable(item)
-
-
-def _contains_loader(item: Any) -> bool:
-    if isinstance(item, Mapping):
-        return any(map(_contains_loader, item.values()))
-    if isinstance(item, (list, tuple)):  # a list of batches may be long
-        return any(map(_contains_loader, item[:16]))
-    return _is_loader(item)
 
 
 def _holds_loaders(source: Any) -> bool:
@@ -120,15 +115,11 @@ def _holds_loaders(source: Any) -> bool:
 def _leaves(source: Any) -> list[Any]:
     if not _holds_loaders(source):
         return [source]
-    children = source.values() if isinstance(source, Mapping) else source
-    return [leaf for child in children for leaf in _leaves(child)]
+    return [leaf for child in children(source) for leaf in _leaves(child)]
 
 
-def _refill(source: Any, reversed_parts: list[Any]) -> Any:
+def _refill(source: Any, parts: Iterator[Any]) -> Any:
     """Return the nesting of `source` with a batch in the place of each loader."""
     if not _holds_loaders(source):
-        return reversed_parts.pop()
-    if isinstance(source, Mapping):
-        return {key: _refill(child, reversed_parts) for key, child in source.items()}
-    parts = [_refill(child, reversed_parts) for child in source]
-    return tuple(parts) if isinstance(source, tuple) else parts
+        return next(parts)
+    return map_children(source, lambda child: _refill(child, parts))

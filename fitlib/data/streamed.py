@@ -9,7 +9,7 @@ from typing import Any
 from tqdm import tqdm
 
 from fitlib.data.checksums import checksum, checksum_of_tensors, checksums
-from fitlib.data.feed import Batch, Feed, FeedOptions
+from fitlib.data.feed import Batch, Feed, FeedOptions, Obstacle, State, other_parts
 from fitlib.data.parts import Edits, size_of
 from fitlib.data.reader import Reader
 from fitlib.data.sharing import Reading, ambiguous, begin_evaluation, compare_ranks
@@ -54,16 +54,16 @@ class StreamedFeed(Feed):
 
         self._pass = contextlib.ExitStack()
         #: What the stream's parts held when this epoch began.
-        self._start: dict[str, Any] = {}
+        self._start: State = {}
         #: The generators before the first epoch, and each earlier epoch's number, batches and end.
         self._origin: list[Any] = []
         self._history: list[tuple[int, int, bool]] = []
         #: A `state_dict` that stands for the place until the next epoch begins.
-        self._restored: dict[str, Any] | None = None
+        self._restored: State | None = None
         #: The epoch whose pass is open. Looking at the first batch opens one before `begin`.
         self._opened: int | None = None
         #: A batch that a peek has read, and the `state_dict` from before it.
-        self._ahead: tuple[Batch | None, dict[str, Any]] | None = None
+        self._ahead: tuple[Batch | None, State] | None = None
         self._dealt = self._checksum = 0
         #: The batches of this epoch that were dealt before a resume, and so before its windows.
         self._dealt_before = 0
@@ -147,7 +147,7 @@ class StreamedFeed(Feed):
     def mark(self) -> object:
         return self._mark if self.shared and not self._noisy else None
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         if self._ahead is not None:
             return self._ahead[1]
         if self._restored is not None:
@@ -174,10 +174,7 @@ class StreamedFeed(Feed):
             "history": self._history_to_replay(state),
         }
 
-    def seek(self, states: list[dict[str, Any]], over: bool, anew: bool) -> None:
-        state = self._own_state(states, needed=not (over or anew))
-        if state is None:
-            return
+    def seek(self, state: State, states: list[State], over: bool, anew: bool) -> None:
         before, reader = len(states), self._reader
         if (over or self.one_shot or not anew) and self._take_over_earlier(state, over):
             return
@@ -192,15 +189,14 @@ class StreamedFeed(Feed):
         needs_place = state["epoch"] is not None and not anew and (goes_back or not over)
         if before == ranks and state.get("decided", needs_place) and self._alike:
             self.shared, self._decided = state["shared"], True
-            self._alike = state.get("alike", self.shared or ranks == 1)
+            self._alike = bool(state.get("alike", self.shared or ranks == 1))
             self._aligned, self._noisy = list(state.get("aligned", ())), state.get("noisy", False)
         # Whether these ranks have the same parts of the stream as those that saved the place.
         fits = (self._alike or ranks == 1) if whole else before == ranks
         # A stream that was cut short may go on from there in the next epoch.
         goes_on = over and not anew and not state["ended"] and reader.can_load(state)
         if not fits and (needs_place or goes_on):
-            self._refuse_other_ranks(before)
-            return
+            raise other_parts(self.options, before)
         reader.take_over(state, over)
         start = state.get("start", {}) | {"generators": state["generators_at_start"]}
         if needs_place:
@@ -307,7 +303,7 @@ class StreamedFeed(Feed):
                 self._ended = True
                 break
             self._dealt += 1
-            if taker == self._rank:
+            if not self.shared or taker == options.group.rank:
                 mine = batch
             if options.past_length is not None:
                 self._require_an_end(options.past_length)
@@ -342,7 +338,7 @@ class StreamedFeed(Feed):
 
     # Resuming
 
-    def _take_over_earlier(self, state: dict[str, Any], over: bool) -> bool:
+    def _take_over_earlier(self, state: State, over: bool) -> bool:
         """Go on with the very iterator of the last `fit`, if that is still at the saved place."""
         earlier = self.earlier
         if not isinstance(earlier, StreamedFeed) or not earlier._reader.is_open:
@@ -357,7 +353,7 @@ class StreamedFeed(Feed):
         self._dealt_before = there["dealt"]
         return True
 
-    def _go_to(self, state: dict[str, Any], start: dict[str, Any], before: int) -> None:
+    def _go_to(self, state: State, start: State, before: int) -> None:
         """Load or replay up to a place within an epoch, which `before` ranks have saved."""
         reader, loads = self._reader, self._reader.can_load(state) and not self.one_shot
         reader.restore_between_passes(start, states=not loads)
@@ -372,10 +368,11 @@ class StreamedFeed(Feed):
         if loads:
             reader.load(state)
         elif not self._replay(state):
-            parts = " If it gives each rank its own part, resume on as many ranks as before."
-            self._refuse(
+            hint = " If it gives each rank its own part, resume on as many ranks as before."
+            raise Obstacle(
+                self.options,
                 "gives other batches than it did before. Give it (or its data set) state_dict and "
-                f"load_state_dict, or let it draw only from the global generators.{parts * resized}"
+                f"load_state_dict, or let it draw only from the global generators.{hint * resized}",
             )
         elif state["ended"]:
             reader.finish()
@@ -387,9 +384,9 @@ class StreamedFeed(Feed):
         if resized and loads and self._ranks > 1 and not self._noisy:
             self.exhausted(peek=True)
             if len(set(self.options.group.gather(self._checksum, _PURPOSE))) > 1:
-                self._refuse_other_ranks(before)
+                raise other_parts(self.options, before)
 
-    def _history_to_replay(self, state: dict[str, Any]) -> tuple[Any, Any] | None:
+    def _history_to_replay(self, state: State) -> tuple[Any, Any] | None:
         """Return the earlier epochs if only reading them again leads to this place."""
         reader = self._reader
         ends = [ended for *_, ended in self._history] + [self._ended or not self.exhausted()]
@@ -411,7 +408,7 @@ class StreamedFeed(Feed):
                 reader.finish()
             self._opened = None
 
-    def _replay(self, state: dict[str, Any]) -> bool:
+    def _replay(self, state: State) -> bool:
         """Read up to the saved place, and say whether the batches were the same."""
         reader, goal = self._reader, (state["lap"], state["read"])
         with tqdm(
@@ -430,5 +427,5 @@ class StreamedFeed(Feed):
         return bool(state.get("checksum", self._checksum) == self._checksum)
 
 
-def _without(state: dict[str, Any], *keys: str) -> dict[str, Any]:
+def _without(state: State, *keys: str) -> State:
     return {key: value for key, value in state.items() if key not in keys}

@@ -83,7 +83,8 @@ class Workers:
         """
         loader = self.loader
         before = loader.worker_init_fn, loader.prefetch_factor
-        depth = (loader.prefetch_factor or 2) + math.ceil((in_a_row - 1) / loader.num_workers)
+        more = math.ceil((in_a_row - 1) / max(loader.num_workers, 1))  # with none, it only pins
+        depth = (loader.prefetch_factor or 2) + more
         loader.worker_init_fn, loader.prefetch_factor = self._start, depth
         for persistent in self._ours(loader._iterator):
             persistent._prefetch_factor = depth

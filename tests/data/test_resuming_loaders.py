@@ -444,18 +444,61 @@ def test_a_restarted_epoch_of_an_endless_stream_begins_where_the_last_one_ended(
     assert dataset.position == 12
 
 
-def test_state_that_lives_in_workers_is_warned_of():
-    class Counted(Augmented):
-        def state_dict(self):
-            return {}
+class Warming(SavedNoise):
+    """Its noise grows with the samples that this copy has loaded, and differs by worker."""
 
-        def load_state_dict(self, state):
-            pass
+    def __getitem__(self, index):
+        self.loads += 1
+        inputs, target = self.data[index]
+        return inputs + self.loads / 10 + data.get_worker_info().id, target
 
-    saver = SaveEverywhere(["on_window_end"])
-    train(lambda: DataLoader(Counted(4), 2, num_workers=1), callbacks=[saver], max_epochs=1)
-    with pytest.warns(UserWarning, match="every sample once.*lives in its workers"):
-        train(lambda: DataLoader(Counted(4), 2, num_workers=1), saver.paths[0], max_epochs=1)
+    def state_dict(self):
+        return {"loads": self.loads}
+
+    def load_state_dict(self, state):
+        self.loads = state["loads"]
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_the_state_that_a_data_set_changes_in_workers_comes_back(persistent):
+    def build():
+        return DataLoader(Warming(), 4, True, num_workers=2, persistent_workers=persistent)
+
+    unbroken = train(build, max_epochs=2)
+    for stop in (1, 3, 5):
+        seed_everything(0, verbose=False)
+        module, fitter = Regression(dropout=0.2), quiet_fitter(max_steps=stop)
+        fitter.fit(module, loader := build())
+        fitter.save_checkpoint("stop.ckpt")
+        assert_same_weights(train(build, "stop.ckpt", max_epochs=2), unbroken)
+    fitter.max_steps = 6
+    fitter.fit(module, loader)
+    assert_same_weights(module, unbroken)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_generators_that_are_built_without_a_seed_for_each_sample_or_epoch(workers):
+    class Jittered(OwnNoise):
+        def __getitem__(self, index):
+            inputs, target = self.data[index]
+            return inputs + np.random.default_rng().random() + random.Random().random(), target
+
+    class Drawn(InPlace):
+        def __iter__(self):
+            return iter(np.random.default_rng().permutation(10).tolist())
+
+    def build():
+        return DataLoader(Jittered(), 4, sampler=Drawn(), num_workers=workers)
+
+    assert_resumes_exactly(build, every=4, max_epochs=2)
+    assert random.Random.seed.__module__ == "random"
+
+
+def test_a_sampler_that_nothing_can_repeat_goes_on_from_an_epochs_end():
+    saver = SaveEverywhere(["on_train_epoch_end"])
+    train(lambda: DataLoader(samples(10), 2, sampler=Clock()), callbacks=[saver], max_epochs=1)
+    with pytest.warns(UserWarning, match="repeats no sample.*sampler needs state_dict"):
+        train(lambda: DataLoader(samples(10), 2, sampler=Clock()), saver.paths[0], max_epochs=2)
 
 
 @pytest.mark.parametrize("stop", [2, 3, 4])

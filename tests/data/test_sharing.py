@@ -226,6 +226,42 @@ def test_padding_is_left_out_of_evaluation(on, kind, batch_size, count):
     assert len(list(loader.sampler)) == sampler.num_samples
 
 
+class WholeBatches(DistributedSampler):
+    """Pads until every rank has four indices."""
+
+    def __len__(self):
+        return 4
+
+    def __iter__(self):
+        return itertools.islice(itertools.cycle(super().__iter__()), 4)
+
+
+class Stated(DataLoader):
+    def __len__(self):
+        return len(self.batch_sampler)
+
+
+@pytest.mark.several_ranks
+@pytest.mark.parametrize("kind", ["drops", "pads more", "a part", "one replica", "own length"])
+def test_evaluation_has_each_sample_once_however_a_sampler_evens_out_the_ranks(on, kind):
+    sampler = {
+        "drops": DistributedSampler(range(5), on.ranks, on.rank, drop_last=True),
+        "pads more": WholeBatches(range(5), on.ranks, on.rank),
+        "one replica": DistributedSampler(range(5), 1, 0),
+    }.get(kind, DistributedSampler(range(5), on.ranks, on.rank))
+    build = Stated if kind == "own length" else DataLoader
+    loader = build(range(9 if kind == "a part" else 5), 2, sampler=sampler)
+    assert sorted(torch.cat(on.fitter().predict(Echo(), loader)).tolist()) == list(range(5))
+
+
+@pytest.mark.several_ranks
+def test_padding_that_a_loader_may_have_read_already_is_refused(on):
+    loader = Stated(range(5), 2, sampler=DistributedSampler(range(5), on.ranks, on.rank))
+    loader.kept = iter(loader)
+    with on.raises(ValueError, "gives 6 samples in place of 5.*Leave the distributed sampler out"):
+        on.fitter().predict(Echo(), loader)
+
+
 def test_validation_leaves_a_generator_that_training_shares_as_it_was(on):
     class Drawing(Dataset):
         def __init__(self, generator):

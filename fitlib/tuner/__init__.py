@@ -2,6 +2,6 @@
 
 from fitlib.tuner.learning_rate import LearningRateCurve
 from fitlib.tuner.loaders import LoaderReport, dry_run
-from fitlib.tuner.tuner import Tuner
+from fitlib.tuner.tuning import Tuner
 
 __all__ = ["LearningRateCurve", "LoaderReport", "Tuner", "dry_run"]

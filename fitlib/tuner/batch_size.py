@@ -19,7 +19,7 @@ from fitlib.fitter import Fitter
 from fitlib.loops.session import prepare_data
 from fitlib.module import FitModule
 from fitlib.process.console import say
-from fitlib.tuner.trial import Job, run_trial, set_attribute
+from fitlib.tuner.trial import Job, run_trial
 from fitlib_strategies import SingleDeviceStrategy
 from fitlib_strategies.memory import capped, is_out_of_memory
 from fitlib_strategies.parallel import ParallelStrategy
@@ -103,7 +103,7 @@ class BatchSizeSearch:
     def _fails(self, size: int, watcher: "_Steps") -> bool:
         strategy, job = self.fitter.strategy, self.job.copied()
         if job.train is None:
-            set_attribute(job, self.name, size)
+            job.set(self.name, size)
         else:
             job.train = _resized(job.train, size)
         for owner in (job.module, job.datamodule):
@@ -193,7 +193,3 @@ def _resized(loader: "DataLoader[Any]", size: int) -> "DataLoader[Any]":
     kept = ["drop_last", "collate_fn", *([] if streamed else ["sampler"])]
     batching = {name: getattr(loader, name) for name in kept}
     return rebuild(loader, loader.dataset, batch_size=size, **batching)
-
-
-def can_resize(loader: Any) -> bool:
-    return type(loader) is DataLoader and loader.batch_size is not None

@@ -11,7 +11,7 @@ from typing import Any
 from torch.utils.data import DataLoader, Dataset
 
 from fitlib.callback import Callback
-from fitlib.data.parts import has_state, layers, parts_of, samplers_of
+from fitlib.data.parts import layers, left_as_found, samplers_of
 from fitlib.data.sources import evaluation_loaders
 from fitlib.datamodule import FitDataModule
 from fitlib.fitter import Fitter
@@ -56,11 +56,10 @@ class Job:
         owners = [owner for owner in (self.datamodule, self.module) if owner is not None]
         return [each for owner in owners for each in (owner, owner.hparams) if hasattr(each, name)]
 
-
-def set_attribute(job: Job, name: str, value: Any) -> None:
-    for holder in job.holders(name):
-        if not isinstance(getattr(type(holder), name, None), property):  # that reads another
-            setattr(holder, name, value)
+    def set(self, name: str, value: Any) -> None:
+        for holder in self.holders(name):
+            if not isinstance(getattr(type(holder), name, None), property):  # that reads another
+                setattr(holder, name, value)
 
 
 def run_trial(
@@ -103,9 +102,8 @@ class _Guard(Callback):
             self._undo.enter_context(rewound(source))
 
 
-@contextlib.contextmanager
-def rewound(source: Any) -> Iterator[None]:
-    """Put back the generators and the state of loaders' samplers and data sets."""
+def rewound(source: Any) -> contextlib.AbstractContextManager[None]:
+    """Put back all that loaders, their samplers and their data sets remember of a pass."""
     parts = []
     for loader in [] if source is None else evaluation_loaders(source, several=False):
         if isinstance(loader, Iterator) and not isinstance(loader, Dataset):
@@ -115,13 +113,4 @@ def rewound(source: Any) -> Iterator[None]:
             )
         inner = loader.dataset if isinstance(loader, DataLoader) else loader
         parts += [loader, *samplers_of(loader), *layers(inner)]
-    generators = seeds.PrivateGenerators(*parts_of(*parts))
-    drawn = generators.capture()
-    stateful = (part for part in parts if has_state(part) and not isinstance(part, DataLoader))
-    states = [(part, copy.deepcopy(part.state_dict())) for part in stateful]
-    try:
-        yield
-    finally:
-        for part, state in states:
-            part.load_state_dict(state)
-        generators.restore(drawn)
+    return left_as_found(*parts)

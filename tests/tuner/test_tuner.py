@@ -31,6 +31,7 @@ from fitlib.testing.suite.toys import (
 )
 from fitlib.tuner import dry_run
 from tests.checks import SGD, also_sharded
+from tests.data.test_resuming_loaders import Counting, InPlace
 
 # Untouched pages cost no time. The units are large, so that small allocations do not matter.
 UNIT = 2**26
@@ -202,6 +203,14 @@ def test_tuning_leaves_weights_optimizer_and_random_state_untouched(on):
     tuned, plain = train(True), train(False)
     assert_same_weights(tuned[0], plain[0])
     assert tuned[1:] == plain[1:]
+
+
+@pytest.mark.parametrize("sampler", [Counting, InPlace])
+def test_tuning_leaves_what_a_sampler_remembers_untouched(sampler):
+    data = DataLoader(samples(10), 5, sampler=sampler())
+    Tuner(quiet_fitter()).lr_find(Regression(), data, min_lr=1e-3, num_training=15)
+    dry_run(train=data)
+    assert (data.sampler.indices, getattr(data.sampler, "passes", 0)) == (list(range(10)), 0)
 
 
 @also_sharded

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from torch.utils.data import DataLoader
 
 from fitlib.datamodule import FitDataModule
 from fitlib.fitter import Fitter
@@ -10,9 +11,9 @@ from fitlib.module import FitModule
 from fitlib.process.arguments import check_count
 from fitlib.process.console import say, warn
 from fitlib.state import foreign
-from fitlib.tuner.batch_size import BatchSizeSearch, can_resize
+from fitlib.tuner.batch_size import BatchSizeSearch
 from fitlib.tuner.learning_rate import LearningRateCurve, Sweep
-from fitlib.tuner.trial import Job, run_trial, set_attribute
+from fitlib.tuner.trial import Job, run_trial
 from fitlib.wiring.parts import check_module
 from fitlib_strategies.advice import unknown_choice
 
@@ -26,9 +27,11 @@ class Tuner:
 
     Args:
         fitter: The Fitter whose `fit` is to follow.
+        trainer: The same, by Lightning's name.
     """
 
-    def __init__(self, fitter: Fitter) -> None:
+    def __init__(self, fitter: Fitter | None = None, *, trainer: Fitter | None = None) -> None:
+        fitter = fitter or trainer
         if not isinstance(fitter, Fitter):
             raise TypeError(f"Tuner takes a Fitter, but got {type(fitter).__name__}.")
         self.fitter = fitter
@@ -94,7 +97,7 @@ class Tuner:
             check_count(name, count, 1)
         if not 0 <= margin < 1:
             raise ValueError(f"margin={margin} must be a share, from 0 to below 1.")
-        if job.train is not None and not can_resize(job.train):
+        if job.train is not None and not (type(job.train) is DataLoader and job.train.batch_size):
             raise TypeError(
                 "scale_batch_size can resize only a DataLoader that has a batch_size. Build other "
                 f"loaders in train_dataloader(), from an attribute such as self.{batch_arg_name}."
@@ -115,15 +118,13 @@ class Tuner:
         search = BatchSizeSearch(fitter, job, mode, *limits, window or None, memory_limit)
         size = fitter.strategy.launch(search)
         if job.train is None:
-            set_attribute(job, batch_arg_name, size)
-        rest_of_it = ""
+            job.set(batch_arg_name, size)
+        fixed = fitter.batches_per_update is not None
+        name = "batches_per_update" if fixed else "accumulate_grad_batches"
         if window:
-            name, ranks = "accumulate_grad_batches", 1
-            if fitter.batches_per_update is not None:
-                name, ranks = "batches_per_update", fitter.world_size
-            setattr(fitter, name, window // size * ranks)
-            rest_of_it = f", and {name}={getattr(fitter, name)}"
-        say(f"The batch size is {size}{rest_of_it}.")
+            setattr(fitter, name, window // size * (fitter.world_size if fixed else 1))
+        also = f", and {name}={getattr(fitter, name)}" if window else ""
+        say(f"The batch size is {size}{also}.")
         return size
 
     def lr_find(
@@ -193,7 +194,7 @@ class Tuner:
         else:
             say(f"The loss falls fastest at a learning rate of {rate:.3g}.")
             if update_attr and name is not None:
-                set_attribute(job, name, rate)
+                job.set(name, rate)
         return curve
 
     def _job(self, method: str, model: FitModule, train: Any, val: Any, datamodule: Any) -> Job:

@@ -40,6 +40,8 @@ class EpochMetrics:
     ended: bool = False
     #: After a resume on fewer ranks, the objects' states that can be merged only at the end.
     unmerged: list[tuple[str, Gathered]] = field(default_factory=list)
+    #: The module's metric objects by path, once the epoch has been reduced.
+    found: dict[str, Any] | None = None
     #: By object and loader, what it held when that loader ended.
     _by_loader: dict[int, dict[int, Snapshot]] = field(default_factory=dict)
     #: Values with their meter and weight, on a device where adding them up would compile.
@@ -82,13 +84,13 @@ class EpochMetrics:
         samples = self.samples[int(loader)] if one else self.samples.total()
         return samples or (0.0 if math.isnan(value) else _NEXT_TO_NOTHING)
 
-    def reduce(self, found: dict[str, Any], group: Group) -> dict[str, Meter]:
-        """Return the values across all ranks, given the module's metric objects by path.
-
-        Every rank must call it, and may do so again.
-        """
+    def reduce(self, module: nn.Module, group: Group) -> dict[str, Meter]:
+        """Return the values across all ranks. Every rank must call it, and may do so again."""
         self.read()
         self.ended = group.size > 1
+        if self.found is None or group.size > 1:  # another rank may name an object that is new
+            self.found = objects.find(module, foreign=group.size > 1)
+        found = self.found
         while self.unmerged:
             path, part = self.unmerged.pop()
             objects.restore(found[path], [objects.capture(found[path]), {"": part}], final=True)
@@ -128,7 +130,7 @@ class EpochMetrics:
 
     def state_dict(self, module: nn.Module) -> dict[str, Any]:
         self.read()
-        paths = self._paths(found := objects.find(module))
+        paths = self._paths(found := objects.find(module) if self.to_reset else {})
         return {
             "meters": {name: asdict(meter.on_host()) for name, meter in self.meters.items()},
             "computed": {name: asdict(meter) for name, meter in self.computed.items()},

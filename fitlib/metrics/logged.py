@@ -253,9 +253,9 @@ class Metrics:
     def read_epoch(self, module: nn.Module) -> dict[str, Meter]:
         """Reduce the running epoch's values, and show them."""
         assert self.epoch is not None
-        meters = self.epoch.reduce(found := objects.find(module), self.group)
+        meters = self.epoch.reduce(module, self.group)
         if self.training:
-            objects.claim(found, "train")
+            objects.claim(self.epoch.found or {}, "train")
         self.show(meters)
         for name, meter in meters.items():
             self._stamps[name] = self._stamps[meter.alias] = self.stamp
@@ -312,7 +312,7 @@ class Metrics:
         self.epoch = EpochMetrics.from_states(module, [state["epoch"] for state in mine])
         self.epoch.ended = states[0]["epoch"].get("ended", False)
         self._directions = dict(states[0].get("directions", {}))
-        objects.sync_over(self.group, objects.find(module))
+        objects.sync_over(self.group, objects.find(module, foreign=False))
         self.epoch.unmerged += objects.restore(module, [state["objects"] for state in mine])
         self.steps = {
             name: _Step(Meter(**meter), stamp, {0: (value, weight)})

@@ -59,9 +59,6 @@ class Meter:
                 value = value * weight if weight > 0 else 0.0
         self._include(value, weight)
 
-    def merge(self, other: "Meter") -> None:
-        self._include(other.total, other.weight)
-
     def on_host(self) -> "Meter":
         return replace(self, total=float(self.total), weight=float(self.weight))
 
@@ -89,7 +86,7 @@ def merge_by_name(ranks: Iterable[dict[str, Meter]]) -> dict[str, Meter]:
     for meters in ranks:
         for name, meter in meters.items():
             if name in merged:
-                merged[name].merge(meter)
+                merged[name]._include(meter.total, meter.weight)
             else:
                 merged[name] = replace(meter)
     return merged

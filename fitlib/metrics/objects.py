@@ -4,6 +4,7 @@ This is the one place that uses their private attributes (tried with torchmetric
 """
 
 import functools
+import sys
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
@@ -33,8 +34,14 @@ def last_batch_value(metric: Any) -> Any:
     return getattr(metric, "_forward_cache", None)
 
 
-def find(holder: Any) -> dict[str, Any]:
-    """Find the metrics by path. A module's include those of its callbacks and its data module."""
+def find(holder: Any, foreign: bool = True) -> dict[str, Any]:
+    """Find the metrics by path. A module's include those of its callbacks and its data module.
+
+    Without `foreign`, they are only those with torchmetrics' states. The search visits every
+    layer, and is spared if there can be none.
+    """
+    if not foreign:
+        return with_state(find(holder)) if "torchmetrics" in sys.modules else {}
     found = reach(holder)
     if (run := getattr(holder, "_run", None)) is not None:
         for other in (run.datamodule, *run.callbacks):
@@ -53,7 +60,7 @@ def with_state(metrics: dict[str, Any]) -> dict[str, Any]:
 
 
 def is_filled(metric: Any) -> bool:
-    return any(each._update_count for each in with_state(find(metric)).values())
+    return any(each._update_count for each in find(metric, foreign=False).values())
 
 
 def reset(metrics: Iterable[Any]) -> None:
@@ -75,8 +82,8 @@ def stage_of(metric: Any) -> str | None:
 
 def compute(metric: Any, group: Group) -> Any:
     """Return the value over all ranks."""
-    sync_over(group, inner := find(metric))
-    for each in with_state(inner).values():
+    sync_over(group, inner := find(metric, foreign=False))
+    for each in inner.values():
         each._computed = None  # a rank that answered from its cache would miss the sync
     with warnings.catch_warnings():  # this rank may have had no batch
         warnings.filterwarnings("ignore", "The ``compute`` method of metric")
@@ -107,7 +114,7 @@ def capture(holder: Any) -> dict[str, Gathered]:
     """Copy what the metrics of a module, or those inside a metric, have gathered so far."""
     return {
         path: map_tensors(_gathered(metric), lambda tensor: tensor.detach().clone())
-        for path, metric in with_state(find(holder)).items()
+        for path, metric in find(holder, foreign=False).items()
     }
 
 
@@ -119,7 +126,7 @@ def restore(
     Some states take no more updates once they are merged, as a correlation's. Unless this is
     `final`, such a metric gets one of them, and the others are returned with its path.
     """
-    metrics, left = with_state(find(holder)), []
+    metrics, left = find(holder, foreign=False), []
     reset(metrics.values())  # all of them first, as a wrapper resets what it wraps
     with torch.inference_mode(False):
         for path, metric in metrics.items():

@@ -16,10 +16,10 @@ class SetAside:
     """
 
     def __init__(self, module: nn.Module, stage: str, training: EpochMetrics | None) -> None:
-        self._module, self._stage, self._all = module, stage, objects.find(module)
+        logged = {} if training is None else training.to_reset
+        self._module, self._stage, self._all = module, stage, objects.find(module, bool(logged))
         if training is not None:
             objects.claim(self._all, "train")
-        logged = {} if training is None else training.to_reset
         stateful = objects.with_state(self._all).values()
         self._empty = [each for each in stateful if not objects.is_filled(each)]
         self._earlier = {
@@ -47,4 +47,4 @@ class SetAside:
         objects.reset(filter(objects.is_filled, self._empty if trial else ()))
         for snapshot in self._earlier.values():
             snapshot.restore()
-        objects.claim(objects.find(self._module), self._stage)
+        objects.claim(objects.find(self._module, foreign=False), self._stage)

@@ -36,4 +36,4 @@ def __getattr__(name: str) -> Any:
     require("jsonargparse", "cli")
     homes = ("optimizers", "parser", "saved_run", "fit_cli")
     modules = (importlib.import_module(f"{__name__}.{home}") for home in homes)
-    return next(getattr(module, name) for module in modules if name in module.__all__)
+    return next(getattr(module, name) for module in modules if hasattr(module, name))

@@ -1,5 +1,6 @@
 """A parsed config as plain values: the parameter that each goes to, and what cannot be saved."""
 
+import contextlib
 import inspect
 import pkgutil
 import re
@@ -10,8 +11,8 @@ from typing import Any
 
 from jsonargparse import ArgumentParser, Namespace
 
-from fitlib.cli import yaml_values
-from fitlib.cli.config_file import settings_in
+from fitlib.cli.config_file import OBJECT, ConfigFile, dump, load
+from fitlib.cli.mistakes import Setting
 from fitlib.recording.secrets import MARK, hide
 
 
@@ -27,67 +28,73 @@ class Argument:
     beside: dict[str, Any]
 
     @property
-    def key(self) -> str:
-        return ".".join(self.names)
-
-    @property
     def value(self) -> Any:
         return self.beside[self.parameter.name]
 
 
-def resolved_values(parser: ArgumentParser, config: Namespace) -> dict[str, Any]:
-    """Return the config as plain values, with every default written out."""
+class Resolved:
+    """A parsed config, with every default written out."""
+
+    def __init__(self, parser: ArgumentParser, config: Namespace) -> None:
+        with allowing_objects():
+            text = parser.dump(config, "fitlib", skip_unset=False, skip_validation=True)
+        self.values: dict[str, Any] = load(text)[0]
+        self.settings = list(ConfigFile("", self.values).settings(self.values))
+        sections = getattr(parser, "sections", {})
+        self.arguments = [a for each in self.settings[1:] for a in _arguments_of(each, sections)]
+
+    def objects(self) -> set[str]:
+        """Name the keys that have an object other than their parameter's default."""
+        return {
+            ".".join(each.names)
+            for each in self.arguments
+            if _holds_object(each.value)
+            if as_written(each.value) != as_written(each.parameter.default)
+        }
+
+    def for_saving(self) -> dict[str, Any]:
+        """Hide credentials, and leave out each argument that holds an object. Call it last."""
+        for each in [each for each in self.arguments if _holds_object(each.value)]:
+            del each.beside[each.parameter.name]
+        saved: dict[str, Any] = hide(_without_objects(self.values), MARK)
+        return saved
+
+
+@contextlib.contextmanager
+def allowing_objects() -> Iterator[None]:
+    """jsonargparse warns of each object that it writes as text."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", r"(?s).*Unable to serialize")
-        text = parser.dump(config, "fitlib", skip_unset=False, skip_validation=True)
-    return dict(yaml_values.load(text)[0])
+        yield
 
 
-def arguments_in(values: dict[str, Any], parser: ArgumentParser) -> Iterator[Argument]:
-    """List the arguments of each object in `resolved_values`, the Fitter's own aside."""
-    for each in settings_in(values):
-        if not isinstance(each.value, dict) or each.names in ((), ("fitter",)):
-            continue
-        kind = None if each.key[1:] else getattr(parser, "sections", {}).get(each.key[0])
-        given = each.value
+def as_written(value: Any) -> str:
+    """Return text that is the same for a value, its copies and its resolved form."""
+    return re.sub(r" at 0x\w+", "", dump(value))
+
+
+def _arguments_of(setting: Setting, sections: dict[str, Any]) -> Iterator[Argument]:
+    if not isinstance(given := setting.value, dict):
+        return
+    kind = None if setting.key[1:] else sections.get(setting.key[0])
+    try:
         if "class_path" in given and isinstance(given.get("init_args"), dict):
-            kind, given = _imported(given["class_path"]), given["init_args"]
-        function = kind.__init__ if isinstance(kind, type) else kind  # type: ignore[misc]
-        declared = _parameters(function)
-        for name in given if declared else ():
-            parameter = declared.get(name) or _passed_on(name)
-            if parameter is not None:
-                yield Argument((*each.names, name), parameter, function, each.owner, given)
-
-
-def objects_in(values: dict[str, Any], parser: ArgumentParser) -> set[str]:
-    """Name the keys that have an object other than their parameter's default."""
-    keys = {
-        each.key
-        for each in arguments_in(values, parser)
-        if _holds_object(each.value)
-        if as_written(each.value) != as_written(each.parameter.default)
-    }
-    own = values.get("fitter") or values.get("trainer") or {}
-    return keys | {f"fitter.{name}" for name, value in own.items() if _holds_object(value)}
-
-
-def for_saving(values: dict[str, Any], parser: ArgumentParser) -> dict[str, Any]:
-    """Hide credentials, and leave out each argument that holds an object. It changes `values`."""
-    for each in [each for each in arguments_in(values, parser) if _holds_object(each.value)]:
-        del each.beside[each.parameter.name]
-    saved: dict[str, Any] = hide(_without_objects(values), MARK)
-    return saved
+            kind, given = pkgutil.resolve_name(str(given["class_path"])), given["init_args"]
+        function: Any = kind.__init__ if isinstance(kind, type) else kind  # type: ignore[misc]
+        declared = inspect.signature(function).parameters
+    except (ImportError, AttributeError, TypeError, ValueError):  # a plain dict, or built-in code
+        return
+    for name in given:
+        with contextlib.suppress(TypeError, ValueError):  # a key that is no identifier
+            of_a_base = inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None)
+            parameter = declared.get(name, of_a_base)
+            yield Argument((*setting.names, name), parameter, function, setting.owner, given)
 
 
 def _without_objects(value: Any) -> Any:
     if isinstance(value, dict):
-        kept = {
-            key: each
-            for key, each in value.items()
-            if isinstance(each, dict) or not _holds_object(each)
-        }
-        return {key: _without_objects(each) for key, each in kept.items()}
+        kept = [k for k, each in value.items() if isinstance(each, dict) or not _holds_object(each)]
+        return {key: _without_objects(value[key]) for key in kept}
     return list(map(_without_objects, value)) if isinstance(value, list) else value
 
 
@@ -97,31 +104,4 @@ def _holds_object(value: Any) -> bool:
         return "class_path" not in value and any(map(_holds_object, value.values()))
     if isinstance(value, list):
         return any(map(_holds_object, value))
-    return isinstance(value, str) and value.startswith(yaml_values.OBJECT)
-
-
-def as_written(value: Any) -> str:
-    """Return text that is the same for a value, its copies and its resolved form."""
-    return re.sub(r" at 0x\w+", "", yaml_values.dump_any(value))
-
-
-def _passed_on(name: Any) -> inspect.Parameter | None:
-    """Stand in for a parameter of a base class, which gets it through `**kwargs`."""
-    try:
-        return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None)
-    except (TypeError, ValueError):
-        return None
-
-
-def _imported(class_path: Any) -> Any:
-    try:
-        return pkgutil.resolve_name(str(class_path))
-    except (ImportError, AttributeError, ValueError):  # a plain dict may have such keys too
-        return None
-
-
-def _parameters(function: Any) -> dict[str, inspect.Parameter]:
-    try:
-        return dict(inspect.signature(function).parameters)
-    except (TypeError, ValueError):  # it is no function, or a built-in one
-        return {}
+    return isinstance(value, str) and value.startswith(OBJECT)

@@ -8,7 +8,7 @@ import json
 import signal
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -54,7 +54,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             elif first in (*RUNS, *_PLAN) or first.startswith("-"):
                 _use_config(words)
             else:
-                raise unknown_command(first, [*RUNS, "run", *_PLAN, *_TOOLS])
+                raise _unknown_command(first, [*RUNS, "run", *_PLAN, *_TOOLS])
     except KeyboardInterrupt:
         raise SystemExit(128 + signal.SIGINT) from None
 
@@ -69,7 +69,25 @@ def _use_config(words: list[str]) -> None:
         cli.FitCLI(args=words, parser_kwargs={"prog": "fitlib"})
 
 
-def unknown_command(word: str, commands: Sequence[str]) -> ConfigError:
+def take_command(words: list[str], commands: Collection[str], program: str) -> str:
+    """Remove the command from the words of a `FitCLI`. Configs may come before it."""
+    position = 0
+    while words[position:] and words[position].partition("=")[0] in ("-c", "--config"):
+        position += 1 if "=" in words[position] else 2
+    word = words[position] if words[position:] else ""
+    if word in commands:
+        return words.pop(position)
+    if word in ("-h", "--help"):
+        listed = "".join(f"  {name:10}{RUNS.get(name, '')}\n" for name in commands)
+        print(f"usage: {program} COMMAND [CONFIG | FOLDER] [--key value ...]\n\n{listed}")
+        print("Each command has its own --help.")
+        raise SystemExit(0)
+    if word and not word.startswith("-"):
+        raise _unknown_command(word, commands)
+    raise ConfigError(f"A command must come first. Choose from: {', '.join(commands)}.")
+
+
+def _unknown_command(word: str, commands: Collection[str]) -> ConfigError:
     hint = did_you_mean(word, commands)
     if word in ("resume", "continue", "train"):
         hint = " Use `fit CONFIG` to train, and `fit FOLDER` to continue a run."

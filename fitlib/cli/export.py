@@ -95,7 +95,8 @@ def _program(source: str, target: str, builder: str | None, weights_only: bool) 
     if "" not in sys.path:  # so that class paths find local files
         sys.path.insert(0, "")
     if builder is None or builder.endswith((".yaml", ".yml", ".json")):
-        module = _configured(builder or _run_of(source, path))
+        saved = [f"--ckpt_path={path}", f"--weights_only={weights_only}"]
+        module = _configured([builder or _run_of(source, path), *saved])
         module.configure_model()
         load_weights(module, path, weights_only=weights_only)
     else:
@@ -127,7 +128,9 @@ def _class_at(name: str) -> type[FitModule]:
     return cast("type[FitModule]", kind)
 
 
-def _configured(config: str) -> FitModule:
+def _configured(words: list[str]) -> FitModule:
+    """Build the module as `validate` would, so that the checkpoint gives what the config lacks."""
+
     class Building(cli.FitCLI):  # type: ignore[misc, name-defined, unused-ignore]
         def instantiate_trainer(self, **kwargs: Any) -> Fitter:
             """The run's devices and loggers need not exist here."""
@@ -136,5 +139,5 @@ def _configured(config: str) -> FitModule:
         def _run(self, command: str) -> None:
             """The command serves only to read the config, whose keys may be a command's."""
 
-    module: FitModule = Building(args=["validate", config], parser_kwargs={"prog": "fitlib"}).model
+    module: FitModule = Building(args=["validate", *words], parser_kwargs={"prog": "fitlib"}).model
     return module

@@ -2,9 +2,10 @@
 
 import contextlib
 import functools
+import glob
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,13 +15,15 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from fitlib.callback import Callback
 from fitlib.callbacks import PredictionWriter
-from fitlib.cli import optimizers, reading
-from fitlib.cli.arguments import objects_in, resolved_values
-from fitlib.cli.command import RUNS
-from fitlib.cli.mistakes import blaming, reporting
+from fitlib.checkpoint.choosing import is_folder
+from fitlib.cli import optimizers
+from fitlib.cli.arguments import Resolved
+from fitlib.cli.command import RUNS, take_command
+from fitlib.cli.config_file import read_config
+from fitlib.cli.from_checkpoint import FromCheckpoint
+from fitlib.cli.mistakes import locating, reporting
 from fitlib.cli.parser import FitArgumentParser
-from fitlib.cli.reading import ArgsType
-from fitlib.cli.saved_run import SaveConfigCallback
+from fitlib.cli.saved_run import SaveConfigCallback, SavedRun
 from fitlib.cli.sources import Sources
 from fitlib.datamodule import FitDataModule
 from fitlib.fitter import Fitter
@@ -31,7 +34,7 @@ from fitlib.run_folder.files import free_name
 from fitlib.state.hooks import overrides
 from fitlib_strategies.io import storage
 
-__all__ = ["ArgsType", "FitCLI", "LightningCLI"]
+ArgsType = Sequence[str] | Mapping[str, Any] | Namespace | None
 
 
 class FitCLI:
@@ -105,7 +108,6 @@ class FitCLI:
         self.trainer_class, self.trainer_defaults = trainer_class, dict(trainer_defaults or {})
         self.seed_everything_default = seed_everything_default
         self.auto_configure_optimizers = auto_configure_optimizers
-        #: What the command has returned.
         self.result: Any = None
 
         options, commands = dict(parser_kwargs or {}), self.subcommands() if run else {}
@@ -113,19 +115,25 @@ class FitCLI:
         with contextlib.ExitStack() as stack:
             if options.get("exit_on_error", True):
                 stack.enter_context(reporting(program))
-            request = reading.Request.of(sys.argv[1:] if args is None else args, commands, program)
-            self.subcommand, self._saved_run = request.command, request.run
+            words, values = _words_and_values(sys.argv[1:] if args is None else args, commands)
+            self.subcommand = take_command(words, commands, program) if commands else None
+            self._saved_run = _take_source(words)
             shared = {name: value for name, value in options.items() if name not in RUNS | commands}
             options = shared | options.get(self.subcommand or "", {})
-            default_files = options.pop("default_config_files", None) or ()
+            patterns = options.pop("default_config_files", None) or ()
             options["prog"] = f"{program} {self.subcommand or ''}".strip()
             self.parser = self._build_parser(parser_class, options)
-            self._sources = Sources(self.parser, self.subcommand, {*RUNS, *commands})
-            request.gather(self._sources, default_files)
-            if request.run is not None:
-                stack.enter_context(request.run.in_its_directory())
-            config, self._from_checkpoint = reading.parse(self.parser, self._sources, request.run)
-            self.config = self._under_command(config)
+
+            self._sources = Sources(self.parser, self.subcommand, RUNS | commands, self._saved_run)
+            for pattern in patterns if self._saved_run is None else ():
+                for path in sorted(glob.glob(os.path.expanduser(pattern))):
+                    self._sources.add(read_config(path))
+            if values is not None:
+                self._sources.add_values(values)
+            self._sources.add_words(words)
+            if self._saved_run is not None:
+                stack.enter_context(self._saved_run.in_its_directory())
+            self.config = self._under_command(self._parse())
             self._build_and_run()
 
     @property
@@ -227,17 +235,24 @@ class FitCLI:
             parser.add_argument("--predictions_path", type=str | None, help=text)
         return parser
 
+    def _parse(self) -> Namespace:
+        sources, self._from_checkpoint = self._sources, FromCheckpoint()
+        config, resolved = sources.parse()
+        if self._saved_run is None and self._from_checkpoint.fill_in(resolved, sources):
+            config, resolved = sources.parse()
+        sources.check_credentials(resolved)
+        sources.check_nulls(resolved)
+        return config
+
     def _build_and_run(self) -> None:
-        config, settings = self._own(self.config), self._sources.settings
-        training = self.subcommand in ("fit", None)
-        sections = {kind: key for key, kind in self.parser.sections.items()}
-        with blaming(settings, sections, building=True):
+        config, training = self._own(self.config), self.subcommand in ("fit", None)
+        with locating(self._sources.settings, self.parser.sections, building=True):
             if (seed := config["seed_everything"]) is not False and seed is not None:
                 config["seed_everything"] = seed_everything(None if seed is True else seed)
             self.before_instantiate_classes()
             if self._saved_run is not None:
-                values = resolved_values(self.parser, self._own(self.config))
-                at_hand = objects_in(values, self.parser) | self._sources.overridden
+                at_hand = Resolved(self.parser, self._own(self.config)).objects()
+                at_hand |= self._sources.overridden
                 at_hand |= {f"fitter.{name}" for name in self._default_objects()}
                 self._saved_run.check_objects(at_hand, training)
             self.instantiate_classes()
@@ -248,7 +263,7 @@ class FitCLI:
         if (command := self.subcommand) is None:
             return
         getattr(self, f"before_{command}", lambda: None)()
-        with blaming(settings, sections, building=False):
+        with locating(self._sources.settings, self.parser.sections, building=False):
             self._run(command)
         getattr(self, f"after_{command}", lambda: None)()
 
@@ -300,7 +315,8 @@ class FitCLI:
         if not self.auto_configure_optimizers or (optimizer is None and scheduler is None):
             return
         if optimizer is None:
-            raise ValueError("lr_scheduler needs an optimizer that is in the config too.")
+            cause = "lr_scheduler needs an optimizer that is in the config too."
+            raise self._sources.settings.mistake(("lr_scheduler",), cause)
         if overrides(self.model, "configure_optimizers") and self.subcommand in ("fit", None):
             title = type(self.model).__name__
             warn(f"The config's optimizer takes the place of {title}.configure_optimizers.")
@@ -326,6 +342,24 @@ class LightningCLI(FitCLI):
     """
 
     fitter_key = "trainer"
+
+
+def _words_and_values(args: Any, commands: Collection[str]) -> tuple[list[str], Any]:
+    """A script may give a config in the place of words. Its keys then name the command."""
+    if not isinstance(args, (Mapping, Namespace)):
+        return [os.fspath(word) for word in args], None
+    values = args.as_dict() if isinstance(args, Namespace) else dict(args)
+    named = [values["subcommand"]] if values.get("subcommand") else list(values)
+    return [word for word in named if word in commands][:1], values
+
+
+def _take_source(words: list[str]) -> SavedRun | None:
+    """A first word that is no option is a run's folder, or a config without its `--config`."""
+    if words and not words[0].startswith("-"):
+        if is_folder(words[0]):
+            return SavedRun(words.pop(0))
+        words.insert(0, "--config")
+    return None
 
 
 def _as_list(given: Any) -> list[Callback]:

@@ -10,18 +10,17 @@ import types
 import typing
 from collections import abc
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from typing import Any
 
 from fitlib.checkpoint.credentials import withheld
 from fitlib.checkpoint.plain import alike
-from fitlib.cli.arguments import Argument, arguments_in, as_written
+from fitlib.cli.arguments import Argument, Resolved, as_written
+from fitlib.cli.config_file import ConfigFile
 from fitlib.cli.mistakes import ConfigError
-from fitlib.cli.parser import FitArgumentParser
 from fitlib.cli.sources import Sources
 from fitlib.cli.stored import open_stored
 from fitlib.module import FitModule
-from fitlib.process.console import shorten
+from fitlib.process.console import say, shorten
 from fitlib.recording.parameters import as_given
 from fitlib.recording.secrets import MARK, hide, is_hidden
 from fitlib_strategies import CheckpointError
@@ -30,41 +29,42 @@ _SCALARS = (type(None), bool, int, float, str)
 _CONTAINERS = (list, tuple, dict, abc.Sequence, abc.Mapping, typing.Union, types.UnionType)
 
 
-@dataclass
 class FromCheckpoint:
-    path: str = ""
-    #: The values that go into the config.
-    taken: dict[str, Any] = field(default_factory=dict)
-    #: Those that no config can hold. Only the model that is built shows whether they are its own.
-    objects: dict[str, Any] = field(default_factory=dict)
+    def __init__(self) -> None:
+        self.path = ""
+        #: What no config can hold. Only the model that is built shows whether it is its own.
+        self.objects: dict[str, Any] = {}
 
-    @classmethod
-    def of(
-        cls, values: dict[str, Any], parser: FitArgumentParser, sources: Sources
-    ) -> "FromCheckpoint":
+    def fill_in(self, resolved: Resolved, sources: Sources) -> bool:
+        """Add to `sources` what the checkpoint has for arguments left open. Say if it had any."""
+        values, taken, refused = resolved.values, {}, []
         left_open = {
             each.names[1]: each
-            for each in arguments_in({"model": values.get("model")}, parser)
-            if len(each.names) == 2 and not sources.mentions(each.key)
+            for each in resolved.arguments
+            if each.names[:-1] == ("model",) and not sources.settings.inside(each.names)
         }
         if values.get("ckpt_path") in (None, "last", "best") or not left_open:
-            return cls()
-        found, refused = cls(values["ckpt_path"]), []
-        for name, value in _saved(found.path, values.get("weights_only"), left_open).items():
+            return False
+        self.path = values["ckpt_path"]
+        for name, value in _saved(self.path, values.get("weights_only"), left_open).items():
             argument = left_open[name]
             is_typed = _takes_only_plain_values(argument)
             if not _is_plain(value, is_typed):
-                found.objects[name] = value
+                self.objects[name] = value
             elif is_hidden({name: as_given(value)}):
                 if as_written({name: value}) != as_written(hide({name: argument.value}, MARK)):
                     refused.append(name)
             elif as_written(value) != as_written(argument.value):
                 if is_typed or not _could_run_code(value):
-                    found.taken[name] = value
+                    taken[name] = value
                 else:
                     refused.append(name)
-        found._ask_for(refused, "it held a credential, or could name code to run")
-        return found
+        self._ask_for(refused, "it held a credential, or could name code to run")
+        if taken:
+            say(f"From the checkpoint: {', '.join(f'model.{name}' for name in taken)}.")
+            model = {"init_args": taken} if "class_path" in values["model"] else taken
+            sources.add(ConfigFile(self.path, {"model": model}))
+        return bool(taken)
 
     def check(self, model: FitModule) -> None:
         built = withheld({k: v for k, v in model.hparams.items() if k in self.objects})

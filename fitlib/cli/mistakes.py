@@ -15,8 +15,11 @@ from fitlib.recording.secrets import hide
 from fitlib_strategies import CheckpointError, RankError
 from fitlib_strategies.secrets import HIDDEN, scrub
 
+#: The keys with which a config describes an object.
+OF_AN_OBJECT = ("class_path", "init_args", "dict_kwargs", "prior_init_args")
+
 _DELIBERATE = (ValueError, TypeError, OSError, ImportError, CheckpointError, RankError)
-#: These build the optimizers of a config, once training has begun.
+#: All objects of a config but the Fitter are built by these, some once training has begun.
 _BUILDERS = {"fitlib.cli.optimizers", "fitlib.cli.parser"}
 _FRAMEWORK = ("fitlib", "fitlib_strategies", "jsonargparse", "contextlib")
 
@@ -54,33 +57,39 @@ class Setting:
 def plain_names(key: Sequence[Any]) -> tuple[str, ...]:
     """Reduce a key to what all its spellings share: `("fitter", "callbacks", "patience")`."""
     parts = (name.rstrip("+") for part in key if isinstance(part, str) for name in part.split("."))
-    names = [name for name in parts if name not in ("class_path", "init_args", "dict_kwargs")]
+    names = [name for name in parts if name not in OF_AN_OBJECT]
     return ("fitter", *names[1:]) if names and names[0] in FITTER_KEYS else tuple(names)
 
 
-def mistake_at(
-    names: tuple[str, ...], cause: str, settings: Sequence[Setting], owner: str = "", got: Any = ...
-) -> ConfigError:
-    """Name the last setting of this key, or else one inside it, or else the closest around it.
+class Settings(list[Setting]):
+    """All that the user gave. Later ones override earlier ones."""
 
-    Among several, one with the value that was `got` wins, and then one of the class `owner`.
-    """
+    def inside(self, key: Sequence[Any]) -> list[Setting]:
+        """List those of this key and of its parts."""
+        names = plain_names(key)
+        return [each for each in self if each.names[: len(names)] == names]
 
-    def fit(each: Setting) -> tuple[int, ...]:
-        shared = min(len(each.names), len(names))
-        is_related = each.names[:shared] == names[:shared]
-        return (
-            is_related * (2 * shared - (len(each.names) > shared)),
-            str(each.value) == str(got),
-            bool(owner) and each.belongs_to(owner),
-            each.key[-1] not in ("class_path", "init_args"),
-        )
+    def mistake(
+        self, names: tuple[str, ...], cause: str, owner: str = "", got: Any = ...
+    ) -> ConfigError:
+        """Name the last setting of this key or of a part of it, or else of the closest around it.
 
-    setting = max(reversed(settings), key=fit, default=None)
-    if setting is not None and fit(setting)[0] > 0:
-        return setting.mistake(cause)
-    places = dict.fromkeys(re.sub(r":\d+$", "", each.place) for each in settings)
-    return ConfigError(": ".join(filter(None, [", ".join(places), ".".join(names), cause])))
+        The items of a list share a key. There, the value that was `got` and the class decide.
+        """
+
+        def fit(each: Setting) -> tuple[int, ...]:
+            return (
+                -abs(len(each.names) - len(names)),
+                str(each.value) == str(got),
+                each.belongs_to(owner),
+                each.key[-1] not in OF_AN_OBJECT,
+            )
+
+        around = [each for each in self if each.names and each.names == names[: len(each.names)]]
+        if found := (self.inside(names) if names else []) or around:
+            return max(reversed(found), key=fit).mistake(cause)
+        places = dict.fromkeys(re.sub(r":\d+$", "", each.place) for each in self)
+        return ConfigError(": ".join(filter(None, [", ".join(places), ".".join(names), cause])))
 
 
 @contextlib.contextmanager
@@ -97,50 +106,54 @@ def reporting(program: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def blaming(
-    settings: Sequence[Setting], sections: Mapping[Any, str], building: bool
-) -> Iterator[None]:
-    """Turn the refusal of a value into a mistake that names its setting.
+def locating(settings: Settings, sections: Mapping[str, Any], building: bool) -> Iterator[None]:
+    """Put the place of a setting before the error that its value has led to.
 
-    `sections` has the key of each class that the config gives no class path for. While `building`,
-    a constructor of the user's may refuse a value too.
+    A constructor's error belongs to its object, and to the argument whose name or value it has. Any
+    other is about a setting only if it has `name=`, or is about the file that the setting names.
+    `sections` has the classes that the config gives no class path for.
     """
     try:
         yield
     except ConfigError:
         raise
     except _DELIBERATE as error:
-        kind = _being_built(error)
-        within = [each for each in settings if kind and each.belongs_to(kind.__name__)]
-        if section := sections.get(kind):
-            within += [each for each in settings if each.names[:1] == plain_names([section])]
-        refused = _is_refusal(error)
-        configured = building or not _BUILDERS.isdisjoint(_modules(error))
-        if not (refused or (within and configured and not isinstance(error, TypeError))):
+        kind, message = _being_built(error), _message(error)
+        own = [each for each in settings if kind and each.belongs_to(kind.__name__)]
+        for section in (key for key in sections if sections[key] is kind):
+            own += settings.inside([section])
+        if own:
+            culprit = _quoted(own, message, r"\b", by_value=True) or own[0]
+        elif found := _quoted(settings, message, "=", isinstance(error, OSError | CheckpointError)):
+            culprit = found
+        else:
             raise
-        message = _message(error)
-        if not refused:
-            frame = traceback.extract_tb(error.__traceback__)[-1]
-            message += f" ({type(error).__name__} at {frame.filename}:{frame.lineno})"
-        culprit = _most_likely(within or settings, re.split(r"\.\s", _message(error))[0])
-        if culprit := culprit or _most_likely(within, _message(error)) or next(iter(within), None):
+        if _is_refusal(error):
             raise culprit.mistake(message) from error
-        raise
+        is_configured = building or not _BUILDERS.isdisjoint(_modules(error))
+        if not (own and is_configured) or isinstance(error, TypeError):
+            raise
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        where = f"{type(error).__name__} at {frame.filename}:{frame.lineno}"
+        raise culprit.mistake(f"{message} ({where})") from error
 
 
-def _is_refusal(error: BaseException) -> bool:
-    """Whether fitlib has raised the error on purpose, with none of the user's code in between."""
-    modules = _modules(error)
-    last = traceback.extract_tb(error.__traceback__)[-1].line or ""
-    return last.startswith("raise") and all(m.partition(".")[0] in _FRAMEWORK for m in modules)
+def _quoted(settings: list[Setting], message: str, after: str, by_value: bool) -> Setting | None:
+    """Find the last setting whose name and value stand in the first sentence, or one of the two."""
+    sentence = re.split(r"\.\s", message)[0]
 
+    def has(text: str, end: str) -> bool:
+        return bool(re.search(rf"(?<!\w){re.escape(text)}{end}", sentence))
 
-def _modules(error: BaseException) -> list[str]:
-    return [f.f_globals.get("__name__", "") for f, _ in traceback.walk_tb(error.__traceback__)]
+    def count(each: Setting) -> int:
+        if isinstance(each.value, dict) or not each.names:
+            return 0
+        value = _as_quoted(each.value)
+        is_named, is_shown = has(each.names[-1], after), len(value) > 2 and has(value, r"(?!\w)")
+        return is_named + has(each.names[-1], "=") + 2 * (is_shown and (by_value or is_named))
 
-
-def _message(error: BaseException) -> str:
-    return re.sub(r"^\[Errno \d+\] ", "", str(error))
+    best = max(reversed(settings), key=count, default=None)
+    return best if best is not None and count(best) else None
 
 
 def _as_quoted(value: Any) -> str:
@@ -157,17 +170,16 @@ def _being_built(error: BaseException) -> type | None:
     return None
 
 
-def _most_likely(settings: Sequence[Setting], sentence: str) -> Setting | None:
-    """Pick the setting that a message speaks of. Of equals, the last counts."""
+def _is_refusal(error: BaseException) -> bool:
+    """Whether fitlib has raised the error on purpose, with none of the user's code in between."""
+    last = traceback.extract_tb(error.__traceback__)[-1].line or ""
+    packages = {name.partition(".")[0] for name in _modules(error)}
+    return last.startswith("raise") and packages.issubset(_FRAMEWORK)
 
-    def evidence(setting: Setting) -> int:
-        if isinstance(setting.value, dict) or not setting.names:
-            return 0
-        name, value = re.escape(setting.names[-1]), re.escape(_as_quoted(setting.value))
-        assigned = bool(re.search(rf"(?<!\w){name}=", sentence))
-        named = bool(re.search(rf"(?<![\w/]){name}(?![\w/])", sentence))
-        quoted = len(value) > 2 and bool(re.search(rf"(?<!\w){value}(?!\w)", sentence))
-        return 2 * assigned + (named and len(name) > 6) + 2 * quoted
 
-    best = max(reversed(settings), key=evidence, default=None)
-    return best if best is not None and evidence(best) else None
+def _modules(error: BaseException) -> list[str]:
+    return [f.f_globals.get("__name__", "") for f, _ in traceback.walk_tb(error.__traceback__)]
+
+
+def _message(error: BaseException) -> str:
+    return re.sub(r"^\[Errno \d+\] ", "", str(error))

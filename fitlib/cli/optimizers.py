@@ -6,8 +6,6 @@ from typing import Any
 
 from torch.optim import Optimizer, lr_scheduler
 
-__all__ = ["LRSchedulerCallable", "OptimizerCallable", "ReduceLROnPlateau", "instantiate_class"]
-
 #: Annotate an argument with these, and a config gives it a class path and the other arguments.
 OptimizerCallable = Callable[[Iterable[Any]], Optimizer]
 LRSchedulerCallable = Callable[[Optimizer], lr_scheduler.LRScheduler]

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,7 +12,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from fitlib.callback import Callback
-from fitlib.cli import complaints, yaml_values
+from fitlib.cli import checks, config_file
 from fitlib.compat.hosting.private_names import lightnings
 from fitlib.datamodule import FitDataModule
 from fitlib.fitter import Fitter
@@ -22,13 +21,10 @@ from fitlib.module import FitModule
 from fitlib.recording.secrets import MARK, hide, remember
 from fitlib_strategies import CheckpointIO, Precision, Strategy
 
-__all__ = ["FitArgumentParser", "LightningArgumentParser"]
-
-jsonargparse.set_loader("fitlib", yaml_values.load_value, (yaml_values.TextError,))
-jsonargparse.set_dumper("fitlib", yaml_values.dump_any)
+jsonargparse.set_loader("fitlib", config_file.load_value, (config_file.TextError,))
+jsonargparse.set_dumper("fitlib", config_file.dump)
 # Otherwise a class path with a mistake would reach an argument without annotation as a dict.
 jsonargparse.set_parsing_settings(instantiate_subclass_spec_in_any=True)
-complaints.share_between_items()
 
 # A Fitter takes Lightning's own objects too, and so a config may name their classes.
 _Callback: Any = Callback | lightnings("Callback")
@@ -190,18 +186,21 @@ class FitArgumentParser(jsonargparse.ArgumentParser):
 
     def parse_args(self, args: Any = None, *more: Any, **options: Any) -> Any:
         """Parse the words in `args`. jsonargparse explains `more` and `options`."""
-        # For `--model.part.name null`, jsonargparse hands the `str` of None to the model's parser.
-        if "namespace" in options and isinstance(args, list) and len(args) == 1:
-            args = [re.sub(r"^([^=]+)=None$", r"\1=null", args[0])]
-        return super().parse_args(args, *more, **options)
+        with checks.watching(self, args):
+            return super().parse_args(args, *more, **options)
+
+    def validate(self, namespace: Namespace, *more: Any, **options: Any) -> None:
+        """Check the config in `namespace`. jsonargparse explains `more` and `options`."""
+        with checks.watching(self, namespace):
+            super().validate(namespace, *more, **options)
 
     def dump(self, *args: Any, **kwargs: Any) -> str:
         """Pass on `args` and `kwargs`. For `--print_config`, hide the credentials."""
         text: str = super().dump(*args, **kwargs)
         if not hasattr(self, "print_config"):
             return text
-        remember(values := yaml_values.load(text)[0])
-        return text if (hidden := hide(values, MARK)) == values else yaml_values.dump(hidden)
+        remember(values := config_file.load(text)[0])
+        return text if (hidden := hide(values, MARK)) == values else config_file.dump(hidden)
 
     def _add_described(self, base: type, kinds: Any, key: str, link_to: str, first: str) -> None:
         self.sections[key] = kinds

@@ -12,9 +12,8 @@ from jsonargparse import ArgumentParser, Namespace
 from fitlib.callback import Callback
 from fitlib.callbacks import ModelCheckpoint
 from fitlib.checkpoint.choosing import files_of, light_opener
-from fitlib.cli import yaml_values
-from fitlib.cli.arguments import for_saving, objects_in, resolved_values
-from fitlib.cli.config_file import ConfigFile, read_config
+from fitlib.cli.arguments import Resolved
+from fitlib.cli.config_file import ConfigFile, dump, read_config
 from fitlib.cli.mistakes import ConfigError
 from fitlib.fitter import Fitter
 from fitlib.loggers import Tracker
@@ -25,8 +24,6 @@ from fitlib.run_folder.files import free_name
 from fitlib.run_folder.folder import Origin, RunFolder
 from fitlib_strategies.io import storage
 from fitlib_strategies.secrets import scrub
-
-__all__ = ["SaveConfigCallback", "SavedRun"]
 
 #: Lists the keys that had objects, which no config can hold.
 _OBJECTS = ".left_out.json"
@@ -82,11 +79,10 @@ class SaveConfigCallback(Callback):
         """Override it to send `self.config` elsewhere too. It is called once, on rank 0."""
 
     def _write(self, folder: RunFolder, stage: str) -> None:
-        values = resolved_values(self.parser, self.config)
-        objects = {*self.objects_beside, *objects_in(values, self.parser)}
-        values = for_saving(values, self.parser)
+        resolved = Resolved(self.parser, self.config)
+        objects, values = {*self.objects_beside, *resolved.objects()}, resolved.for_saving()
         is_json = self.config_filename.endswith(".json")
-        text = json.dumps(values, indent=2) + "\n" if is_json else yaml_values.dump(values)
+        text = json.dumps(values, indent=2) + "\n" if is_json else dump(values)
 
         def holds_other(name: str) -> bool:
             return folder.read(name) not in (None, text)

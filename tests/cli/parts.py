@@ -23,6 +23,15 @@ class Deployable(Net):
     example_input_array = torch.ones(2, 4)
 
 
+class Scaled(Deployable):
+    def __init__(self, scale: float = 1.0):
+        super().__init__()
+        self.save_hyperparameters()
+
+    def forward(self, inputs):
+        return super().forward(inputs) * self.hparams.scale
+
+
 class Data(FitDataModule):
     def __init__(self, count: int = 16, batch_size: int = 4, folder: Path | None = None):
         if count < 1:

@@ -8,8 +8,7 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fitlib.cli import yaml_values
-from fitlib.cli.config_file import read_config
+from fitlib.cli.config_file import dump, load, read_config
 from fitlib.cli.mistakes import ConfigError
 
 VALUES = {"data": {"folder": "données/été 😀", "lr": 0.001, "sizes": [1, 2]}}
@@ -78,8 +77,8 @@ LEAVES |= st.sampled_from(["1e-3", "1e5", "010", "no", "nULL", "{epoch}", "# 1",
 @settings(max_examples=60, deadline=None, derandomize=True, database=None)
 @given(st.dictionaries(st.text("abn1.e", max_size=3), LEAVES | st.lists(LEAVES), max_size=4))
 def test_what_is_written_reads_back_the_same_here_and_in_pyyaml(values):
-    text = yaml_values.dump(values)
-    assert yaml_values.load(text)[0] == yaml.safe_load(text) == values
+    text = dump(values)
+    assert load(text)[0] == yaml.safe_load(text) == values
 
 
 BOMB = "a0: &a0 [x, x, x, x, x, x, x, x, x]\n" + "".join(

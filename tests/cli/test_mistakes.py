@@ -4,6 +4,16 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
+
+from fitlib.cli import FitCLI
+from tests.cli.parts import Net
+
+
+class Odd(torch.optim.SGD):
+    def __init__(self, params, lr: bool = False):
+        super().__init__(params)
+
 
 DATA = "parts.Data\n"
 CALLBACK = "fitter.callbacks[1]"
@@ -120,6 +130,19 @@ def test_a_mistake_on_the_command_line(fitlib, config, line, message):
 def test_of_two_objects_with_one_argument_the_one_that_refuses_it_is_named(fitlib, config):
     config.write_text(config.read_text().replace("save_last: true", "patience: 50"))
     assert fitlib.exits("fit config.yaml", 2).startswith("config.yaml:9: fitter.callbacks[0].init")
+
+
+def test_a_value_that_another_class_has_only_dropped_is_not_named(fitlib, config):
+    Path("sgd.yaml").write_text("optimizer: {class_path: SGD, init_args: {lr: 0.1}}")
+    Path("other.yaml").write_text(f"optimizer: {{class_path: {__name__}.Odd}}")
+    error = fitlib.exits("fit config.yaml -c sgd.yaml -c other.yaml --seed 1", 2)
+    assert error.startswith("command line: seed: There is no such argument.")
+
+
+def test_an_object_in_a_scripts_config_is_named():
+    options = {"parser_kwargs": {"exit_on_error": False}, "run": False}
+    with pytest.raises(ValueError, match="args: model.note: A config cannot hold a Tanh object"):
+        FitCLI(Net, args={"model": {"note": torch.nn.Tanh()}}, **options)
 
 
 def test_a_release_of_jsonargparse_with_other_parts_speaks_for_itself(fitlib, config, monkeypatch):

@@ -59,7 +59,7 @@ def test_json_files_layers_and_sections(fitlib, config):
 
 
 @pytest.mark.parametrize(
-    "text", ["1e-3", "007", "no", "# 1", "a: b", "{epoch}", "{a:02d}", "None", "a\nb: c"]
+    "text", ["1e-3", "007", "no", "# 1", "a: b", "{epoch}", "{a:02d}", "None", "a\nb: c", "[a]"]
 )
 def test_text_stays_text_from_a_file_and_from_an_override(fitlib, config, text):
     Path("note.json").write_text(json.dumps({"model": {"init_args": {"note": text}}}))
@@ -78,6 +78,13 @@ def test_an_override_may_be_null_or_hold_one(config):
     inner = ["--model.activation=tests.cli.parts.Net", "--model.activation.note=null"]
     model = FitCLI(args=[*words, *inner], run=False).model
     assert model.net[1].note is None
+
+
+def test_an_override_reaches_an_inner_object_as_it_was_written():
+    words = ["--model=Assembled", "--model.width=2", "--model.activation=Assembled"]
+    inner = ["width=2", "activation=Tanh", "api_key=[a]", 'extras={"a": null}', "extras.b=[1]"]
+    cli = FitCLI(args=[*words, *(f"--model.activation.{each}" for each in inner)], run=False)
+    assert (cli.model.net[1].api_key, cli.model.net[1].extras) == ("[a]", {"a": None, "b": [1]})
 
 
 def test_a_stopped_run_ends_like_the_unbroken_one_from_its_moved_folder_alone(

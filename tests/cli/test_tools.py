@@ -14,6 +14,7 @@ from torch import nn
 
 from fitlib.callbacks import ModelCheckpoint
 from fitlib.testing.suite.toys import Regression, assert_same_weights, loader, network, quiet_fitter
+from tests.cli.parts import Scaled
 from tests.deployment.test_programs import run_onnx
 
 
@@ -122,6 +123,15 @@ def test_export_writes_a_run_as_a_program(fitlib, config, kind):
         else:
             torch.testing.assert_close(run_onnx("net.onnx", inputs), [expected])
         os.remove(f"net.{kind}")
+
+
+def test_a_program_has_the_checkpoints_hyperparameters_where_its_config_has_none(fitlib):
+    (fitter := quiet_fitter()).test(module := Scaled(3.0), loader(), verbose=False)
+    fitter.save_checkpoint("a.ckpt")
+    Path("model.yaml").write_text("model: tests.cli.parts.Scaled")
+    fitlib("export a.ckpt net.pt2 --module model.yaml")
+    inputs = torch.rand(2, 4)
+    torch.testing.assert_close(torch.export.load("net.pt2").module()(inputs), module(inputs))
 
 
 def test_export_keeps_every_name_of_tied_weights_and_views(fitlib):

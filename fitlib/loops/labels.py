@@ -72,6 +72,14 @@ def labels_of(loss: Tensor) -> Labels | None:
     return Labels(count_labels(*found[0]), found[0].targets.numel())
 
 
+def as_mean_over(targets: Tensor, ignored: int, loss: Tensor) -> Tensor:
+    """Let `labels_of` take a loss that was computed in another way for torch's own mean."""
+    node: Any = None if torch.compiler.is_compiling() else loss.grad_fn
+    if node is not None:
+        node.metadata[Labels, loss.output_nr] = [_Mean(targets, None, ignored)]
+    return loss
+
+
 def _unshaped(tensor: Tensor) -> Tensor:
     """Return the tensor of which this one is only another shape."""
     base = tensor._base

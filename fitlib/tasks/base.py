@@ -5,8 +5,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn import functional as F
 from torch.optim import Optimizer
 
+from fitlib.loops.labels import IGNORED, count_labels
 from fitlib.module import FitModule
 from fitlib.state.hooks import fit_arguments
 from fitlib_strategies.parameters import parameters_of
@@ -19,7 +21,14 @@ class Task(FitModule):
     """Trains `model`, whose weights are saved under `model.`.
 
     Evaluation logs `val_NAME` or `test_NAME`, and `KEY_NAME` for loaders that come in a dict.
+    A task's own work for the hook `on_x` is in `_on_x`, and comes before any override of the hook.
     """
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        for name in [name for name in dir(cls) if name[:3] == "on_" and hasattr(cls, f"_{name}")]:
+            if getattr(hook := getattr(cls, name), "_outermost", None) is not hook:
+                setattr(cls, name, _after_own_work(name, hook))
 
     def __init__(
         self,
@@ -67,7 +76,7 @@ class Task(FitModule):
         config = built if isinstance(built, Mapping) else {"scheduler": built, "interval": "step"}
         return {"optimizer": optimizer, "lr_scheduler": config}
 
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+    def _on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         first = checkpoint.get("fitlib", {}).get("first") or {}
         states = checkpoint.get("optimizer_states") or ()
         saved = [[group["params"] for group in each["param_groups"]] for each in states]
@@ -138,6 +147,17 @@ class Task(FitModule):
         return batch is not None and batch.filler
 
 
+def _after_own_work(name: str, hook: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(hook)
+    def both(task: Task, *args: Any, **keywords: Any) -> Any:
+        if getattr(type(task), name) is both:  # and not reached through `super()`
+            getattr(task, f"_{name}")(*args, **keywords)
+        return hook(task, *args, **keywords)
+
+    vars(both)["_outermost"] = both
+    return both
+
+
 def _paths(model: nn.Module, optimizer: Optimizer) -> dict[Tensor, str]:
     """Name the optimizer's parameters that are the model's."""
     owned = set(parameters_of(optimizer))
@@ -145,3 +165,32 @@ def _paths(model: nn.Module, optimizer: Optimizer) -> dict[Tensor, str]:
     if not paths:
         raise ValueError("optimizer has none of the model's parameters, so nothing would train.")
     return paths
+
+
+class LossWeight:
+    """Knows the divisor of torch's cross entropy and negative log likelihood."""
+
+    def __init__(self, loss_fn: Any) -> None:
+        if not callable(loss_fn) or isinstance(loss_fn, type):
+            raise TypeError(
+                f"loss_fn={loss_fn!r} must be a function of outputs and targets, such as "
+                "torch.nn.CrossEntropyLoss()."
+            )
+        if (reduction := getattr(loss_fn, "reduction", "mean")) in ("sum", "none"):
+            raise ValueError(
+                f'loss_fn has reduction="{reduction}", but must give the mean: the Fitter weighs '
+                "each batch by its size."
+            )
+        self._loss_fn = loss_fn
+        self._known = isinstance(loss_fn, (nn.CrossEntropyLoss, nn.NLLLoss))
+        self._known |= loss_fn in (F.cross_entropy, F.nll_loss)
+        weights = getattr(loss_fn, "weight", None) if self._known else None
+        # The loss's own weights move to the device, and batches are weighed before they do.
+        self._on_host = None if weights is None else weights.detach().to("cpu", copy=True)
+
+    def __call__(self, targets: Any) -> Tensor | None:
+        """Return the divisor for these targets, or None if it is simply their number."""
+        if not self._known or not isinstance(targets, Tensor) or targets.is_floating_point():
+            return None
+        weights = self._on_host if targets.is_cpu else getattr(self._loss_fn, "weight", None)
+        return count_labels(targets, weights, getattr(self._loss_fn, "ignore_index", IGNORED))

@@ -38,18 +38,6 @@ class ScoredTask(Task):
         #: For each loader, this rank's sum of the tokens' cross entropies, and their number.
         self._tokens: dict[int, Tensor] = {}
 
-    def on_validation_epoch_start(self) -> None:
-        self._forget()
-
-    def on_test_epoch_start(self) -> None:
-        self._forget()
-
-    def on_validation_epoch_end(self) -> None:
-        self._score()
-
-    def on_test_epoch_end(self) -> None:
-        self._score()
-
     def _forget(self) -> None:
         self._kept.clear()
         self._tokens.clear()
@@ -83,6 +71,9 @@ class ScoredTask(Task):
                     f'compute_metrics returned {scores!r}, but must return a dict: {{"name": 0.5}}.'
                 )
             self._report(loader_idx, scores)
+
+    _on_validation_epoch_start = _on_test_epoch_start = _forget
+    _on_validation_epoch_end = _on_test_epoch_end = _score
 
 
 def perplexity(cross_entropy: float) -> float:

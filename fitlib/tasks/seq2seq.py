@@ -154,23 +154,23 @@ class Seq2Seq(ScoredTask):
 
     # Tokens per second, and the training epoch's perplexity
 
-    def on_train_epoch_start(self) -> None:
+    def _on_train_epoch_start(self) -> None:
         self._pace = _Pace(since=time.perf_counter())
 
-    def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
+    def _on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
         pace = self._pace
-        pace.tokens = pace.tokens + outputs.get("tokens", 0)
+        pace.tokens = pace.tokens + (outputs or {}).get("tokens", 0)
         rate = pace.tokens / (time.perf_counter() - pace.since)
         self.log("tokens_per_second", rate, prog_bar=True, reduce_fx="sum")
 
-    def on_validation_start(self) -> None:
+    def _on_validation_start(self) -> None:
         self._pace.paused = time.perf_counter()
 
-    def on_validation_end(self) -> None:
+    def _on_validation_end(self) -> None:
         if (pace := self._pace).paused:  # a resumed run may get this hook alone
             pace.since, pace.paused = pace.since + time.perf_counter() - pace.paused, 0.0
 
-    def on_train_epoch_end(self) -> None:
+    def _on_train_epoch_end(self) -> None:
         if (nll := self.fitter.callback_metrics.get("nll_epoch")) is not None:
             self.log("perplexity_epoch", perplexity(float(nll)))
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from fitlib.loops.labels import IGNORED, count_labels
+from fitlib.loops.labels import IGNORED, as_mean_over, count_labels
 from fitlib.process.arguments import check_count
 
 
@@ -58,7 +58,7 @@ def sharded_cross_entropy(
 
     With a large vocabulary, those take more memory than the model. This applies the last layer to a
     shard of the tokens at a time, and again in the backward pass. The gradient is that of the
-    whole, under autocast and a loss scale too.
+    whole, under autocast and a loss scale too. As with torch's, a batch weighs its real targets.
 
     Args:
         hidden: The last layer's inputs, with the features last.
@@ -85,4 +85,5 @@ def sharded_cross_entropy(
         )
 
     total = sharded_sum(summed, hidden.flatten(0, -2), targets.flatten(), shards=shards)
-    return total / count_labels(targets, ignored=ignore_index).clamp(min=1)
+    count = count_labels(targets, ignored=ignore_index).clamp(min=1)
+    return as_mean_over(targets, ignore_index, total / count)

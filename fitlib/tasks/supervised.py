@@ -7,8 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from fitlib.metrics.objects import is_metric
-from fitlib.tasks.base import OptimizerSource, Task
-from fitlib.tasks.weighing import LossWeight
+from fitlib.tasks.base import LossWeight, OptimizerSource, Task
 
 _TARGET_KEYS = ("labels", "label", "targets", "target", "y")
 
@@ -26,8 +25,8 @@ class Supervised(Task):
     override `parse_batch`. `predict` returns the model's outputs, and needs no targets.
 
     Training logs `loss`. Evaluation logs the loss and the metrics as `val_NAME` or `test_NAME`, and
-    as `KEY_NAME` for loaders that come in a dict. Call `super()` in any hook that you override.
-    A checkpoint holds weights and no code, so give `load_from_checkpoint` the arguments again.
+    as `KEY_NAME` for loaders that come in a dict. A checkpoint holds weights and no code, so give
+    `load_from_checkpoint` the arguments again.
 
     Args:
         model: The network. It becomes `task.model`, and its weights are saved under `model.`.
@@ -122,30 +121,21 @@ class Supervised(Task):
                 batch = (batch, None)
         return self._outputs(self.parse_batch(batch)[0])
 
-    def on_validation_epoch_start(self) -> None:
-        self._copy_metrics()
-
-    def on_test_epoch_start(self) -> None:
-        self._copy_metrics()
-
-    def on_validation_epoch_end(self) -> None:
-        del self.running_metrics  # they are computed, and any weights of theirs must not be saved
-
-    def on_test_epoch_end(self) -> None:
-        del self.running_metrics
-
     def _copy_metrics(self) -> None:
         """Give each loader its own, as submodules, where all ranks can find them."""
-        self.running_metrics = nn.ModuleDict(
-            {
-                f"{loader_idx}_{position}": copy.deepcopy(metric).to(
-                    self.fitter.strategy.root_device
-                )
-                for loader_idx in range(self._loader_count())
-                for position, metric in enumerate(self._metrics.values())
-                if is_metric(metric)
-            }
-        ).eval()
+        copies = {
+            f"{loader_idx}_{position}": copy.deepcopy(metric)
+            for loader_idx in range(self._loader_count())
+            for position, metric in enumerate(self._metrics.values())
+            if is_metric(metric)
+        }
+        self.running_metrics = nn.ModuleDict(copies).to(self.fitter.strategy.root_device).eval()
+
+    def _drop_metrics(self) -> None:
+        del self.running_metrics  # they are computed, and any weights of theirs must not be saved
+
+    _on_validation_epoch_start = _on_test_epoch_start = _copy_metrics
+    _on_validation_epoch_end = _on_test_epoch_end = _drop_metrics
 
     def _evaluate(self, batch: Any, loader_idx: int) -> Tensor:
         inputs, targets = self.parse_batch(batch)

@@ -15,9 +15,8 @@ from fitlib.process.arguments import check_count
 from fitlib.tasks import packing
 from fitlib.tasks.base import OptimizerSource
 from fitlib.tasks.decoding import until_end
-from fitlib.tasks.exporting import export
 from fitlib.tasks.families import Family
-from fitlib.tasks.pretrained import loaded
+from fitlib.tasks.pretrained import loaded, save
 from fitlib.tasks.schedules import WarmupLR
 from fitlib.tasks.scoring import ComputeMetrics, ScoredTask
 from fitlib_strategies.advice import require
@@ -66,9 +65,10 @@ class TransformersTask(ScoredTask):
 
     **A model on the meta device** gets its weights when the Fitter starts, and under FSDP or ZeRO-3
     each rank keeps only its part of each. `task.model` is then a new model of the same class,
-    config, type and adapters, with the same parameters frozen. So make other changes, such as new
-    embeddings, in your own `configure_model`, after `super().configure_model()`. A new head starts
-    at random. A missing or damaged file, or any other layer's missing weight, is an error.
+    config, type and adapters, with the same parameters frozen and the same dropout and activations.
+    A layer with weights that you have replaced is refused: replace it in your own
+    `configure_model`, after `super().configure_model()`. A new head starts at random. A missing or
+    damaged file, or any other layer's missing weight, is an error.
 
     Args:
         model: A model of Transformers, or one from `peft.get_peft_model`. The frozen base of
@@ -236,7 +236,7 @@ class TransformersTask(ScoredTask):
             max_shard_size: The most that one file of weights holds, in bytes or as in "5GB".
         """
         strategy = None if self._run is None else self._run.strategy
-        export(
+        save(
             self.model,
             self.tokenizer,
             folder,

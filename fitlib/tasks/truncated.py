@@ -7,9 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from fitlib.process.arguments import check_count
-from fitlib.tasks.base import OptimizerSource, Task
+from fitlib.tasks.base import LossWeight, OptimizerSource, Task
 from fitlib.tasks.sharded_loss import recomputed
-from fitlib.tasks.weighing import LossWeight
 from fitlib_strategies.advice import unknown_choice
 from fitlib_strategies.nested import map_tensors
 
@@ -85,7 +84,7 @@ class TruncatedBPTT(Task):
         self.log("loss", loss, prog_bar=True, batch_size=self._weight(batch[1]))
         return loss
 
-    def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
+    def _on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         self._stepped = True
 
     def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Tensor:

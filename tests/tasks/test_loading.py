@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from fitlib import seed_everything
 from fitlib.callbacks import ModelCheckpoint
-from fitlib.tasks import TransformersTask, exporting
+from fitlib.tasks import TransformersTask, pretrained
 from fitlib.testing.suite.toys import assert_same_weights, quiet_fitter, weights
 from fitlib_strategies import CheckpointError
 from fitlib_strategies.io import storage
@@ -39,7 +39,7 @@ def test_it_trains_and_exports_as_the_whole_model_does(on, family):
     task = TransformersTask(on_meta(model, f"from-{on.rank}"), SGD)
     fitter = on.fitter(max_steps=1, accumulate_grad_batches=3)
     fitter.fit(task, batches(family, 5, 2))
-    with mock.patch.object(exporting._OnDisk, "_SMALL", 64):  # as a large model's copies are
+    with mock.patch.object(pretrained._OnDisk, "_SMALL", 64):  # as a large model's copies are
         task.save_pretrained("trained", max_shard_size="4KB")
     assert len(list(Path("trained").glob("*.safetensors"))) > 2
     born = {type(each).__name__ for each in task.parameters()}
@@ -70,6 +70,20 @@ def test_adapters_on_such_a_base_resume_from_a_small_checkpoint(on):
     assert all("lora_" in name for name in torch.load("first/step=1.ckpt")["state_dict"])
     changed = [k for k, v in tiny("llama").state_dict().items() if not torch.equal(v, unbroken[k])]
     assert changed == [f"model.layers.{i}.self_attn.q_proj.weight" for i in (0, 1)]
+
+
+def test_what_was_changed_on_the_meta_device_holds_or_is_refused():
+    model = tiny("llama")
+    empty, batch = on_meta(model, "from"), collate(samples("llama", 2))
+    for each in (model, empty):
+        each.model.layers[0].mlp.act_fn = torch.nn.Tanh()
+        each.model.norm.variance_epsilon = 0.5
+    (task := TransformersTask(empty)).configure_model()
+    torch.testing.assert_close(task(**batch).logits, model(**batch).logits)
+
+    empty.lm_head = torch.nn.Linear(empty.config.hidden_size, 3, bias=False, device="meta")
+    with pytest.raises(ValueError, match="The layer lm_head was changed on the meta device"):
+        TransformersTask(empty).configure_model()
 
 
 @pytest.mark.parametrize("damage", ["deleted", "cut", "emptied"])

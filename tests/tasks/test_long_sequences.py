@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from torch.optim.lr_scheduler import StepLR
 from torch.utils.data import DataLoader
 
+from fitlib import FitModule
 from fitlib.tasks import NoamLR, TokenBatchSampler, TruncatedBPTT, WarmupLR, sharded_cross_entropy
 from fitlib.testing.suite.oracle import WITHIN, chunks
 from fitlib.testing.suite.toys import assert_same_weights, quiet_fitter
@@ -85,6 +86,18 @@ def test_truncated_backpropagation_is_that_of_a_plain_loop(on, update, accumulat
     loss = F.cross_entropy(logits, torch.cat([targets.flatten() for _, targets in sequences()]))
     assert fitter.callback_metrics["val_loss"].item() == pytest.approx(loss.item(), abs=WITHIN)
     torch.testing.assert_close(fitter.predict(task, sequences()), whole)
+
+
+def test_a_hook_that_is_overridden_without_super_leaves_the_schedule_running():
+    class Watching(TruncatedBPTT):
+        def on_before_optimizer_step(self, optimizer):
+            rates.append(optimizer.param_groups[0]["lr"])
+
+    rates = []
+    task = Watching(recurrent(), F.cross_entropy, SGD, 4, scheduler=lambda it: StepLR(it, 1, 0.8))
+    quiet_fitter(max_epochs=1, gradient_clip_val=0.3).fit(task, sequences())
+    assert rates[-1] == pytest.approx(0.1 * 0.8**4)
+    assert_same_weights(task.model, plain_truncated("chunk", 1), within=WITHIN)
 
 
 def test_an_update_per_batch_keeps_no_chunks_activations_and_repeats_their_dropout():
@@ -165,6 +178,27 @@ def test_the_sharded_loss_has_the_gradient_of_the_whole(device, shards, dtype, w
     assert (sharded - whole).norm() <= within * whole.norm()
     assert max(count for count, _ in rows) == -(-33 // shards)
     assert {kind for _, kind in rows} == {dtype or torch.float32}
+
+
+def test_batches_of_the_sharded_loss_weigh_their_real_targets():
+    class Sharding(FitModule):
+        def __init__(self):
+            super().__init__()
+            self.head = seeded(lambda: nn.Linear(4, 5))
+
+        def training_step(self, batch):
+            return sharded_cross_entropy(batch[0], self.head, batch[1], shards=2)
+
+        def configure_optimizers(self):
+            return SGD(self.parameters())
+
+    hidden, targets = torch.randn(4, 6, 4), torch.randint(5, (4, 6))
+    targets[:2, 1:] = -100
+    data = list(zip(hidden.split(2), targets.split(2), strict=True))
+    quiet_fitter(max_epochs=1, accumulate_grad_batches=2).fit(module := Sharding(), data)
+    F.cross_entropy((plain := Sharding()).head(hidden).mT, targets).backward()
+    plain.configure_optimizers().step()
+    assert_same_weights(module, plain, within=WITHIN)
 
 
 def test_the_sharded_loss_keeps_no_logits_for_the_backward_pass():

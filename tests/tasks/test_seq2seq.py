@@ -94,6 +94,30 @@ def test_a_window_gives_the_loss_over_all_its_tokens_or_sentences(on, normalizat
     assert found == pytest.approx(expected, rel=1e-5)
 
 
+def test_its_own_work_is_done_once_and_first_whether_or_not_a_hook_calls_super():
+    class Forgetful(Seq2Seq):
+        def on_validation_epoch_end(self):
+            order.append("hook")
+
+    class Careful(Forgetful):
+        def on_validation_epoch_end(self):
+            super().on_validation_epoch_end()
+
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            super().on_train_batch_end(outputs, batch, batch_idx)
+
+    def count(predictions, references):
+        order.append("score")
+        return {"count": len(references)}
+
+    for kind in (Forgetful, Careful):
+        order, task = [], kind(model(), SGD, **IDS, compute_metrics=count, max_new_tokens=2)
+        fitter = quiet_fitter(max_epochs=1, num_sanity_val_steps=0)
+        fitter.fit(task, batches(task, 4), batches(task, 5))
+        assert (order, fitter.callback_metrics["val_count"]) == (["score", "hook"], 5)
+        assert task._pace.tokens == sum(len(target) + 1 for _, target in pairs(4))
+
+
 def greedy(net, source, limit):
     tokens = []
     while len(tokens) < limit:

@@ -3,7 +3,7 @@
 import importlib
 from collections.abc import Collection
 
-from fitlib.compat import checkpoints, combined, exporting, migration, spellings
+from fitlib.compat import checkpoints, combined, hyperparameters, migration, spellings
 from fitlib.compat.hosting import adoption, guests
 from fitlib.compat.hosting.private_names import is_its_code, package_of
 from fitlib.state import foreign
@@ -15,7 +15,7 @@ class _Lightning(foreign.Adapter):
     adopt = staticmethod(guests.adopt)
     serving = staticmethod(guests.serving)
     loaders = staticmethod(combined.for_loops)
-    export = staticmethod(exporting.export)
+    export = staticmethod(hyperparameters.export)
     load = staticmethod(checkpoints.load)
     convert = staticmethod(checkpoints.convert)
     begin_resume = staticmethod(checkpoints.begin_resume)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from fitlib.checkpoint.opening import HYPERPARAMETERS
-from fitlib.compat.exporting import VERSION_KEY, restore_types
+from fitlib.compat.hyperparameters import VERSION_KEY, restore_types
 from fitlib.compat.stand_ins import load_with_stand_ins
 from fitlib.process import seeds
 from fitlib.process.console import say

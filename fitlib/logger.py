@@ -72,8 +72,7 @@ class Logger(MediaLogging):
         if isinstance(record, Scalars):
             self.log_metrics(record.values, record.step)
         elif isinstance(record, Media):
-            with storage.writing(storage.join(folder, record.path)) as file:
-                file.write(record.encode())
+            storage.write(storage.join(folder, record.path), record.encode())
         elif isinstance(record, Artifact):
             with record.files() as files:
                 for name, path in files.items():

@@ -2,7 +2,8 @@
 
 ClearML queues reports for a thread or a process that only logs their failures, and at exit it waits
 for the server without end. So this uses the parts below that queue, and the private exit handlers
-of a task and of its reporter (tried with 2.1.12).
+of a task and of its reporter. `Task.init` would seed torch, take signals and patch `os.fork`, and
+`Task.create` refuses the offline mode, so the private `Task._create` stands in (tried with 2.1.12).
 """
 
 import atexit
@@ -18,6 +19,7 @@ from clearml import Task
 from clearml.backend_api import Session
 from clearml.backend_interface.metrics import Metrics
 from clearml.backend_interface.metrics.events import MediaEvent, PlotEvent, ScalarEvent
+from clearml.config import get_remote_task_id
 from clearml.utilities.plotly_reporter import create_plotly_table
 
 from fitlib.loggers.destination import UploadError, reach
@@ -25,11 +27,43 @@ from fitlib.recording.names import fitted
 from fitlib.recording.records import Histogram, Media, Scalars, Table
 
 _CONTROLS = r"[\x00-\x1f]"
+_STATUSES = ("finished", "failed", "interrupted")
+
+
+def agents_task() -> Any:
+    if Task.running_locally():
+        return None
+    return Task.current_task() or Task.get_task(get_remote_task_id())
+
+
+def exists(task_id: str) -> bool:
+    """Raise if the server cannot tell, where `Task.get_task` would report a missing task."""
+    return bool(Task.is_offline() or Task.query_tasks(task_filter={"id": [task_id]}))
+
+
+def find(task_id: str) -> Any:
+    task: Any = Task.get_task(task_id) if exists(task_id) else None
+    is_made_up = Task.is_offline() and not (task.get_offline_mode_folder() / "task.json").exists()
+    return None if is_made_up else task
+
+
+def begin(task: Any, project: str, name: str, output_uri: str | None) -> Any:
+    """Mark a task as running, or else a new one of that name."""
+    task = task or Task._create(project, name)
+    _checked(task.started(force=True))
+    task.reload()
+    if Task.is_offline():
+        (task.get_offline_mode_folder() / "data").mkdir(parents=True, exist_ok=True)
+    elif output_uri is not None:
+        task.output_uri = output_uri
+    return task
 
 
 class TaskLink:
     def __init__(self, task: Any, timeout: float) -> None:
         self._task, self._timeout = task, timeout
+        # Under an agent, `Task.init` shifts each report by the steps of the task's earlier starts.
+        task.set_initial_iteration(0)
         # The first call makes a queue. Of two threads that make it at once, one loses its reports.
         task.get_logger()
         suffix = task._get_output_destination_suffix("metrics")
@@ -84,23 +118,33 @@ class TaskLink:
         finally:
             vars(task).pop("send", None)
         for reply in replies:
-            checked(reply)
+            _checked(reply)
+
+    def tag(self, tags: list[str]) -> None:
+        """Add these, and take off the status of an earlier start."""
+        with self.editing():
+            kept = (tag for tag in self._task.get_tags() or () if tag not in _STATUSES)
+            self._task.set_tags(list(dict.fromkeys([*kept, *tags])))
+
+    def is_deleted(self) -> bool:
+        reach_server(self._timeout)
+        return not exists(self._task.id)
 
     def end(self, status: str) -> None:
         """Close the task, which then has nothing left to do at exit."""
         marks = {"finished": self._task.mark_completed, "interrupted": self._task.stopped}
-        checked(marks.get(status, self._task.mark_failed)(force=True))
+        _checked(marks.get(status, self._task.mark_failed)(force=True))
         self._task.close()
         atexit.unregister(self._exit)
 
     def _send(self, events: list[Any]) -> None:
         reach_server(self._timeout)
-        reply = checked(self._metrics.write_events(events, async_enable=False))
+        reply = _checked(self._metrics.write_events(events, async_enable=False))
         if reply is not None and reply.response_data.get("errors"):
             raise ValueError(f"ClearML did not add all events: {reply.response_data}")
 
 
-def checked(reply: Any) -> Any:
+def _checked(reply: Any) -> Any:
     """Return the server's reply, or None if it is offline. Raise if it reports an error."""
     if reply is None or reply.ok():
         return reply

@@ -1,8 +1,4 @@
-"""ClearML, through a task that is not its process's main one.
-
-`Task.init` would seed torch, take signals and patch `os.fork`. The public `Task.create` refuses the
-offline mode, so the private `Task._create` stands in for it (tried with 2.1.12).
-"""
+"""ClearML, through a task that is not its process's main one."""
 
 import os
 from collections.abc import Sequence
@@ -14,8 +10,6 @@ from fitlib.loggers.tracker import Tracker
 from fitlib.recording.parameters import flat
 from fitlib.recording.records import Artifact, Media, Scalars
 from fitlib_strategies.io.storage import Location
-
-_STATUSES = ("finished", "failed", "interrupted")
 
 
 class ClearMLLogger(Tracker):
@@ -71,29 +65,20 @@ class ClearMLLogger(Tracker):
         self.native, self._is_borrowed = task, task is not None
 
     def open(self, run_id: str | None) -> str:
-        from clearml import Task
-        from clearml.config import get_remote_task_id
+        from fitlib.loggers import clearml_link as link
 
-        from fitlib.loggers.clearml_link import TaskLink, checked, reach_server
-
-        reach_server(self.patience / 3)
-        if not self._is_borrowed and not Task.running_locally():
-            self.native = Task.current_task() or Task.get_task(get_remote_task_id())
-            self._is_borrowed = True
-        elif not self._is_borrowed or (self._has_worked and not self._exists(self.native.id)):
+        link.reach_server(timeout := self.patience / 3)
+        if not self._is_borrowed and (task := link.agents_task()) is not None:
+            self.native, self._is_borrowed = task, True
+        elif not self._is_borrowed or (self._has_worked and not link.exists(self.native.id)):
+            task = None if run_id is None else link.find(run_id)
+            if task is None and run_id is not None and self._must_find(run_id):
+                raise ValueError(f'ClearML has no task with task_id="{run_id}".')
             name = self._task_name or os.path.basename(self.log_dir)
-            self.native = self._find(run_id) or Task._create(self.name, name)
+            self.native = link.begin(task, self.name, name, self._output_uri)
             self._is_borrowed = False
-            checked(self.native.started(force=True))
-            self.native.reload()
-            if Task.is_offline():
-                os.makedirs(self.native.get_offline_mode_folder() / "data", exist_ok=True)
-            elif self._output_uri is not None:
-                self.native.output_uri = self._output_uri
-        # Under an agent, `Task.init` shifts each report by the steps of the task's earlier starts.
-        self.native.set_initial_iteration(0)
-        self._link = TaskLink(self.native, self.patience / 3)
-        self._set_status(None)
+        self._link = link.TaskLink(self.native, timeout)
+        self._link.tag(self._tags)
         return str(self.native.id)
 
     def write_scalars(self, rows: list[Scalars]) -> None:
@@ -114,40 +99,10 @@ class ClearMLLogger(Tracker):
                     raise OSError(f"ClearML did not take {name}")
 
     def close(self, status: str) -> None:
-        self._set_status(status)
+        self._link.tag([*self._tags, status])  # which is all that an offline session keeps of it
         self.native.flush(wait_for_uploads=True)
         if not self._is_borrowed:
             self._link.end(status)
 
     def is_deleted(self) -> bool:
-        return not self._exists(self.native.id)
-
-    def _set_status(self, status: str | None) -> None:
-        """As a tag too, which is all that an offline session keeps of it."""
-        with self._link.editing():
-            tags = [*(self.native.get_tags() or ()), *self._tags]
-            kept = [tag for tag in tags if tag not in _STATUSES]
-            self.native.set_tags(list(dict.fromkeys([*kept, *filter(None, [status])])))
-
-    def _exists(self, task_id: str) -> bool:
-        """Raise if the server cannot tell, where `Task.get_task` would report a missing task."""
-        from clearml import Task
-
-        from fitlib.loggers.clearml_link import reach_server
-
-        if Task.is_offline():
-            return True
-        reach_server(self.patience / 3)
-        return bool(Task.query_tasks(task_filter={"id": [task_id]}))
-
-    def _find(self, task_id: str | None) -> Any:
-        from clearml import Task
-
-        if task_id is None:
-            return None
-        task: Any = Task.get_task(task_id) if self._exists(task_id) else None
-        if Task.is_offline() and not task.get_offline_mode_folder().joinpath("task.json").exists():
-            task = None
-        if task is None and self._must_find(task_id):
-            raise ValueError(f'ClearML has no task with task_id="{task_id}".')
-        return task
+        return bool(self._link.is_deleted())

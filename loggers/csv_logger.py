@@ -83,7 +83,7 @@ class CSVLogger(Tracker):
 
     def _start(self, rewind: Rewind | None) -> Writer:
         writer = super()._start(rewind)
-        if self.native is not None and writer.trouble is None:
+        if self.native is not None and writer.outbox.trouble is None:
             self._rows = len(self.native) - self.native.gained
         elif rewind is not None:
             self._rows = rewind.state["rows"]

@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from fitlib.process.console import shorten
 from fitlib.recording.cells import as_cell, as_lines
-from fitlib.run_folder.files import free_name
+from fitlib.run_folder.files import free_name, superseded
 from fitlib_strategies.io import storage
 
 _FREE_COPYING = 1 << 17  # bytes
@@ -71,8 +71,7 @@ class CSVTable:
         """Keep the first rows, and move the others to a file of their own."""
         self._catch_up()
         if self._count > count:
-            aside = free_name(self.path, ".superseded-", first=1)
-            self._copy(aside, self._columns, count, self._count)
+            self._copy(superseded(self.path), self._columns, count, self._count)
             self._rewrite(self._columns, count)
         self._upload()
 

@@ -1,8 +1,6 @@
 """What a subclass of `Tracker` defines, which is all that the writing thread uses of it."""
 
 import contextlib
-import os
-import tempfile
 import threading
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
@@ -12,7 +10,6 @@ from fitlib.loggers.identity import RunIdentity
 from fitlib.process.console import say
 from fitlib.recording.records import Artifact, Media, Scalars
 from fitlib_strategies.io import storage
-from fitlib_strategies.io.storage import Location
 from fitlib_strategies.secrets import scrub
 
 _GATEWAY_ERRORS = (502, 503, 504)
@@ -37,13 +34,10 @@ class Destination(RunIdentity):
     native: Any = None
     #: A connection beside `native`, for a client that would hide its failures.
     _link: Any = None
-
-    def __init__(
-        self, save_dir: Location, name: str | None, version: int | str | None, run_id: str | None
-    ) -> None:
-        super().__init__(save_dir, name, version, run_id)
-        #: What the training thread has yet to tell the user, each with the function that shows it.
-        self._notices: list[tuple[str, Callable[[str], None]]] = []
+    #: Whether it takes records for a run that is gone, which must then be looked for at the end.
+    _hides_failures = False
+    #: What the training thread has yet to tell the user, each with the function that shows it.
+    _notices: list[tuple[str, Callable[[str], None]]]
 
     def open(self, run_id: str | None) -> str | None:
         """Begin a run or continue one, and set `self.native`.
@@ -80,9 +74,7 @@ class Destination(RunIdentity):
 
         By default it goes to `write_file`.
         """
-        with tempfile.TemporaryDirectory(prefix="fitlib-") as folder:
-            with open(path := os.path.join(folder, os.path.basename(media.path)), "wb") as file:
-                file.write(media.encode())
+        with media.as_file() as path:
             self.write_file(path, media.path)
 
     def write_artifact(self, artifact: Artifact, files: dict[str, str]) -> None:
@@ -138,10 +130,9 @@ class Destination(RunIdentity):
 
     def _write_hparams_file(self, params: dict[str, Any]) -> None:
         """Add to `hparams.yaml`. A full disk holds up no tracker that has a store of its own."""
-        host = self._host or self
         with _HPARAMS_FILE, contextlib.suppress(*(() if self.in_folder else (OSError,))):
-            host._folder_hparams |= params
-            self._folder.write_yaml("hparams.yaml", host._folder_hparams)
+            self._choice.hparams |= params
+            self._folder.write_yaml("hparams.yaml", self._choice.hparams)
 
 
 @contextlib.contextmanager

@@ -16,7 +16,7 @@ from tensorboardX import FileWriter, SummaryWriter
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.record_writer import masked_crc32c
 
-from fitlib.run_folder.files import free_name
+from fitlib.run_folder.files import superseded
 from fitlib_strategies.io import storage
 
 _NAME = "events.out.tfevents."
@@ -78,7 +78,7 @@ class EventFiles:
                         kept += frame
                         highest = max(highest, event.step if event.HasField("summary") else -1)
                 if moved:
-                    aside = free_name(storage.join(self._folder, "events"), ".superseded-", first=1)
+                    aside = superseded(storage.join(self._folder, "events"))
                     storage.write(aside, _header() + moved)
                     storage.write(path, kept)
             self._path = None

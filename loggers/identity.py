@@ -1,8 +1,10 @@
 """Which run a logger writes: its folder, and its id in the tracker."""
 
+import contextlib
 import os
 import time
 from abc import abstractmethod
+from collections.abc import Iterator
 from typing import Any
 
 from fitlib.logger import Logger
@@ -32,12 +34,10 @@ class RunIdentity(Logger):
         self._has_worked = False
         #: Whether the user has said which run this is, and whether a `fit` has trained it.
         self._is_named, self._is_trained = version is not None or run_id is not None, False
-        #: The logger whose folder this one shares.
-        self._host: RunIdentity | None = None
+        #: The loggers that share the folder. The first one describes the run in it.
+        self._sharing: list[RunIdentity] = [self]
         #: What `load_state_dict` has left for the run's start.
         self._rewind: Rewind | None = None
-        #: The hyperparameters of all loggers that share this one's folder.
-        self._folder_hparams: dict[str, Any] = {}
 
     @property
     def is_recording(self) -> bool:
@@ -101,7 +101,8 @@ class RunIdentity(Logger):
         mine, theirs = self._choice, other._choice
         is_same = mine.version == theirs.version if mine.fixed else mine.is_guess
         if mine.root == theirs.root and mine.fixed == theirs.fixed and is_same:
-            self._choice, self._host = theirs, other
+            self._choice, self._sharing = theirs, other._sharing
+            self._sharing.append(self)
 
     def continue_in(self, folder: Location) -> None:
         """Make `folder` the run's, whatever it is called now and wherever it has been moved."""
@@ -113,12 +114,11 @@ class RunIdentity(Logger):
         if self._is_named or not self._is_trained:
             return
         self._stop()
-        host, self._host = self._host, None
+        first, self._sharing = self._sharing[0], [self]
         self._choice = FolderChoice(self._choice.root, None)
-        if host is not None:
-            self.share_folder(host)
+        if first is not self:
+            self.share_folder(first)
         self._run_id, self._has_worked, self._is_trained, self._last_step = None, False, False, 0
-        self._folder_hparams = {}
 
     def state_dict(self) -> dict[str, Any]:
         if self._rewind is not None:
@@ -139,11 +139,22 @@ class RunIdentity(Logger):
         in_tracker = theirs is not None and state_dict["place"] == self.place
         if not (in_folder or in_tracker):
             return
-        self._stop()  # it may have been used before the Fitter could say which run this is
-        if in_folder and not choice.fixed:
-            choice.move_to(state_dict["version"])
+        with self._moving():
+            if in_folder and not choice.fixed:
+                choice.move_to(state_dict["version"])
         self._run_id, self._has_worked = (theirs, True) if in_tracker else (self._given_id, False)
         self._rewind = Rewind(dict(state_dict))
+
+    @contextlib.contextmanager
+    def _moving(self) -> Iterator[None]:
+        """The loggers may have been used before the Fitter could say which run this is."""
+        spare = None if self._choice.fixed or not self.is_recording else self._folder
+        for logger in self._sharing if self.is_recording else ():
+            logger._stop()
+        yield
+        if spare is not None and spare.id is not None and spare.path != self.log_dir:
+            with contextlib.suppress(OSError):  # then it stays, with all that it has
+                spare.dissolve_into(self._folder)
 
     def _hand_over(self) -> dict[str, tuple[int | str, str | None]]:
         """Close the run, and return the guess of its folder for the script that starts again."""
@@ -153,7 +164,8 @@ class RunIdentity(Logger):
     def _rejoin(self, folder: str, trained: bool, muted: bool) -> None:
         """Take the folder that this call had before a restart. `muted` holds for that call."""
         choice, was_fixed = self._choice, self._choice.fixed
-        choice.relocate(folder)
+        with self._moving():
+            choice.relocate(folder)
         if self.is_recording:
             choice.claim()
             choice.fixed = was_fixed or trained  # an evaluation leaves it open to a resume

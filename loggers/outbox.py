@@ -3,7 +3,6 @@
 import base64
 import collections
 import contextlib
-import dataclasses
 import itertools
 import json
 import os
@@ -25,6 +24,9 @@ from fitlib_strategies.secrets import scrub
 MOST_BYTES = 256 << 20
 _BYTES_OF_A_VALUE = 2500  # far more than it takes, so that about 100,000 of them wait at most
 _LONGEST_PAUSE = 30.0
+_KINDS = {
+    name: kind for name, kind in vars(records).items() if Record in getattr(kind, "__mro__", ())
+}
 #: The places of artifacts, by what a file says of them, which leaves out their credentials.
 _logins: dict[str, str] = {}
 
@@ -33,14 +35,16 @@ class Outbox:
     """A queue whose older part may lie in a file, one JSON object a line.
 
     A record stays in it until it is dropped, so even one that is being sent can be spilled.
+    `notify` takes what the user is to hear of its troubles, and the function that is to show that.
     """
 
-    def __init__(self, path: str, most_rows: int) -> None:
-        self.path, self._most_rows = path, most_rows
-        #: The temporary file that took the last records, if the disk of `path` had no room.
-        self.rescued: str | None = None
+    def __init__(self, title: str, path: str, most_rows: int, notify: Callable[..., None]) -> None:
+        self._title, self._path, self._most_rows, self._notify = title, path, most_rows, notify
+        #: Why the records cannot be sent, and when to try next.
+        self.trouble: str | None = None
+        self.retry_at = self._pause = 0.0
         #: The number of records that neither memory nor the file had room for.
-        self.lost = 0
+        self._lost = 0
         self._lock = threading.RLock()
         self._memory: collections.deque[Record] = collections.deque()
         self._bytes = 0
@@ -57,7 +61,7 @@ class Outbox:
             if self._bytes >= MOST_BYTES:
                 self.spill()
             if self._bytes >= MOST_BYTES:
-                self.lost += 1
+                self._lost += 1
             else:
                 self._memory.append(record)
                 self._bytes += _size(record)
@@ -79,100 +83,79 @@ class Outbox:
             if self._start == self._end:
                 self._bytes -= sum(_size(self._memory.popleft()) for _ in range(count))
                 return
-            with open(self.path, "rb") as file:
+            with open(self._path, "rb") as file:
                 file.seek(self._start)
                 self._start += sum(map(len, itertools.islice(file, count)))
             if self._start >= self._end:
                 self._start = self._end = 0
-                os.remove(self.path)
+                os.remove(self._path)
 
     def spill(self) -> None:
         """Move what is in memory to the file, unless that cannot be written."""
         with self._lock, contextlib.suppress(OSError):
             if self._memory:
-                self._end = append_records(self.path, self._memory)
+                self._end = append_records(self._path, self._memory)
                 self._memory, self._bytes = collections.deque(), 0
 
-    def close(self) -> bool:
-        """Leave just what was not sent in the file, and say whether there is any."""
+    def close(self) -> None:
+        """Leave just what was not sent in the file, and say where that is."""
+        place = shorten(self._path)
         with self._lock, contextlib.suppress(OSError):
             self.spill()
             self._closed = True
             if self._memory:
                 self._rescue()
             if self._start:
-                with storage.writing(self.path) as new, open(self.path, "rb") as old:
+                with storage.writing(self._path) as new, open(self._path, "rb") as old:
                     old.seek(self._start)
                     shutil.copyfileobj(old, new)
-        return self._end > 0
+        if self._end:
+            left = f"{self._title} did not take all records. They are in {place}"
+            self._notify(f"{left}: a resumed run sends them, as does resend().", warn)
+        if self._lost:
+            self._notify(f"{self._lost} records are lost: {place} is not writable.", warn)
+
+    def fail(self, cause: Exception) -> None:
+        """Warn once, and wait longer before each further try."""
+        if self.trouble is None:
+            self.trouble = cause_of(cause)
+            advice = f"Training goes on, and its records wait in {shorten(self._path)}."
+            self._notify(f"{self._title} has failed: {self.trouble} {advice}", warn)
+        self._pause = min(2 * self._pause or 0.5, _LONGEST_PAUSE)
+        self.retry_at = time.monotonic() + self._pause
+
+    def recover(self) -> None:
+        if self.trouble is not None:
+            self.trouble, self._pause, self.retry_at = None, 0.0, 0.0
+            self._notify(f"{self._title} is back, and gets what it missed.", say)
 
     def _rescue(self) -> None:
+        """Put what the file's disk has no room for into a temporary file."""
         try:
-            path = os.path.join(tempfile.mkdtemp(prefix="fitlib-"), os.path.basename(self.path))
+            path = os.path.join(tempfile.mkdtemp(prefix="fitlib-"), os.path.basename(self._path))
             append_records(path, self._memory)
-            self.rescued = path
         except OSError:
-            self.lost += len(self._memory)
+            self._lost += len(self._memory)
+            return
+        advice = f"Add its lines to {shorten(self._path)}, which could not be written"
+        left = f"{self._title} has left its last records in {path}"
+        self._notify(f"{left}. {advice}, and call resend().", warn)
 
     def _waiting(self) -> Generator[Record]:
         if self._closed:
             return
-        if self._end and not os.path.exists(self.path):
+        if self._end and not os.path.exists(self._path):
             self._start = self._end = 0
         if self._start == self._end:
             yield from self._memory
             return
-        with open(self.path, "rb") as file:
+        with open(self._path, "rb") as file:
             file.seek(self._start)
             yield from map(_decode, file)
 
 
-@dataclasses.dataclass
-class Lane:
-    """An outbox whose records are sent in order, and what the user is told of its troubles."""
-
-    title: str
-    outbox: Outbox
-    #: Takes a message, and the function that is to show it.
-    notify: Callable[[str, Callable[[str], None]], None]
-    #: Why they cannot be sent, and when to try next.
-    trouble: str | None = None
-    retry_at: float = 0.0
-    pause: float = 0.0
-
-    def fail(self, cause: Exception | str) -> None:
-        if self.trouble is None:
-            self.trouble = cause_of(cause)
-            advice = f"Training goes on, and its records wait in {shorten(self.outbox.path)}."
-            self.notify(f"{self.title} has failed: {self.trouble} {advice}", warn)
-
-    def back_off(self, error: Exception) -> None:
-        self.fail(error)
-        self.pause = min(2 * self.pause or 0.5, _LONGEST_PAUSE)
-        self.retry_at = time.monotonic() + self.pause
-
-    def recover(self) -> None:
-        if self.trouble is not None:
-            self.trouble, self.pause = None, 0.0
-            self.notify(f"{self.title} is back, and gets what it missed.", say)
-
-    def close(self) -> None:
-        """Close the outbox, and say where the records are that it still has."""
-        outbox, place = self.outbox, shorten(self.outbox.path)
-        if outbox.close():
-            left = f"{self.title} did not take all records. They are in {place}"
-            self.notify(f"{left}: a resumed run sends them, as does resend().", warn)
-        if outbox.rescued:
-            left = f"{self.title} has left its last records in {outbox.rescued}"
-            advice = f"Add its lines to {place}, which could not be written, and call resend()."
-            self.notify(f"{left}. {advice}", warn)
-        if outbox.lost:
-            self.notify(f"{outbox.lost} records are lost: {place} is not writable.", warn)
-
-
-def cause_of(error: Exception | str) -> str:
-    text = error if isinstance(error, str) else f"{type(error).__name__}: {error}"
-    return scrub(text)[:500].rstrip(". ") + "."
+def cause_of(error: Exception) -> str:
+    return scrub(f"{type(error).__name__}: {error}")[:500].rstrip(". ") + "."
 
 
 def append_records(path: str, added: Iterable[Record]) -> int:
@@ -214,9 +197,6 @@ def _decode(line: bytes) -> Record:
     except (ValueError, TypeError, KeyError, AttributeError):  # one bad line holds up no others
         return Record()
     return record
-
-
-_KINDS = {name: getattr(records, name) for name in records.__all__}
 
 
 def _without_torn_line(path: str) -> int:

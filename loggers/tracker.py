@@ -16,13 +16,11 @@ from fitlib.recording.conversion import as_number
 from fitlib.recording.names import encodable
 from fitlib.recording.parameters import plain
 from fitlib.recording.records import Artifact, Hyperparameters, Media, Record, Rewind, Scalars
-from fitlib.run_folder.folder import RunFolder
 from fitlib.run_folder.provenance import describe
 from fitlib_strategies.advice import require, unknown_choice
 from fitlib_strategies.io import storage
 from fitlib_strategies.io.storage import Location
 
-_STATUS = {"success": "finished", "failed": "failed", "interrupted": "interrupted"}
 _LOCAL_WAIT = 2.0
 
 
@@ -90,8 +88,9 @@ class Tracker(Destination):
         #: All hyperparameters, and those that were logged outside the Fitter's calls.
         self._hparams: dict[str, Any] = {}
         self._given_hparams: dict[str, Any] = {}
-        #: What the run ends as, and whether an evaluation leaves that as training has left it.
-        self._status, self._keeps_status = "finished", False
+        #: Whether the call is an evaluation, which leaves the status as training has left it.
+        self._keeps_status = False
+        self._notices = []
         self._writer: Writer | None = None
 
     @property
@@ -148,8 +147,8 @@ class Tracker(Destination):
         self._keeps_status = settings["call"] != "fit" and bool(self._folder.status())
         if not self._keeps_status:
             self._folder.set_status("running")
-        if self._host is None:
-            describe(RunFolder(self.log_dir), settings)
+        if self._sharing[0] is self:
+            describe(self._folder, settings)
 
     def record(self, record: Record) -> None:
         writer = self._started()
@@ -178,9 +177,8 @@ class Tracker(Destination):
         has_only_hparams = self._hparams and self._writer is None and not self._has_worked
         if has_only_hparams and self.current_step is None:
             self.start()
-        if self._writer is not None:
-            self._status = _STATUS.get(status, status)
-            self._stop()
+        keeps_status, self._keeps_status = self._keeps_status, False
+        self._stop(None if keeps_status else "finished" if status == "success" else status)
 
     def resend(self) -> None:
         """Send what an earlier process left unsent. The run keeps the status that it had."""
@@ -215,10 +213,9 @@ class Tracker(Destination):
         self._choice.claim()
         if self._run_id is None:
             self._run_id = self._known_id(self.log_dir)
-        status = self._folder.status()
         writer = Writer(self)
         writer.start(must_open=not self._has_worked)
-        self._writer, self._status = writer, status if status in _STATUS.values() else "finished"
+        self._writer = writer
         atexit.register(self._stop)
         if rewind is not None:
             writer.put(rewind)
@@ -227,13 +224,15 @@ class Tracker(Destination):
         writer.deliver(wait=math.inf if self.in_folder or self.current_step is None else 0.0)
         return writer
 
-    def _stop(self) -> None:
+    def _stop(self, status: str | None = None) -> None:
+        """Without a `status`, the run keeps the one that it has."""
         writer, self._writer = self._writer, None
-        keeps_status, self._keeps_status = self._keeps_status, False
         atexit.unregister(self._stop)
-        if writer is not None:
-            if not keeps_status:
-                self._folder.set_status(self._status)
-            elif (kept := self._folder.status()) in _STATUS.values():
-                self._status = kept
-            writer.stop(self._status)
+        if writer is None:
+            return
+        kept = None
+        with contextlib.suppress(Exception):  # the writer tells of a folder that has failed
+            kept = "" if status else self._folder.status()
+        if kept == "":
+            self._folder.set_status(status or "finished")
+        writer.stop("interrupted" if kept == "running" else kept or status or "finished")

@@ -1,13 +1,10 @@
 """Weights & Biases."""
 
 import contextlib
-import html
-import io
 import os
 import shlex
 import subprocess
 import sys
-import tempfile
 import time
 import uuid
 import weakref
@@ -63,8 +60,9 @@ class WandbLogger(Tracker):
     the end, a resumed run or `resend()` calls `wandb sync` on its log. A run that the program has
     begun waits for the server at exit, unless it has the setting `finish_timeout`.
 
-    The logger asks every 30 seconds whether the run has been deleted, and then begins another,
-    except in a sweep. On a resume, W&B takes its `init_timeout` of 90 seconds to report that.
+    The logger asks every 30 seconds, and at the end, whether the run has been deleted. It then
+    begins another, except in a sweep, and that gets the points and media since it last asked too.
+    On a resume, W&B takes its `init_timeout` of 90 seconds to report a deleted run.
 
     W&B cannot remove points. After a resume, one that comes again with the same value is not sent
     twice. Where the value differs, both show.
@@ -92,7 +90,7 @@ class WandbLogger(Tracker):
     """
 
     needs = ("wandb", "wandb")
-    only_appends = True
+    only_appends = _hides_failures = True
 
     def __init__(
         self,
@@ -120,6 +118,8 @@ class WandbLogger(Tracker):
         #: The server of a run that is online, and when it was last asked whether it has the run.
         self._server: str | None = None
         self._asked_at, self._is_deleted = 0.0, False
+        #: What has been logged since, to a run that may have been gone by then.
+        self._unconfirmed: list[Scalars | Media] = []
 
     @property
     def version(self) -> int | str:
@@ -144,15 +144,18 @@ class WandbLogger(Tracker):
                 self._found_in = {"project": self.native.project, "entity": self.native.entity}
         is_online = not (self.native.disabled or self.native.offline)
         self._server = _server_of(self.native.settings) if is_online else None
-        self._asked_at, self._is_deleted = time.monotonic(), False
+        missed = self._unconfirmed if self._is_deleted else []
+        self._asked_at, self._is_deleted, self._unconfirmed = time.monotonic(), False, []
         self.native.define_metric(STEP)
         self.native.define_metric("*", step_metric=STEP, step_sync=True)
+        for record in missed:
+            self._log(record)
         return str(self.native.id)
 
     def write_scalars(self, rows: list[Scalars]) -> None:
         self._check_run()
         for row in rows:
-            self.native.log({_key(name): v for name, v in row.values.items()} | {STEP: row.step})
+            self._log(row)
 
     def write_hyperparams(self, params: dict[str, Any]) -> None:
         config = self.native.config  # which warns of any write to a value that a sweep has set
@@ -160,30 +163,8 @@ class WandbLogger(Tracker):
         config.update(new, allow_val_change=True)
 
     def write_media(self, media: Media) -> None:
-        import PIL.Image
-        import wandb
-
         self._check_run()
-        with tempfile.TemporaryDirectory(prefix="fitlib-") as folder:
-            value: Any
-            if isinstance(media, Image):
-                value = wandb.Image(PIL.Image.open(io.BytesIO(media.encode())))
-            elif isinstance(media, (Audio, Video)):
-                with open(path := os.path.join(folder, f"clip.{media.extension}"), "wb") as file:
-                    file.write(media.encode())
-                if isinstance(media, Audio):
-                    value = wandb.Audio(path, sample_rate=media.sample_rate)
-                else:
-                    value = wandb.Video(path, format="gif")
-            elif isinstance(media, Table):
-                value = wandb.Table([*media.columns], media.rows, allow_mixed_types=True)
-            elif isinstance(media, Histogram):
-                value = wandb.Histogram(np_histogram=(media.counts, media.edges))
-            else:
-                value = wandb.Html(
-                    f"<pre>{html.escape(media.encode().decode())}</pre>", data_is_not_path=True
-                )
-            self.native.log({_key(file_name(media.name)): value, STEP: media.step})
+        self._log(media)
 
     def write_artifact(self, artifact: Artifact, files: dict[str, str]) -> None:
         """A run's checkpoints are versions of one artifact, `model-ID`."""
@@ -226,7 +207,19 @@ class WandbLogger(Tracker):
                 api = ServiceApi(run.settings, self.patience / 3)
                 reply = api.execute_graphql(_FIND_RUN, names)
                 self._is_deleted = reply["project"]["run"] is None
+        if not self._is_deleted:
+            self._unconfirmed.clear()
         return self._is_deleted
+
+    def _log(self, record: Scalars | Media) -> None:
+        if isinstance(record, Scalars):
+            self.native.log({_key(k): v for k, v in record.values.items()} | {STEP: record.step})
+        else:
+            with record.as_file() as path:
+                view = _view(record, path)
+                self.native.log({_key(file_name(record.name)): view, STEP: record.step})
+        if self._server is not None and time.monotonic() - self._asked_at < _ASK_EVERY:
+            self._unconfirmed.append(record)
 
     def _check_run(self) -> None:
         """Raise rather than hand W&B's process what it could not deliver."""
@@ -317,6 +310,24 @@ class WandbLogger(Tracker):
     def _reach(self, server: str | None) -> None:
         if server is not None:
             reach("W&B", server, "/healthz", self.patience / 3)
+
+
+def _view(media: Media, path: str) -> Any:
+    import html
+
+    import wandb
+
+    if isinstance(media, Image):
+        return wandb.Image(path)
+    if isinstance(media, Audio):
+        return wandb.Audio(path, sample_rate=media.sample_rate)
+    if isinstance(media, Video):
+        return wandb.Video(path, format="gif")
+    if isinstance(media, Table):
+        return wandb.Table([*media.columns], media.rows, allow_mixed_types=True)
+    if isinstance(media, Histogram):
+        return wandb.Histogram(np_histogram=(media.counts, media.edges))
+    return wandb.Html(f"<pre>{html.escape(media.encode().decode())}</pre>", data_is_not_path=True)
 
 
 def _init(options: dict[str, Any]) -> Any:

@@ -13,11 +13,11 @@ from concurrent import futures
 from typing import Any, cast
 
 from fitlib.loggers.destination import Destination, UploadError
-from fitlib.loggers.outbox import Lane, Outbox, append_records, cause_of
+from fitlib.loggers.outbox import Outbox, append_records, cause_of
 from fitlib.loggers.sent_points import SentPoints
 from fitlib.process.console import shorten, warn
 from fitlib.recording.records import Artifact, Hyperparameters, Media, Record, Rewind, Scalars, Text
-from fitlib.run_folder.folder import RunFolder
+from fitlib_strategies.io import storage
 
 _SLOWEST_UPLOAD = 1e6  # bytes a second
 
@@ -30,14 +30,14 @@ class Writer:
     """
 
     def __init__(self, tracker: Destination) -> None:
-        self._tracker, self._title = tracker, (title := type(tracker).__name__)
-        file = RunFolder(tracker.local_dir).file
-        self.outbox = Outbox(file(f"{title}.unsent.jsonl"), tracker.most_rows)
-        self._records = Lane(title, self.outbox, tracker._notify)
-        files = Outbox(file(f"{title}.unsent-files.jsonl"), 1)
-        self._uploads = Lane(f"The file store of {title}", files, tracker._notify)
-        self._refused = file(f"{title}.refused.jsonl")
-        self._sent = SentPoints(file(f".{title}.sent"))
+        title, notify = type(tracker).__name__, tracker._notify
+        self._tracker, self._title = tracker, title
+        stem = os.path.join(tracker.local_dir, title)
+        self.outbox = Outbox(title, f"{stem}.unsent.jsonl", tracker.most_rows, notify)
+        #: Files wait apart while only the tracker's store of files is down.
+        self._files = Outbox(f"The file store of {title}", f"{stem}.unsent-files.jsonl", 1, notify)
+        self._refused = f"{stem}.refused.jsonl"
+        self._sent = SentPoints(os.path.join(tracker.local_dir, f".{title}.sent"))
         #: Whether the tracker has opened its run. If that has failed, it is tried when needed.
         self.is_open = False
         #: Whether the run has to be looked for, after a failure, and what a new one would need.
@@ -48,11 +48,6 @@ class Writer:
         self._is_woken = self._is_stopped = self._has_refused = False
         self._jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._owner = threading.current_thread()
-
-    @property
-    def trouble(self) -> str | None:
-        """Why the tracker is thought to be down."""
-        return self._records.trouble
 
     # In the training thread
 
@@ -66,7 +61,7 @@ class Writer:
                 self._end_thread()
                 self._tracker.abandon()
                 raise
-            self._records.fail(error)
+            self.outbox.fail(error)
 
     def put(self, record: Record) -> None:
         self.outbox.put(record)
@@ -76,8 +71,9 @@ class Writer:
 
     def deliver(self, wait: float = 0.0) -> None:
         """Have what is waiting sent now. Wait that long for it, unless the tracker is down."""
-        if wait and self.trouble is None:
-            self._wait(self._submit(self._deliver), wait)
+        if wait and self.outbox.trouble is None:
+            with contextlib.suppress(TimeoutError):
+                self._call(self._deliver, most=wait)
         elif not self._is_woken:
             self._is_woken = True
             self._jobs.put(self._deliver)
@@ -87,59 +83,52 @@ class Writer:
         """Send all that the tracker will take, keep the rest in the file, and close the run."""
         is_closed = False
         try:
-            if self._wait(self._submit(lambda: self._deliver(at_once=True)), math.inf):
-                # One that is up may have uploads of its own to finish.
-                patience = self._tracker.patience * (1 if self.trouble else 10)
-                self._call(lambda: self._close(status), patience)
-                is_closed = True
+            self._call(lambda: self._deliver(is_last=True))
+            # One that is up may have uploads of its own to finish.
+            patience = self._tracker.patience * (1 if self.outbox.trouble else 10)
+            self._call(lambda: self._close(status), patience)
+            is_closed = True
         except Exception as error:
-            if self.trouble is None:
+            if self.outbox.trouble is None:
                 self._warn(f"could not end its run: {cause_of(error)}")
         finally:
             self._end_thread()
             if not is_closed:
                 self._tracker.abandon()
-            for lane in (self._records, self._uploads):
-                lane.close()
+            self.outbox.close()
+            self._files.close()
         self._tell()
 
-    def _call(self, work: Callable[[], Any], patience: float) -> None:
-        """Run `work` in the thread, and raise what it raises."""
+    def _call(
+        self, work: Callable[[], None], patience: float = math.inf, most: float = math.inf
+    ) -> None:
+        """Run `work` in the thread, and raise what it raises.
 
-        def watched() -> None:
-            with self._watched(patience):
-                work()
+        Raise `TimeoutError` if it hangs, or if it and all before it take `most` seconds.
+        """
+        future, end = futures.Future[None](), time.monotonic() + most
 
-        if not self._wait(future := self._submit(watched), math.inf):
-            raise TimeoutError(f"{self._title} gives no answer.")
+        def job() -> None:
+            try:
+                with self._watched(patience):
+                    work()
+                future.set_result(None)
+            except BaseException as error:
+                future.set_exception(error)
+
+        self._jobs.put(job)
+        while not futures.wait([future], 0.1).done:
+            if self._hangs() or time.monotonic() > end:
+                raise TimeoutError(f"{self._title} gives no answer.")
         future.result()
 
     def _end_thread(self) -> None:
         self._is_stopped = True
         self._jobs.put(lambda: None)
 
-    def _submit(self, work: Callable[[], None]) -> futures.Future[None]:
-        future: futures.Future[None] = futures.Future()
-
-        def job() -> None:
-            try:
-                work()
-                future.set_result(None)
-            except BaseException as error:
-                future.set_exception(error)
-
-        self._jobs.put(job)
-        return future
-
-    def _wait(self, future: futures.Future[None], most: float) -> bool:
-        end = time.monotonic() + most
-        while not (future.done() or self._hangs()) and time.monotonic() < end:
-            futures.wait([future], 0.1)
-        return future.done()
-
     def _hangs(self) -> bool:
-        if hangs := time.monotonic() > self._deadline:
-            self._records.fail("it gives no answer")
+        if (hangs := time.monotonic() > self._deadline) and self.outbox.trouble is None:
+            self.outbox.fail(TimeoutError("it gives no answer"))
         return hangs
 
     def _tell(self) -> None:
@@ -161,44 +150,42 @@ class Writer:
                 job = self._deliver
             job()
 
-    def _deliver(self, at_once: bool = False) -> None:
+    def _deliver(self, is_last: bool = False) -> None:
         self._is_woken = False
-        for lane in (self._records, self._uploads):
-            is_due = at_once or time.monotonic() >= lane.retry_at
-            if is_due and (lane is self._records or self.trouble is None):
-                self._empty(lane)
-            if lane.trouble is not None:
-                lane.outbox.spill()
+        self._is_in_doubt |= is_last and self._tracker._hides_failures
+        for outbox in (self.outbox, self._files):
+            is_due = is_last or time.monotonic() >= outbox.retry_at
+            if is_due and (outbox is self.outbox or self.outbox.trouble is None):
+                self._empty(outbox)
+            if outbox.trouble is not None:
+                outbox.spill()
 
-    def _empty(self, lane: Lane) -> None:
+    def _empty(self, outbox: Outbox) -> None:
+        send = self._pass_on if outbox is self.outbox else self._send_or_set_aside
         try:
-            while batch := lane.outbox.first():
-                self._pass_on(lane, batch)
-                lane.outbox.drop(len(batch))
-                lane.recover()
-            if lane is self._records and self.is_open and not self._is_stopped:
+            while batch := outbox.first():
+                send(batch)
+                outbox.drop(len(batch))
+                outbox.recover()
+            if outbox is self.outbox and self.is_open and not self._is_stopped:
                 with self._watched(self._tracker.patience):
                     self._open()
                     self._tracker.flush()
-                lane.recover()
+                outbox.recover()
         except Exception as error:
             self._is_in_doubt = True
-            lane.back_off(error)
+            outbox.fail(error)
 
-    def _pass_on(self, lane: Lane, batch: list[Record]) -> None:
+    def _pass_on(self, batch: list[Record]) -> None:
         """Send a batch, or move it among the files that wait, where none overtakes another."""
-        uploads = self._uploads
-        if lane is uploads:
-            self._send_or_set_aside(batch)
-            return
-        if not (isinstance(batch[0], Artifact) and uploads.outbox.first()):
+        if not (isinstance(batch[0], Artifact) and self._files.first()):
             try:
                 self._send_or_set_aside(batch)
                 return
             except UploadError as error:
-                uploads.back_off(error)
+                self._files.fail(error)
         for record in batch:
-            uploads.outbox.put(record)
+            self._files.put(record)
 
     def _send_or_set_aside(self, batch: list[Record]) -> None:
         tracker = self._tracker
@@ -312,5 +299,4 @@ def _upload_seconds(record: Record) -> float:
         return 0.0
     if record.staged is None:  # it lies elsewhere, and has a size that is not known
         return 3600.0
-    paths = (os.path.join(top, n) for top, _, names in os.walk(record.staged) for n in names)
-    return sum(map(os.path.getsize, paths)) / _SLOWEST_UPLOAD
+    return sum(map(os.path.getsize, storage.files_below(record.staged, 100))) / _SLOWEST_UPLOAD

@@ -7,7 +7,7 @@ import math
 import numbers
 import os
 import types
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -53,6 +53,8 @@ def as_given(value: Any, inside: tuple[int, ...] = ()) -> Any:
         value = vars(value)
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, (set, frozenset)):  # whose order changes from process to process
+        return sorted((as_given(each, inside) for each in value), key=repr)
     if isinstance(value, Mapping):
         return {encodable(str(name)): as_given(_entry(value, name), inside) for name in value}
     if isinstance(value, Sequence) and not isinstance(value, (bytes, bytearray, range)):
@@ -86,18 +88,23 @@ def bounded(value: Any) -> Any:
     return value
 
 
-def flat(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+def leaves(
+    values: Mapping[str, Any], joint: str, prefix: str = "", widest: float = math.inf
+) -> Iterator[tuple[str, Any]]:
+    """Give the values of nested dicts by their joined names. A wider dict is one value."""
+    for name, value in values.items():
+        if isinstance(value, dict) and 0 < len(value) <= widest:
+            yield from leaves(value, joint, f"{prefix}{name}{joint}", widest)
+        else:
+            yield f"{prefix}{name}", value
+
+
+def flat(values: Mapping[str, Any]) -> dict[str, Any]:
     """Join nested names with `/`, and make text of lists."""
     found: dict[str, Any] = {}
-    for name, value in bounded(dict(values)).items():
-        if isinstance(value, dict) and value:
-            entries = flat(value, f"{prefix}{name}/")
-        elif isinstance(value, (dict, list)):
-            entries = {prefix + name: json.dumps(value, ensure_ascii=False)}
-        else:
-            entries = {prefix + name: value}
-        for key, each in entries.items():
-            while key in found:  # "a/b" beside {"a": {"b": ...}}
-                key += "_"
-            found[key] = each
+    for name, value in leaves(bounded(dict(values)), "/"):
+        while name in found:  # "a/b" beside {"a": {"b": ...}}
+            name += "_"
+        is_nested = isinstance(value, (dict, list))
+        found[name] = json.dumps(value, ensure_ascii=False) if is_nested else value
     return found

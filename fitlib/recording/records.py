@@ -22,21 +22,6 @@ from fitlib.recording.names import file_name
 from fitlib_strategies.io import storage
 from fitlib_strategies.secrets import HIDDEN
 
-__all__ = [
-    "Artifact",
-    "Audio",
-    "Histogram",
-    "Hyperparameters",
-    "Image",
-    "Media",
-    "Record",
-    "Rewind",
-    "Scalars",
-    "Table",
-    "Text",
-    "Video",
-]
-
 
 @dataclass(kw_only=True, eq=False)
 class Record:
@@ -94,6 +79,14 @@ class Media(Record):
     def encode(self) -> bytes:
         """Return the contents of a file of the kind that `extension` names."""
         raise NotImplementedError
+
+    @contextlib.contextmanager
+    def as_file(self) -> Iterator[str]:
+        """Give the path of a temporary file with those contents."""
+        with tempfile.TemporaryDirectory(prefix="fitlib-") as folder:
+            with open(path := os.path.join(folder, os.path.basename(self.path)), "wb") as file:
+                file.write(self.encode())
+            yield path
 
 
 @dataclass(eq=False)

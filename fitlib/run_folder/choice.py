@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from typing import Any
 
 from fitlib.run_folder.folder import RunFolder
 from fitlib_strategies.io import storage
@@ -22,8 +23,12 @@ class FolderChoice:
         self._id: str | None = None
         #: Whether it is for good: given, or trained in. Until then a resume may choose another.
         self.fixed = version is not None
+        #: The hyperparameters of all loggers that share it.
+        self.hparams: dict[str, Any] = {}
         if not self.fixed and self.root in _guessed:
-            self._version, self._id = _guessed.pop(self.root)
+            guess, run_id = _guessed.pop(self.root)
+            if run_id is None or self.holds(guess, run_id):  # a resume may have given it up
+                self._version, self._id = guess, run_id
 
     @property
     def version(self) -> int | str:

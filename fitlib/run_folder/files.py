@@ -67,6 +67,11 @@ def real_path(path: str) -> str:
     return os.path.realpath(path) if storage.is_local(path) else path
 
 
+def superseded(path: str) -> str:
+    """Name a file for the points that a resume takes out of this one."""
+    return free_name(path, ".superseded-", first=1)
+
+
 def free_name(
     path: str, mark: str = ".", first: int = 0, is_taken: Callable[[str], bool] = storage.exists
 ) -> str:

@@ -75,6 +75,28 @@ class RunFolder:
             return RunFolder(self.path, drawn)
         return found
 
+    def dissolve_into(self, other: "RunFolder") -> None:
+        """Give up a folder that was only logged to ahead of a resume, for the resumed run's.
+
+        Its points are set aside there, since that run has those of its own start. The user's files
+        stay. So does the whole folder if a call of the Fitter or a tracker's run refers to it.
+        """
+        names = storage.children(self.path)
+        if any(name.startswith((".", "run.yaml")) for name in names if name != _ID):
+            return
+        for path in storage.files_below(self.path, depth=100):
+            name = path[len(self.path) + 1 :].replace(os.sep, "/")
+            if name.startswith(("media/", "artifacts/")):
+                storage.copy(path, other.file(name))
+            elif found := re.match(r"metrics\.csv$|events(?=\.out\.tfevents\.[1-9])", name):
+                storage.copy(path, files.superseded(other.file(found[0])))
+            elif not name.startswith((_ID, _STATUS, "hparams.yaml", "events.out.tfevents.")):
+                continue
+            storage.remove(path)
+        for folder, _, _ in os.walk(self.path, topdown=False):
+            with contextlib.suppress(OSError):  # it is not empty
+                os.rmdir(folder)
+
     def is_live(self) -> bool:
         """Whether a `fit` is running in it now."""
         return lease.is_held(self.path)
@@ -174,8 +196,7 @@ class RunFolder:
             return file.read().decode(errors="replace")
 
     def write(self, name: str, text: str) -> None:
-        with storage.writing(self.file(name)) as file:
-            file.write(text.encode())
+        storage.write(self.file(name), text.encode())
 
     def write_yaml(self, name: str, values: Mapping[str, Any]) -> None:
         """Write plain values: dicts, lists, text, numbers and None."""

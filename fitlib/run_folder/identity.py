@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from fitlib.recording.parameters import plain
+from fitlib.recording.parameters import leaves, plain
 
 #: What the names of a data module's hyperparameters begin with.
 DATA = "datamodule."
@@ -105,27 +105,12 @@ class Identity:
 
 def comparable(hparams: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
     """Give each value a short text that has no credentials, and is the same in every process."""
-    return dict(_texts(plain({name: _ordered(value) for name, value in hparams.items()}), prefix))
+    return {name: _text(value) for name, value in leaves(plain(hparams), ".", prefix, _MOST_KEYS)}
 
 
-def _ordered(value: Any, depth: int = 8) -> Any:
-    """The order of a set of strings changes from process to process."""
-    if isinstance(value, (set, frozenset)):
-        return sorted(value, key=repr)
-    if depth and isinstance(value, dict):
-        return {name: _ordered(item, depth - 1) for name, item in value.items()}
-    if depth and type(value) in (list, tuple):
-        return [_ordered(item, depth - 1) for item in value]
-    return value
-
-
-def _texts(values: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, str]]:
-    for name, value in values.items():
-        if isinstance(value, dict) and 0 < len(value) <= _MOST_KEYS:
-            yield from _texts(value, f"{prefix}{name}.")
-            continue
-        text = json.dumps(value, sort_keys=True, ensure_ascii=False)
-        text = re.sub(r" at 0x[0-9a-fA-F]+", "", text)  # an object's address
-        if len(text) > _LONGEST:
-            text = f"{text[:_LONGEST]}... ({hashlib.sha256(text.encode()).hexdigest()[:12]})"
-        yield prefix + name, text
+def _text(value: Any) -> str:
+    text = json.dumps(value, sort_keys=True, ensure_ascii=False)
+    text = re.sub(r" at 0x[0-9a-fA-F]+", "", text)  # an object's address
+    if len(text) <= _LONGEST:
+        return text
+    return f"{text[:_LONGEST]}... ({hashlib.sha256(text.encode()).hexdigest()[:12]})"

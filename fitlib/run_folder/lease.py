@@ -77,8 +77,7 @@ def _hold(folder: str, undo: contextlib.ExitStack) -> str:
         if storage.is_local(path):  # in place: NFS would go on showing a file that was replaced
             Path(path).write_bytes(text)
         else:
-            with storage.writing(path) as file:
-                file.write(text)
+            storage.write(path, text)
 
     def keep_beating() -> None:
         for beat in itertools.takewhile(lambda _: not ended.wait(BEAT), itertools.count(1)):

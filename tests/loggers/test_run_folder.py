@@ -182,6 +182,51 @@ def test_hyperparameters_logged_before_fit_do_not_hide_the_last_checkpoint():
     assert table.dropna(subset="loss").step.tolist() == [*range(8)]
 
 
+@pytest.mark.parametrize("root", [".", "memory://{}"])
+@pytest.mark.parametrize("epochs", [1, 2])
+def test_what_is_logged_ahead_of_a_resume_leaves_no_spare_run(root, epochs, tmp_path):
+    def script(note, epochs):
+        loggers = [CSVLogger(root), TensorBoardLogger(root)]
+        fitter = quiet_fitter(max_epochs=epochs, logger=loggers, enable_checkpointing=True)
+        fitter.loggers.log_hyperparams({"early": 1})
+        fitter.loggers.log_metrics({"size": len(note)}, 0)
+        fitter.loggers.log_text(note, "text")
+        fitter.fit(Regression(), loader(), loader(), ckpt_path="last")
+
+    root = root.format(uuid.uuid4().hex)
+    script("first", 1)
+    script("second", epochs)
+    assert storage.children(f"{root}/lightning_logs") == ["version_0"]
+    for path in storage.files_below(root, depth=9) if root != "." else ():
+        storage.copy(path, path.replace(root, "."))
+    in_csv, in_events = readers.csv(tmp_path), readers.tensorboard(tmp_path)
+    for seen in (in_csv, in_events):
+        assert (seen.scalars["size"], len(seen.scalars["val_loss"])) == ([(0, 5)], epochs)
+    assert (set(in_csv.text), in_csv.status) == ({"first", "second"}, "finished")
+    folder = readers.run_folder(tmp_path)
+    assert pandas.read_csv(folder / "metrics.superseded-1.csv")["size"].tolist() == [6]
+    assert b"second" in (folder / "events.superseded-1").read_bytes()
+    assert "early: 1" in (folder / "hparams.yaml").read_text()
+
+
+def test_a_resume_leaves_the_users_files_and_an_evaluations_folder():
+    fit(True, epochs=1)
+    (logger := CSVLogger(".")).log_hyperparams({"early": 1})
+    (own := Path(logger.log_dir, "notes.txt")).touch()
+    fit(logger, "last")
+    assert list(own.parent.iterdir()) == [own]
+
+    quiet_fitter(logger=(logger := CSVLogger("."))).validate(Regression(), loader(), verbose=False)
+    before = readers.files_in(folder := logger.log_dir)
+    assert fit(logger, "last", epochs=3).log_dir.endswith("version_0")
+    assert readers.files_in(folder) == before
+
+
+def test_shared_loggers_describe_their_run_in_any_order():
+    quiet_fitter(logger=(loggers := [CSVLogger("."), TensorBoardLogger(".")]))
+    assert Path(fit(loggers[::-1], epochs=1).log_dir, "run.yaml").exists()
+
+
 @trackers
 def test_which_mlflow_run_is_continued(tmp_path, blank_mlflow_db):
     shutil.copy(blank_mlflow_db, tmp_path)

@@ -136,13 +136,21 @@ def test_a_deleted_run_is_replaced_on_resume(server):
     assert_whole(server, second, CURVE[4:])
 
 
-@on("ClearML", "Wandb", heavy=["Aim", "MLflow"])
+@on("ClearML", heavy=["Wandb", "Aim", "MLflow"])
 def test_a_run_that_is_deleted_in_mid_run_is_replaced(server, monkeypatch):
     monkeypatch.setattr("fitlib.loggers.wandb_logger._ASK_EVERY", 0)
     logger = logger_to(server)
     with pytest.warns(UserWarning, match="found no run|has failed"):
         run_id = fit(logger, {3: lambda: server.delete(logger.run_id)})
     assert_whole(server, run_id, CURVE[3:])
+
+
+@on("Wandb")
+def test_what_went_to_a_deleted_wandb_run_before_the_next_look_goes_to_the_new_one(server):
+    logger = logger_to(server)
+    with pytest.warns(UserWarning, match="found no run"):
+        run_id = fit(logger, {3: lambda: server.delete(logger.run_id)})
+    assert_whole(server, run_id)
 
 
 @on("ClearML", heavy=["Wandb", "Aim", "MLflow"])

@@ -1,5 +1,6 @@
 """A run's folder: who gets it, whose it is, and which of its files is the newest."""
 
+import argparse
 import os
 import shutil
 import time
@@ -14,6 +15,7 @@ from fitlib.callbacks import ModelCheckpoint
 from fitlib.run_folder.choice import FolderChoice
 from fitlib.run_folder.files import checkpoints_in, free_name
 from fitlib.run_folder.folder import RunFolder
+from fitlib.run_folder.identity import comparable
 from fitlib.testing.suite.toys import Regression, loader, quiet_fitter
 
 
@@ -40,6 +42,11 @@ def test_runs_that_guessed_the_same_folder_get_one_each(root, monkeypatch):
         list(threads.map(FolderChoice.claim, choices))
     assert len({choice.version for choice in choices}) == 8
     assert all(RunFolder.at(choice.folder.path) == choice.folder for choice in choices)
+
+
+def test_a_set_compares_alike_in_any_order_and_inside_any_config():
+    found = [comparable({"config": argparse.Namespace(ids=ids)}) for ids in ({0, 8}, {8} | {0})]
+    assert found == [{"config.ids": "[0, 8]"}] * 2
 
 
 def test_a_free_name_has_the_first_free_number(root):

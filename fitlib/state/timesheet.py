@@ -2,7 +2,6 @@
 
 import contextlib
 import time
-from collections import Counter
 from collections.abc import Iterator
 
 from fitlib_strategies import Group
@@ -18,8 +17,10 @@ class Timesheet:
     def __init__(self) -> None:
         self.called = time.time()
         self.spent = {"saving": 0.0, "validating": 0.0}
-        #: The windows in which the ranks were compared, and by rank those in which it was late.
-        self.compared, self.late = 0, Counter[int]()
+        #: The windows in which the ranks were compared, and those in which this one was late.
+        self.compared = self._late = 0
+        #: The latter by rank, for the ranks that have at some time been late in most windows.
+        self.late: dict[int, int] = {}
         #: What this rank has worked in each window since, and where the last one ended.
         self._took: list[float] = []
         self._window: int | None = None
@@ -43,13 +44,22 @@ class Timesheet:
             self.compare(group)
 
     def compare(self, group: Group) -> None:
-        took, self._took, late = self._took, [], 0
-        if took:
-            for own, total in zip(took, group.sum(took, "the ranks' times"), strict=True):
-                usual = (total - own) / (group.size - 1)
-                late += own > usual + max(usual * _SHARE, _SECONDS)
-            self.late.update(dict(enumerate(group.gather(late, "the ranks that are late"))))
-            self.compared += len(took)
+        """It takes only sums, but for the one time when a rank turns out to be slow."""
+        took, self._took = self._took, []
+        if not took:
+            return
+        for own, total in zip(took, group.sum(took, "the ranks' times"), strict=True):
+            usual = (total - own) / (group.size - 1)
+            self._late += own > usual + max(usual * _SHARE, _SECONDS)
+        compared = self.compared + len(took)
+        is_new = self._late > compared / 2 and group.rank not in self.late
+        mine = [self._late if rank == group.rank else 0 for rank in self.late]
+        any_new, *counts = group.sum([is_new, *mine], "the ranks that are late")
+        late = dict(zip(self.late, map(int, counts), strict=True))
+        if any_new:
+            ranks = group.gather(self._late if is_new else 0, "the names of the slow ranks")
+            late |= {rank: count for rank, count in enumerate(ranks) if count}
+        self.compared, self.late = compared, late
 
     def _clock(self) -> float:
         return time.perf_counter() - sum(self.spent.values())

@@ -3,6 +3,7 @@
 import json
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -12,6 +13,7 @@ from fitlib.run_folder import goodput
 from fitlib.run_folder.folder import RunFolder
 from fitlib.run_folder.goodput import Goodput, Start
 from fitlib.run_folder.results.report import page
+from fitlib.state.timesheet import Timesheet
 from fitlib.testing.suite.toys import Regression, loader, quiet_fitter
 from tests.checks import also_sharded
 
@@ -88,6 +90,21 @@ def test_the_report_shows_it_and_outlasts_a_damaged_file():
         "In version_0, rank 3 is steadily slower",
     ):
         assert words in text
+
+
+@pytest.mark.several_ranks
+@pytest.mark.only("ddp")
+def test_ranks_are_compared_by_sums_and_gathered_only_to_name_a_slow_one(on):
+    def compare(fitter):
+        sheet, group, seen = Timesheet(), fitter.strategy.group, []
+        with mock.patch.object(group, "gather", wraps=group.gather) as gather:
+            for slow, windows in [(None, 2), (1, 3), (1, 4), (None, 1)]:
+                sheet._took = [2.0 if group.rank == slow else 1.0] * windows
+                sheet.compare(group)
+                seen.append((gather.call_count, sheet.late))
+        assert seen == [(0, {}), (1, {1: 3}), (1, {1: 7}), (1, {1: 7})]
+
+    on.fitter(max_steps=1, callbacks={"on_train_end": compare}).fit(Regression(), loader())
 
 
 @also_sharded

@@ -10,7 +10,7 @@ from fitlib.callback import Callback
 from fitlib.metrics.logged import never_logged
 from fitlib.module import FitModule
 from fitlib.process.console import say, warn
-from fitlib.run_folder.results.scores import mode_of
+from fitlib.run_folder.scores import mode_of
 from fitlib_strategies.advice import unknown_choice
 
 

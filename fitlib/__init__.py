@@ -1,8 +1,10 @@
 """fitlib trains PyTorch modules: exactly, quickly, and in code that is small enough to read."""
 
 import gc
+import importlib
 import os
 import sys
+from typing import TYPE_CHECKING
 
 # Installed, callbacks/ and loggers/ lie inside this package. In a checkout they lie beside it.
 _checkout = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
@@ -24,8 +26,6 @@ try:
     from fitlib.logger import Logger
     from fitlib.module import FitModule
     from fitlib.process.seeds import seed_everything
-    from fitlib.run_folder.results.listing import Runs, runs
-    from fitlib.run_folder.results.run import LoggedRun
     from fitlib.utilities import rank_zero_only
     from fitlib_strategies import CheckpointError, Strategy, available_strategies, register_strategy
     from fitlib_strategies.cuda_graphs.hazard import CaptureError
@@ -35,6 +35,23 @@ finally:
 
 __version__ = "0.1.0"
 _adapter.install()
+
+#: The names that are imported when they are first used, each with its module.
+_LAZY = dict.fromkeys(["LoggedRun", "Runs", "runs"], "fitlib.run_folder.results.listing")
+if TYPE_CHECKING:
+    from fitlib.run_folder.results.listing import Runs, runs
+    from fitlib.run_folder.results.run import LoggedRun
+else:
+    _missing = globals()["__getattr__"]  # the adapter's, which explains what only Lightning has
+
+    def __getattr__(name):
+        if name not in _LAZY:
+            return _missing(name)
+        return getattr(importlib.import_module(_LAZY[name]), name)
+
+    def __dir__():
+        return [*globals(), *_LAZY]
+
 
 # Lightning's names, so that its code runs after `import fitlib as L`.
 Trainer = Fitter

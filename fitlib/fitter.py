@@ -6,7 +6,7 @@ import inspect
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
@@ -20,14 +20,12 @@ from fitlib.process import seeds
 from fitlib.process.console import say, say_results, warn
 from fitlib.profiling import profiler_for
 from fitlib.progress import Progress
-from fitlib.run_folder.results.run import LoggedRun
 from fitlib.state import foreign
 from fitlib.state.hooks import overrides
 from fitlib.state.run import Data, Run, State
 from fitlib.state.settings import Settings
 from fitlib.wiring import parts
 from fitlib.wiring.fresh import Service, serving, take_back
-from fitlib.wiring.result import result_of
 from fitlib.wiring.spelling import check_spelling
 from fitlib.wiring.view import RunView
 from fitlib_strategies import CheckpointIO, Hardware, Precision, Strategy
@@ -36,6 +34,9 @@ from fitlib_strategies.cuda_graphs.recorder import Capturable
 from fitlib_strategies.io import storage
 from fitlib_strategies.io.background import DefaultOnCUDA
 from fitlib_strategies.io.storage import Location
+
+if TYPE_CHECKING:
+    from fitlib.run_folder.results.run import LoggedRun
 
 __all__ = ["Fitter"]
 
@@ -230,7 +231,7 @@ class Fitter(RunView):
         datamodule: FitDataModule | None = None,
         ckpt_path: Location | None = None,
         weights_only: bool | None = True,
-    ) -> LoggedRun:
+    ) -> "LoggedRun":
         """Train the module, or go on with an earlier run of it.
 
         Loaders come from the arguments, else from the data module, else from the module. A second
@@ -251,6 +252,8 @@ class Fitter(RunView):
         Returns:
             The run, with its scores, curves and checkpoints.
         """
+        from fitlib.wiring.result import result_of
+
         self._attach("fit", model, datamodule, train=train_dataloaders, val=val_dataloaders)
         run, limits = self._run, self._run.settings
         if limits.max_epochs is None and limits.max_steps == -1 and limits.max_time is None:

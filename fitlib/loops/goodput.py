@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Iterator
 
-from fitlib.checkpoint.folders import run_folder
+from fitlib.loops.logs import folders_of
 from fitlib.run_folder import goodput
 from fitlib.run_folder.folder import RunFolder
 from fitlib.state.run import Run
@@ -18,9 +18,14 @@ _SHARE, _SHORTEST, _LONGEST = 0.02, 0.1, 30.0
 @contextlib.contextmanager
 def recorded(run: Run) -> Iterator[None]:
     """Surround the training. Trouble with the file stops no run."""
-    if not run.writing_loggers or (folder := run_folder(run)) is None:
+    with contextlib.ExitStack() as each:
+        for folder in folders_of(run):
+            each.enter_context(_recorded_in(folder, run))
         yield
-        return
+
+
+@contextlib.contextmanager
+def _recorded_in(folder: RunFolder, run: Run) -> Iterator[None]:
     earlier: list[goodput.Start] = []
     with contextlib.suppress(Exception):
         earlier = goodput.read(folder)
@@ -40,8 +45,7 @@ def recorded(run: Run) -> Iterator[None]:
         seconds = {kind: spent - before[kind] for kind, spent in counters().items()}
         now = time.time()
         seconds |= {"training": max(now - began - sum(seconds.values()), 0), "starting": starting}
-        late = [pair for pair in dict(times.late).items() if pair[1] > times.compared / 2]
-        start = goodput.Start(now, first, shown, seconds, times.compared, late)
+        start = goodput.Start(now, first, shown, seconds, times.compared, [*times.late.items()])
         with contextlib.suppress(Exception):
             if RunFolder.at(folder.path).id:  # or it is not fitlib's, or has been deleted
                 goodput.write(folder, [*earlier, start])

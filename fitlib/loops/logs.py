@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import os
 import platform
+import time
 import traceback
 from collections.abc import Iterator
 from datetime import timedelta
@@ -12,14 +13,39 @@ from typing import Any
 
 from fitlib.callback import Checkpoint
 from fitlib.process import console, seeds
-from fitlib.recording.transcript import Transcript
+from fitlib.recording.names import encodable
 from fitlib.run_folder.folder import RunFolder
-from fitlib.run_folder.results.outcome import Outcome
+from fitlib.run_folder.outcome import Outcome
 from fitlib.state.run import Run
-from fitlib.state.settings import Settings
 from fitlib_strategies.io import storage
+from fitlib_strategies.secrets import scrub
 
-_transcripts: dict[Run, Transcript] = {}
+
+@dataclasses.dataclass
+class _TextLog:
+    """Keeps what a rank says until it is told its file. Trouble with the file stops no run."""
+
+    path: str | None = None
+    lines: list[str] = dataclasses.field(default_factory=list)
+
+    def add(self, text: str) -> None:
+        self.lines.append(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {scrub(encodable(text))}\n")
+        if self.path is not None and storage.is_local(self.path):  # an upload would be too slow
+            self.write()
+
+    def write(self) -> None:
+        text, self.lines = "".join(self.lines), []
+        if self.path is None or not text:
+            return
+        with contextlib.suppress(Exception):
+            if storage.is_local(self.path):
+                storage.append(self.path, [text.encode()])
+            else:
+                folder, name = RunFolder(storage.parent(self.path)), os.path.basename(self.path)
+                folder.write(name, (folder.read(name) or "") + text)
+
+
+_text_logs: dict[Run, _TextLog] = {}
 
 
 @contextlib.contextmanager
@@ -28,11 +54,12 @@ def listening(run: Run) -> Iterator[None]:
     recorders = [*run.loggers, run.loggers]
     for recorder in recorders if run.state.fn != "predict" else ():  # it has no steps
         recorder.current_step = functools.partial(_step, run)
+    earlier = console.listener.set(_text_logs.setdefault(run, _TextLog()).add)
     try:
-        with _transcripts.setdefault(run, Transcript()).listening():
-            yield
+        yield
     finally:
-        del _transcripts[run]
+        console.listener.reset(earlier)
+        _text_logs.pop(run).write()
         for recorder in recorders:
             recorder.stop_following()
 
@@ -52,7 +79,7 @@ def start(run: Run, step: int) -> None:
             for logger, state in zip(run.loggers, states, strict=False):
                 logger.load_state_dict(state)
     if folder := next((logger.log_dir for logger in run.loggers if logger.log_dir), None):
-        _transcripts[run].path = storage.join(folder, f"rank_{group.rank}.log")
+        _text_logs[run].path = storage.join(folder, f"rank_{group.rank}.log")
     console.note(
         f"Starting {run.state.fn} as rank {group.rank} of {group.size}: process {os.getpid()} on "
         f"{platform.node()}, device {run.strategy.root_device}."
@@ -67,9 +94,15 @@ def finish(run: Run, outcome: str, error: BaseException | None) -> None:
     with contextlib.ExitStack() as each:
         for logger in run.writing_loggers if run.state.fn != "predict" else ():
             each.callback(logger.finalize, outcome)
-        if run.state.fn == "fit" and _transcripts[run].path is not None:  # its loggers have started
-            for folder in {logger.log_dir for logger in run.writing_loggers if logger.log_dir}:
-                outcome_of(run, error).write(RunFolder(folder))
+        if run.state.fn == "fit" and _text_logs[run].path is not None:  # its loggers have started
+            for folder in folders_of(run):
+                outcome_of(run, error).write(folder)
+
+
+def folders_of(run: Run) -> set[RunFolder]:
+    """Return those that this rank's loggers write to."""
+    paths = (logger.log_dir for logger in run.writing_loggers)
+    return {RunFolder(storage.absolute(path)) for path in paths if path}
 
 
 def outcome_of(run: Run, error: BaseException | None = None) -> Outcome:
@@ -89,9 +122,7 @@ def _step(run: Run) -> int:
 
 
 def _settings(run: Run, step: int) -> dict[str, Any]:
-    values = {
-        field.name: getattr(run.settings, field.name) for field in dataclasses.fields(Settings)
-    }
+    values = {f.name: getattr(run.settings, f.name) for f in dataclasses.fields(run.settings)}
     return {
         "call": run.state.fn,
         "module": type(run.module).__qualname__,

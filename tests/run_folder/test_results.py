@@ -202,6 +202,8 @@ def test_a_run_is_running_while_its_process_lives_and_killed_afterwards():
     [run] = fitlib.runs()
     assert (run.status, run.score("val_loss")) == ("killed", (1, 3))
     assert run.best_checkpoint.endswith("epoch=1-step=4.ckpt")
+    CSVLogger(".", version=0).resend()
+    assert fitlib.runs()[0].status == "killed"
 
 
 def test_the_command_prints_only_the_settings_that_differ(capsys):
@@ -228,6 +230,14 @@ def test_the_command_prints_only_the_settings_that_differ(capsys):
     assert rows[1][:5] == ["version_10", "finished", "5", "1.0000", "3.0000"]
     main(["runs", "--sort", "gain", "--mode", "max"])
     assert table(capsys.readouterr().out)[1][0][:4] == ["version_10", "finished", "5", "3.0000"]
+
+
+def test_the_step_is_that_of_the_last_update_though_it_was_not_logged():
+    loggers = [MemoryLogger(), CSVLogger(".")]
+    trainer = quiet_fitter(max_steps=7, log_every_n_steps=5, logger=loggers)
+    run = trainer.fit(Regression(), loader(64))
+    assert (run.history[-1]["step"], run.last_step) == (4, 6)
+    assert table(str(fitlib.runs()))[1][0][:3] == ["version_0", "finished", "6"]
 
 
 @pytest.mark.parametrize(
@@ -349,18 +359,17 @@ def test_a_plot_has_a_short_curves_points_and_a_long_ones_spikes():
     values = torch.ones(20_000).index_put([torch.tensor([777, 9999])], torch.tensor([9.0, -9.0]))
     rows = "".join(f"{step},{value}\n" for step, value in enumerate(values.tolist()))
     Path(train().path, "metrics.csv").write_text(f"step,val_loss\n{rows}")
-    figure = fitlib.runs().plot("val_loss")
-    points = [point for line in figure.axes[0].lines for point in line.get_xydata().tolist()]
+    [axes] = fitlib.runs()[1].plot("val_loss").axes
+    points = [point for line in axes.lines for point in line.get_xydata().tolist()]
     assert len(points) < 1000
-    assert all(point in points for point in ([777, 9], [9999, -9], [19_999, 1], [3, 1]))
-    assert [text.get_text() for text in figure.legends[0].texts] == ["version_0", "version_1"]
+    assert all(point in points for point in ([777, 9], [9999, -9], [19_999, 1]))
 
 
 def test_the_folders_of_format_1_and_of_lightning_are_read():
     cli, logs = fitlib.runs(ROOT / "tests/fixtures/format_1")
     assert (cli.name, logs.name) == ("cli/version_0", "logs/version_0")
     assert (cli.status, cli.hparams, len(cli.history)) == ("finished", {"lr": 0.1}, 8)
-    assert logs.score("loss_epoch") == (0.8705198168754578, 7)
+    assert (logs.score("loss_epoch"), logs.last_step) == ((0.8705198168754578, 7), 7)
     assert cli.best_checkpoint == f"{cli.path}/checkpoints/epoch=1-step=8.ckpt"
 
     folder = Path(shutil.copytree(cli.path, "restarted"))

@@ -2,18 +2,18 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from fitlib.process import console
-from fitlib.recording.parameters import plain
-from fitlib.run_folder.results.markup import table, tag
+from fitlib.recording.parameters import leaves, plain
+from fitlib.run_folder.results.markup import Cell, row, table, tag
 from fitlib.run_folder.results.run import LoggedRun
-from fitlib.run_folder.results.scores import mode_of, words
+from fitlib.run_folder.scores import badness, mode_of, words
 from fitlib_strategies.secrets import scrub
 
 _EVALUATION = {"val", "valid", "validation", "eval", "dev", "test"}
-_MOST_SCORES, _WIDEST = 4, 32
+_MOST_SCORES = 4
 
 
 class Column(NamedTuple):
@@ -38,15 +38,62 @@ def columns(runs: Sequence[LoggedRun], first: Column | None = None) -> list[Colu
     return [first, *(each for each in found if each.metric != first.metric)] if first else found
 
 
-class RunSettings:
-    """The runs' hyperparameters, and what their last `fit` was given, as text under flat names."""
+def ranked(runs: Iterable[LoggedRun], by: Column) -> list[LoggedRun]:
+    return sorted(runs, key=lambda run: badness(run.score(*by), by.mode))
 
-    def __init__(self, runs: Sequence[LoggedRun]) -> None:
+
+class Comparison:
+    """The cells that follow a run's name and status, in a terminal, a notebook and the report."""
+
+    def __init__(self, runs: Sequence[LoggedRun], scores: Sequence[Column]) -> None:
+        self._runs, self._scores = runs, scores
+        self._winners = {c: ranked(runs, c)[0] for c in scores if c.mode != "last" and runs[1:]}
         hparams, given = [_flat(plain(run.hparams)) for run in runs], list(map(_given, runs))
-        #: A dict for each run. A hyperparameter such as `seed` hides the record's entry.
-        self.values = [mine | theirs | mine for mine, theirs in zip(hparams, given, strict=True)]
+        #: Each run's hyperparameters, and under other names what its last `fit` was given.
+        self.settings = {
+            run: mine | theirs | mine
+            for run, mine, theirs in zip(runs, hparams, given, strict=True)
+        }
         own = {name for each in hparams for name in each}
         self.differing = _differing(hparams) + [n for n in _differing(given) if n not in own]
+
+    @classmethod
+    def brief(cls, runs: Sequence[LoggedRun], first: Column | None) -> "Comparison":
+        return cls(runs, columns(runs, first)[:_MOST_SCORES])
+
+    def heading(self) -> list[Cell]:
+        titles = ["step", *(f"{mode} {shown(metric, 60)}" for metric, mode in self._scores)]
+        settings = [Cell(shown(name, 60), "setting") for name in self.differing]
+        return [Cell(title, "number") for title in titles] + settings
+
+    def cells(self, run: LoggedRun) -> list[Cell]:
+        cells = [Cell("" if run.last_step is None else run.last_step, "number")]
+        for column in self._scores:
+            score = run.score(*column)
+            kind = "number.best" if self._winners.get(column) is run else "number"
+            text, hint = (digits(score.value), f"step {score.step:,}") if score else ("", None)
+            cells.append(Cell(text, kind, hint))
+        for text in (self.settings[run].get(name, "") for name in self.differing):
+            short = shown(_rounded(text), 32)
+            cells.append(Cell(short, "setting", None if short == text else shown(text, 2000)))
+        return cells
+
+    def as_text(self) -> str:
+        rows = [[str(cell.content) for cell in cells] for cells in self._rows()]
+        text, notes = console.table(rows, range(2, 3 + len(self._scores))), self._notes()
+        return "\n".join([text, "", *notes] if notes else [text])
+
+    def as_html(self) -> str:
+        (heading, *rows), notes = self._rows(), (tag("p", note) for note in self._notes())
+        # A notebook would take text between dollar signs for a formula.
+        return tag("div.tex2jax_ignore.mathjax_ignore", table(heading, map(row, rows)), notes)
+
+    def _rows(self) -> list[list[Cell]]:
+        rows = ([Cell(shown(r.name, 200)), Cell(r.status), *self.cells(r)] for r in self._runs)
+        return [[Cell("run"), Cell("status"), *self.heading()], *rows]
+
+    def _notes(self) -> list[str]:
+        return [shown(scrub(f"{r.name}: {each}"), 500) for r in self._runs for each in r.problems]
 
 
 def _given(run: LoggedRun) -> dict[str, str]:
@@ -64,16 +111,18 @@ def _differing(runs: Sequence[Mapping[str, str]]) -> list[str]:
     return [name for name in names if len({each.get(name) for each in runs if each}) > 1]
 
 
-def _flat(values: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
-    found: dict[str, str] = {}
-    for name, value in values.items():
-        if isinstance(value, dict) and value:
-            found |= _flat(value, f"{prefix}{name}.")
-        elif isinstance(value, list):
-            found[f"{prefix}{name}"] = json.dumps(value, ensure_ascii=False, default=str)
-        else:
-            found[f"{prefix}{name}"] = value if isinstance(value, str) and value else repr(value)
-    return found
+def _flat(values: Mapping[str, Any]) -> dict[str, str]:
+    def text(value: Any) -> str:
+        if isinstance(value, list):
+            return json.dumps(value, ensure_ascii=False, default=str)
+        return value if isinstance(value, str) and value else repr(value)
+
+    return {name: text(value) for name, value in leaves(values, ".")}
+
+
+def _rounded(setting: str) -> str:
+    """A search draws its numbers with 17 digits."""
+    return f"{float(setting):.6g}" if re.fullmatch(r"-?\d+\.\d{8,}(e.\d+)?", setting) else setting
 
 
 def digits(score: float) -> str:
@@ -81,42 +130,8 @@ def digits(score: float) -> str:
     return f"{score:#.5g}".removesuffix(".")
 
 
-def rounded(setting: str) -> str:
-    """A search draws its numbers with 17 digits."""
-    return f"{float(setting):.6g}" if re.fullmatch(r"-?\d+\.\d{8,}(e.\d+)?", setting) else setting
-
-
-def shown(text: str, widest: int = _WIDEST) -> str:
+def shown(text: str, widest: int) -> str:
     """Fit text into one line of a cell, with nothing in it that a terminal would act on."""
     if len(text) > widest:
         text = f"{text[: widest // 2 - 1]}...{text[2 - widest // 2 :]}"
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
-
-
-def _rows(runs: Sequence[LoggedRun], first: Column | None) -> tuple[list[list[str]], range]:
-    """Return the heading and a row for each run, and which columns hold numbers."""
-    scores = columns(runs, first)[:_MOST_SCORES]
-    names = (settings := RunSettings(runs)).differing
-    titles = [f"{mode} {shown(metric, 60)}" for metric, mode in scores]
-    rows = [["run", "status", "step", *titles, *(shown(name, 60) for name in names)]]
-    for run, values in zip(runs, settings.values, strict=True):
-        numbers = ["" if (s := run.score(*each)) is None else digits(s.value) for each in scores]
-        step = "" if run.last_step is None else str(run.last_step)
-        cells = [shown(rounded(values.get(name, ""))) for name in names]
-        rows.append([shown(run.name, 200), run.status, step, *numbers, *cells])
-    return rows, range(2, 3 + len(scores))
-
-
-def _notes(runs: Sequence[LoggedRun]) -> list[str]:
-    return [shown(scrub(f"{run.name}: {each}"), 500) for run in runs for each in run.problems]
-
-
-def as_text(runs: Sequence[LoggedRun], first: Column | None) -> str:
-    text, notes = console.table(*_rows(runs, first)), _notes(runs)
-    return "\n".join([text, "", *notes] if notes else [text])
-
-
-def as_html(runs: Sequence[LoggedRun], first: Column | None) -> str:
-    cells, notes = table(_rows(runs, first)[0]), (tag("p", note) for note in _notes(runs))
-    # A notebook would take text between dollar signs for a formula.
-    return tag("div.tex2jax_ignore.mathjax_ignore", cells, notes)

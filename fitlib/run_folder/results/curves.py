@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from fitlib.process.console import some_of, warn
 from fitlib.run_folder.results.history import History
-from fitlib.run_folder.results.scores import mode_of
+from fitlib.run_folder.scores import mode_of
 from fitlib_strategies.advice import did_you_mean, require
 
 Points = tuple[NDArray[Any], NDArray[Any]]
@@ -60,19 +60,20 @@ def color(index: int) -> str:
     return _COLORS[index % len(_COLORS)]
 
 
-def draw(axes: Any, curve: Curve, index: int, among: int) -> Any:
-    """Draw the curve of the run with that index, and return its line. Early runs lie on top."""
-    style = {"color": color(index), "zorder": 3 + 1 / (index + 1)}
-    if curve.extremes is not None:
-        faint = {"alpha": max(0.3 / math.sqrt(among), 0.08), "zorder": 2}
-        axes.plot(*curve.extremes, linewidth=0.7, gid=f"run-{index}", **style | faint)
-    count = np.isfinite(curve.line[1]).sum()
-    size = 5 if count == 1 else 2.5 if count <= 30 else 0
-    dots = {"marker": "o", "markersize": size} if size else {}
-    return axes.plot(*curve.line, linewidth=1.4, gid=f"run-{index}", **style, **dots)[0]
+def draw(axes: Any, curves: Mapping[int, Curve]) -> None:
+    """Draw a chart of the runs' curves, which are given by their index. Early runs lie on top."""
+    faint = {"alpha": max(0.3 / math.sqrt(len(curves) or 1), 0.08), "linewidth": 0.7, "zorder": 2}
+    for index, curve in curves.items():
+        own = {"color": color(index), "gid": f"run-{index}"}
+        if curve.extremes is not None:
+            axes.plot(*curve.extremes, **own, **faint)
+        count = np.isfinite(curve.line[1]).sum()
+        dots = {"marker": "o", "markersize": 5 if count == 1 else 2.5} if count <= 30 else {}
+        axes.plot(*curve.line, linewidth=1.4, zorder=3 + 1 / (index + 1), **own, **dots)
+    _finish(axes)
 
 
-def finish(axes: Any) -> None:
+def _finish(axes: Any) -> None:
     """Choose the scale, so that a run that has diverged does not flatten all others."""
     ticker = require("matplotlib.ticker", "plot")
     lines = [np.asarray(line.get_ydata(), float) for line in axes.get_lines()]
@@ -98,30 +99,19 @@ def finish(axes: Any) -> None:
     axes.set_xlabel("step", color="#475569", fontsize=9)
 
 
-def figure(runs: Sequence[tuple[str, Mapping[str, Curve]]], metrics: Sequence[str]) -> Any:
-    """Give each metric a chart, with a line for each of the named runs."""
-    logged = {name for _, curves in runs for name in curves}
-    names = list(metrics) or sorted(logged, key=lambda name: (mode_of(name, {}) is None, name))
+def figure(curves: Mapping[str, Curve], metrics: Sequence[str]) -> Any:
+    """Give each of a run's metrics a chart."""
+    names = list(metrics) or sorted(curves, key=lambda name: (mode_of(name, {}) is None, name))
     if not metrics and len(names) > MOST_CHARTS:
         warn(f"Not drawn: {some_of(names[MOST_CHARTS:])}. Name the metrics to plot.")
         del names[MOST_CHARTS:]
-    columns = min(len(names), 3)
-    rows, lines = math.ceil(len(names) / columns), {}
-    size = (4.4 * columns + 1.5 * (len(runs) > 1), 3.1 * rows)
+    rows, columns = math.ceil(len(names) / 3), min(len(names), 3)
+    size = (4.4 * columns, 3.1 * rows)
     drawn = require("matplotlib.pyplot", "plot").figure(figsize=size, layout="constrained")
     for place, name in enumerate(names, 1):
         axes = drawn.add_subplot(rows, columns, place)
         axes.set_title(name, loc="left", fontsize=11, parse_math=False)
-        for index, (_, curves) in enumerate(runs):
-            if name in curves:
-                lines[index] = draw(axes, curves[name], index, len(runs))
-        finish(axes)
-    if len(runs) > 1:
-        shown = sorted(lines)[: len(_COLORS)]
-        look = {"loc": "outside right upper", "frameon": False, "fontsize": 7}
-        legend = drawn.legend([lines[i] for i in shown], ["run"] * len(shown), **look)
-        for index, text in zip(shown, legend.get_texts(), strict=True):
-            text.set(text=runs[index][0], parse_math=False)
+        draw(axes, {0: curves[name]})
     return drawn
 
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from fitlib.run_folder.results.history import as_logged
-from fitlib.run_folder.results.markup import Markup, table, tag
+from fitlib.run_folder.results.markup import Markup, row, table, tag
 from fitlib.run_folder.results.run import LoggedRun
 from fitlib_strategies.io import storage
 
@@ -81,4 +81,4 @@ def _table(text: str) -> Markup:
     heading, *rows = list(csv.reader(io.StringIO(text, newline=""))) or [[]]
     if heading == ["from", "to", "count"]:  # a histogram, whose bins say little as a table
         return Markup()
-    return tag("div.cells", table([map(as_logged, row) for row in (heading, *rows)]))
+    return tag("div.cells", table(map(as_logged, heading), (row(map(as_logged, r)) for r in rows)))

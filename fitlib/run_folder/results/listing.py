@@ -8,10 +8,10 @@ from typing import Any, TypeVar, overload
 
 from fitlib.process.console import shorten, warn
 from fitlib.run_folder.files import real_path
-from fitlib.run_folder.results import comparison, curves, report
-from fitlib.run_folder.results.comparison import Column
+from fitlib.run_folder.results import curves, report
+from fitlib.run_folder.results.comparison import Column, Comparison, ranked
 from fitlib.run_folder.results.run import LoggedRun
-from fitlib.run_folder.results.scores import badness, mode_of
+from fitlib.run_folder.scores import badness, mode_of
 from fitlib_strategies.advice import unknown_choice
 from fitlib_strategies.io import storage
 from fitlib_strategies.io.storage import Location
@@ -50,11 +50,10 @@ class Runs(Sequence[LoggedRun]):
                 metric. If none did, it is `"max"` for a name with a word such as `acc`, `f1`,
                 `auc`, `bleu` or `reward`, and `"min"` for any other.
         """
-        ranked = self.ranked(metric, mode)
-        assert ranked.order is not None
-        if badness(ranked[0].score(*ranked.order), ranked.order.mode)[0]:
+        first = self.ranked(metric, mode)[0]
+        if badness(first.score(metric, "min"), "min")[0]:
             raise ValueError(f'No run is best: all values of "{metric}" are NaN.')
-        return ranked[0]
+        return first
 
     def ranked(self, metric: str, mode: str | None = None) -> "Runs":
         """Return all runs from best to worst. Those without the metric come last.
@@ -70,17 +69,7 @@ class Runs(Sequence[LoggedRun]):
         if mode is None and len(modes) > 1:
             raise ValueError(f'These runs monitored "{metric}" in different modes. Give a mode.')
         order = Column(metric, mode or next(iter(modes), mode_of(metric, {})) or "min")
-        return Runs(sorted(self, key=lambda run: badness(run.score(*order), order.mode)), order)
-
-    def plot(self, *metrics: str) -> Any:
-        """Overlay the runs' curves, and return the matplotlib figure. It needs the extra `plot`.
-
-        Args:
-            *metrics: The names to draw, each in a chart of its own. By default, the first 36.
-        """
-        self._check_logged(metrics)
-        drawn = [(run.name, curves.of(run.read_history(), metrics)) for run in self]
-        return curves.figure(drawn, metrics)
+        return Runs(ranked(self, order), order)
 
     def report(self, output: Location = "report.html", metrics: Sequence[str] = ()) -> str:
         """Write one HTML page that compares the runs and needs no network, and return its path.
@@ -103,8 +92,8 @@ class Runs(Sequence[LoggedRun]):
         if metrics or not self:
             self._check_logged(metrics)
         text = report.page(self, self.order, metrics)
-        with storage.explained(f"Cannot write {scrub(path)}"), storage.writing(path) as file:
-            file.write(text.encode())
+        with storage.explained(f"Cannot write {path}"):
+            storage.write(path, text.encode())
         return path
 
     def _check_logged(self, metrics: Sequence[str]) -> None:
@@ -125,10 +114,10 @@ class Runs(Sequence[LoggedRun]):
         return self._runs[index]
 
     def __repr__(self) -> str:
-        return comparison.as_text(self, self.order) if self else "No runs."
+        return Comparison.brief(self, self.order).as_text() if self else "No runs."
 
     def _repr_html_(self) -> str:
-        return comparison.as_html(self, self.order) if self else "<p>No runs.</p>"
+        return Comparison.brief(self, self.order).as_html() if self else "<p>No runs.</p>"
 
 
 def runs(*folders: Location) -> Runs:
@@ -162,7 +151,7 @@ def runs(*folders: Location) -> Runs:
 
 def _find(root: str) -> list[str]:
     """Go down level by level, and return the runs' folders with version_2 before version_10."""
-    with storage.explained(f"Cannot look for runs in {scrub(shorten(root))}"):
+    with storage.explained(f"Cannot look for runs in {shorten(root)}"):
         if not storage.exists(root):
             raise FileNotFoundError(2, "There is no such folder")
     found, level, seen = [], [root], set[str]()

@@ -1,13 +1,22 @@
 """Build HTML in which all that is not marked as markup is text."""
 
 import html
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from fitlib.recording.names import encodable
 
 
 class Markup(str):
     """HTML that fitlib has built itself."""
+
+
+class Cell(NamedTuple):
+    """A table's cell, with its classes as in `number.best`, and a text to show on hovering."""
+
+    content: object
+    kind: str = ""
+    hint: str | None = None
 
 
 def tag(name: str, /, *children: object, **attributes: object) -> Markup:
@@ -19,11 +28,14 @@ def tag(name: str, /, *children: object, **attributes: object) -> Markup:
     return Markup(f"<{name}{''.join(pairs)}>{end}")
 
 
-def table(rows: Sequence[Iterable[object]]) -> Markup:
-    """The first row is the heading."""
-    top = tag("thead", tag("tr", (tag("th", cell) for cell in rows[0])))
-    body = (tag("tr", (tag("td", cell) for cell in row)) for row in rows[1:])
-    return tag("table", top, tag("tbody", body))
+def row(cells: Iterable[object], kind: str = "", cell: str = "td") -> Markup:
+    """Each of `cells` is a `Cell`, or else just its content."""
+    whole = (each if isinstance(each, Cell) else Cell(each) for each in cells)
+    return tag(f"tr.{kind}", (tag(f"{cell}.{c.kind}", c.content, title=c.hint) for c in whole))
+
+
+def table(heading: Iterable[object], rows: Iterable[Markup]) -> Markup:
+    return tag("table", tag("thead", row(heading, cell="th")), tag("tbody", rows))
 
 
 def _joined(thing: object) -> str:

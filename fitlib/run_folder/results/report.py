@@ -3,46 +3,48 @@
 import io
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from importlib import resources
-from typing import Any
 
 from fitlib.process.console import some_of
 from fitlib.run_folder.goodput import KINDS
 from fitlib.run_folder.results import comparison, curves
-from fitlib.run_folder.results.comparison import Column, RunSettings, digits, rounded, shown
+from fitlib.run_folder.results.comparison import Column, Comparison, digits, ranked, shown
 from fitlib.run_folder.results.gallery import galleries
-from fitlib.run_folder.results.markup import Markup, tag
+from fitlib.run_folder.results.markup import Cell, Markup, row, table, tag
 from fitlib.run_folder.results.run import LoggedRun
-from fitlib.run_folder.results.scores import badness
 from fitlib_strategies.advice import require
 from fitlib_strategies.secrets import scrub
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; media-src data:"
 _MOST_DRAWN, _MOST_SCORES, _MOST_CARDS = 40, 8, 4
+#: What one run adds to a table, after its name.
+_Rows = Iterable[Iterable[object]]
 
 
 def page(runs: Sequence[LoggedRun], order: Column | None, metrics: Sequence[str] = ()) -> str:
     """Rank the runs by `order`, or else by the first of `metrics` or of all that they logged."""
     require("matplotlib", "plot")
-    columns = comparison.columns(runs, order)
-    if metrics:
-        by_name = {column.metric: column for column in columns}
-        columns = [by_name[name] for name in metrics]
-    ranked = [column for column in columns if column.mode != "last"]
-    if by := order or next(iter(ranked), None):
-        runs = sorted(runs, key=lambda run: badness(run.score(*by), by.mode))
-    drawn, settings = runs[:_MOST_DRAWN], RunSettings(runs)
+    by_name = {column.metric: column for column in comparison.columns(runs, order)}
+    columns = [by_name[name] for name in metrics or by_name]
+    scores = [column for column in columns if column.mode != "last"]
+    if by := order or next(iter(scores), None):
+        runs = ranked(runs, by)
+    drawn, compared = runs[:_MOST_DRAWN], Comparison(runs, (scores or columns)[:_MOST_SCORES])
     title = runs[0].name if len(runs) == 1 else f"{len(runs):,} runs"
+
+    def summary(run: LoggedRun) -> _Rows:
+        yield _badge(run.status), *compared.cells(run)
+
     sections = {
-        "Best scores": _cards(runs, ranked[:_MOST_CARDS]),
+        "Best scores": _cards(runs, scores[:_MOST_CARDS]),
         "Curves": _charts(drawn, [column.metric for column in columns], len(runs)),
-        "Runs": _table(runs, ranked[:_MOST_SCORES] or columns[:_MOST_SCORES], settings),
+        "Runs": _table(runs, ["status", *compared.heading()], summary),
         "Media": galleries(drawn),
         "Goodput": _goodput(drawn),
-        "Restarts": _restarts(runs),
-        "Errors and damage": _troubles(runs),
-        "Shared settings" if len(runs) > 1 else "Settings": _shared(settings),
+        "Restarts": _table(runs, ["at step", "time", "from"], _restarts),
+        "Errors and damage": _table(runs, ["cause"], _troubles),
+        "Shared settings" if len(runs) > 1 else "Settings": _shared(compared),
     }
     filled = ((heading, list(parts)) for heading, parts in sections.items())
     main = [tag("section", tag("h2", heading), parts) for heading, parts in filled if parts]
@@ -76,7 +78,7 @@ def _badge(status: str, before: str = "") -> Markup:
     return tag(f"span.badge.{status}", before, status)
 
 
-def _named(run: LoggedRun) -> list[Any]:
+def _named(run: LoggedRun) -> list[Markup]:
     return [tag("i"), tag("span", shown(run.name, 40), title=run.name)]
 
 
@@ -86,18 +88,14 @@ def _legend(runs: Sequence[LoggedRun]) -> Markup:
     return tag("nav", (tag(f"label.r{n}", box, name) for n, name in enumerate(names)))
 
 
-def _winner(runs: Sequence[LoggedRun], column: Column) -> int:
-    return min(range(len(runs)), key=lambda n: badness(runs[n].score(*column), column.mode))
-
-
 def _cards(runs: Sequence[LoggedRun], columns: Sequence[Column]) -> Iterator[Markup]:
     cards = []
     for column in columns:
-        if score := runs[index := _winner(runs, column)].score(*column):
-            where = [_named(runs[index]), ", "] if len(runs) > 1 else None
-            label = f"{'Lowest' if column.mode == 'min' else 'Highest'} {column.metric}"
-            parts = tag("p", label), tag("b", digits(score.value))
-            cards.append(tag(f"div.card.r{index}", parts, tag("p", where, f"step {score.step:,}")))
+        if score := (run := ranked(runs, column)[0]).score(*column):
+            where = tag("p", [_named(run), ", "] if runs[1:] else None, f"step {score.step:,}")
+            label = tag("p", "Lowest " if column.mode == "min" else "Highest ", column.metric)
+            value = tag("b", digits(score.value))
+            cards.append(tag(f"div.card.r{runs.index(run)}", label, value, where))
     if cards:
         yield tag("div.scores", cards)
 
@@ -125,10 +123,8 @@ def _chart(name: str, runs: Sequence[LoggedRun], thinned: list[dict[str, curves.
     with require("matplotlib.style", "plot").context(["default", look]):
         figure = require("matplotlib.figure", "plot").Figure((5.2, 3.7))
         axes = figure.add_axes((0.11, 0.11, 0.86, 0.85))
-        having = [index for index, each in enumerate(thinned) if name in each]
-        for index in having:
-            curves.draw(axes, thinned[index][name], index, len(having))
-        curves.finish(axes)
+        having = {index: each[name] for index, each in enumerate(thinned) if name in each}
+        curves.draw(axes, having)
         for index in having:
             dashed = {"color": curves.color(index), "linewidth": 0.8, "dashes": (4, 3)}
             for step in {each.step for each in runs[index].restarts if each.step is not None}:
@@ -147,54 +143,33 @@ def _chart(name: str, runs: Sequence[LoggedRun], thinned: list[dict[str, curves.
 
 
 def _table(
-    runs: Sequence[LoggedRun], columns: Sequence[Column], settings: RunSettings
+    runs: Sequence[LoggedRun], heading: list[object], rows_of: Callable[[LoggedRun], _Rows]
 ) -> Iterator[Markup]:
-    winners = [_winner(runs, c) if len(runs) > 1 and c.mode != "last" else None for c in columns]
-    rows = []
-    for index, (run, values) in enumerate(zip(runs, settings.values, strict=True)):
-        cells = [tag("td", _named(run)), tag("td", _badge(run.status))]
-        cells.append(tag("td.number", None if run.last_step is None else f"{run.last_step:,}"))
-        for column, winner in zip(columns, winners, strict=True):
-            score, kind = run.score(*column), "td.number.best" if index == winner else "td.number"
-            text, hint = (digits(score.value), f"step {score.step:,}") if score else (None, None)
-            cells.append(tag(kind, text, title=hint))
-        cells += [_setting(values.get(name, "")) for name in settings.differing]
-        rows.append(tag(f"tr.r{index}", cells))
-    heading = ["run", "status", tag("th.number", "step")]
-    heading += [tag("th.number", tag("small", mode), f" {metric}") for metric, mode in columns]
-    heading += [tag("th.setting", name) for name in settings.differing]
-    return _listing(heading, rows)
-
-
-def _setting(text: str) -> Markup:
-    short = shown(rounded(text), 48)
-    return tag("td.setting", short, title=None if short == text else shown(text, 2000))
-
-
-def _listing(heading: Sequence[str], rows: list[Markup]) -> Iterator[Markup]:
-    """Give a table, unless it has no rows. A heading is a text, or else a whole cell."""
+    """Give a table, unless no run has a row for it."""
+    rows = [
+        row([_named(run), *cells], f"r{index}")
+        for index, run in enumerate(runs)
+        for cells in rows_of(run)
+    ]
     if rows:
-        top = tag("tr", (each if isinstance(each, Markup) else tag("th", each) for each in heading))
-        yield tag("div.card.wide", tag("table", tag("thead", top), tag("tbody", rows)))
+        yield tag("div.card.wide", table(["run", *heading], rows))
 
 
 def _goodput(runs: Sequence[LoggedRun]) -> Iterator[Markup]:
-    rows, notes = [], []
-    for index, run in enumerate(runs):
-        if (found := run.goodput) is None:
-            continue
-        times = list(enumerate(found.seconds.values()))
-        shares = (tag(f"b.t{n}", style=f"flex:{s / found.total:.4f}") for n, s in times)
-        bar = tag("div.bar", shares)
-        texts = [f"{found.share:.0%}", *(_duration(seconds) for _, seconds in times)]
-        cells = tag("td", _named(run)), tag("td.long", bar), (tag("td.number", t) for t in texts)
-        rows.append(tag(f"tr.r{index}", cells))
-        for rank, share in found.slow_ranks.items():
+    kinds = [Cell([tag(f"i.t{n}"), kind], "number") for n, kind in enumerate(KINDS)]
+    yield from _table(runs, ["", Cell("goodput", "number"), *kinds], _times)
+    for run in runs:
+        for rank, share in run.goodput.slow_ranks.items() if run.goodput else ():
             late = f"rank {rank} is steadily slower. It was late in {share:.0%} of the updates."
-            notes.append(tag("p.note", f"In {run.name}, {late}"))
-    kinds = (tag("th.number", tag(f"i.t{n}"), kind) for n, kind in enumerate(KINDS))
-    yield from _listing(["run", "", tag("th.number", "goodput"), *kinds], rows)
-    yield from notes
+            yield tag("p.note", f"In {run.name}, {late}")
+
+
+def _times(run: LoggedRun) -> _Rows:
+    if (found := run.goodput) is not None:
+        times = found.seconds.values()
+        bar = (tag(f"b.t{n}", style=f"flex:{s / found.total:.4f}") for n, s in enumerate(times))
+        texts = [f"{found.share:.0%}", *map(_duration, times)]
+        yield [Cell(tag("div.bar", bar), "long"), *(Cell(text, "number") for text in texts)]
 
 
 def _duration(seconds: float) -> str:
@@ -203,30 +178,21 @@ def _duration(seconds: float) -> str:
     return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:,.1f} h"
 
 
-def _restarts(runs: Sequence[LoggedRun]) -> Iterator[Markup]:
-    rows = []
-    for index, run in enumerate(runs):
-        for step, time, path in run.restarts:
-            source = scrub(str(path).removeprefix(f"{run.path}/")) if path else "no checkpoint"
-            when = time.replace("T", " ")
-            cells = _named(run), f"{step:,}" if isinstance(step, int) else None, when, source
-            rows.append(tag(f"tr.r{index}", (tag("td", cell) for cell in cells)))
-    return _listing(["run", "at step", "time", "from"], rows)
+def _restarts(run: LoggedRun) -> _Rows:
+    for step, time, path in run.restarts:
+        source = scrub(str(path).removeprefix(f"{run.path}/")) if path else "no checkpoint"
+        yield step, time.replace("T", " "), source
 
 
-def _troubles(runs: Sequence[LoggedRun]) -> Iterator[Markup]:
-    rows = [
-        tag(f"tr.r{index}", tag("td", _named(run)), tag("td.long", text))
-        for index, run in enumerate(runs)
-        for text in [*run.problems, *([run.error] if run.status == "failed" and run.error else [])]
-    ]
-    return _listing(["run", "cause"], rows)
+def _troubles(run: LoggedRun) -> _Rows:
+    error = [run.error] if run.status == "failed" and run.error else []
+    return ([Cell(text, "long")] for text in run.problems + error)
 
 
-def _shared(settings: RunSettings) -> Iterator[Markup]:
+def _shared(compared: Comparison) -> Iterator[Markup]:
     """The Fitter has some thirty settings, which stay folded."""
-    differing = set(settings.differing)
-    values = {n: text for run in settings.values for n, text in run.items() if n not in differing}
+    differing, settings = set(compared.differing), compared.settings.values()
+    values = {name: text for own in settings for name, text in own.items() if name not in differing}
     pairs = {
         name: tag("div", tag("dt", name), tag("dd", shown(text, 200), title=shown(text, 2000)))
         for name, text in values.items()

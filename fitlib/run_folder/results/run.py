@@ -10,13 +10,13 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from fitlib.process.console import shorten
-from fitlib.run_folder import files, goodput
+from fitlib.run_folder import files, goodput, outcome
 from fitlib.run_folder.folder import RunFolder
-from fitlib.run_folder.goodput import Goodput
-from fitlib.run_folder.results import curves, outcome
+from fitlib.run_folder.goodput import Goodput, Start
+from fitlib.run_folder.outcome import Outcome
+from fitlib.run_folder.results import curves
 from fitlib.run_folder.results.history import History
-from fitlib.run_folder.results.outcome import Outcome
-from fitlib.run_folder.results.scores import Score, mode_of, scores_of
+from fitlib.run_folder.scores import Score, mode_of, scores_of
 from fitlib_strategies.advice import unknown_choice
 from fitlib_strategies.io import storage
 from fitlib_strategies.secrets import scrub
@@ -114,13 +114,10 @@ class LoggedRun:
         """
         return "damaged" if self.problems else self._recorded_status
 
-    @functools.cached_property
+    @property
     def goodput(self) -> Goodput | None:
         """Where the time of all its starts has gone, if it has recorded that."""
-        with contextlib.suppress(Exception):  # it may be being written
-            if self._has(goodput.FILE) and (found := Goodput.of(goodput.read(self._folder))).total:
-                return found
-        return None
+        return found if (found := Goodput.of(self._starts)).total else None
 
     @property
     def error(self) -> str | None:
@@ -163,7 +160,12 @@ class LoggedRun:
 
     @property
     def last_step(self) -> int | None:
-        """The last step at which it has logged a number, if it has."""
+        """The number of its last update, from 0 as in `history`, whether or not that was logged.
+
+        In a folder without `goodput.json`, such as Lightning's, it is the last logged step.
+        """
+        if self._starts:
+            return self._starts[-1].last - 1 if self._starts[-1].last else None
         return max((each["last"].step for each in self._scores.values()), default=None)
 
     def score(self, metric: str, mode: str | None = None) -> Score | None:
@@ -184,7 +186,7 @@ class LoggedRun:
             *metrics: The names to draw, each in a chart of its own. By default, the first 36.
         """
         curves.check_logged(metrics, self.history.metrics)
-        return curves.figure([(self.name, curves.of(self.history, metrics))], metrics)
+        return curves.figure(curves.of(self.history, metrics), metrics)
 
     # Its checkpoints
 
@@ -194,7 +196,7 @@ class LoggedRun:
 
         Those outside the run's folder are known once its `fit` has ended.
         """
-        times = self._outcome.still_there() | self._own_checkpoints()
+        times = self._outcome.still_there() | (self._folder.checkpoints() if self._names else {})
         return sorted(times, key=times.__getitem__, reverse=True)
 
     @property
@@ -221,8 +223,13 @@ class LoggedRun:
     def _has(self, name: str) -> bool:
         return name in self._names
 
-    def _own_checkpoints(self) -> dict[str, float]:
-        return self._folder.checkpoints()
+    @functools.cached_property
+    def _starts(self) -> list[Start]:
+        with contextlib.suppress(Exception):  # it may be being written
+            if self._has(goodput.FILE):
+                Goodput.of(starts := goodput.read(self._folder))  # which checks them
+                return starts
+        return []
 
     @functools.cached_property
     def _recorded_status(self) -> str:
@@ -297,13 +304,7 @@ class UnloggedRun(LoggedRun):
 
     def __init__(self, path: str, hparams: Mapping[str, Any], ended: Outcome) -> None:
         super().__init__(path, ended=ended)
-        self.hparams = dict(hparams)
-
-    def _has(self, name: str) -> bool:
-        return False
-
-    def _own_checkpoints(self) -> dict[str, float]:
-        return {}
+        self.hparams, self._names = dict(hparams), set()
 
 
 @functools.cache

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 import pytest
 
 from fitlib.fitter import Fitter
+from fitlib.testing.suite.oracle import chunks
 from fitlib.testing.suite.toys import quiet_fitter
 from fitlib_strategies import RankError, Strategy
 
@@ -68,6 +69,17 @@ class Target:
         place = {"strategy": strategy, "accelerator": self.accelerator, "devices": self.processes}
         fitter: Fitter = quiet_fitter(**{**place, **self.options, **options})
         return fitter
+
+    def fit(self, module: Any, *loaders: Any, **options: Any) -> Fitter:
+        """Fit a `module` on these `loaders`, for one epoch unless the `options` set a limit."""
+        fitter = self.fitter(**options if "max_steps" in options else {"max_epochs": 1} | options)
+        fitter.fit(module, *loaders)
+        return fitter
+
+    def windows(self, batches: Iterable[Any], accumulate: int = 1) -> list[list[Any]]:
+        """Group an epoch's `batches` by update, if each rank is to `accumulate` so many."""
+        windows: list[list[Any]] = chunks(list(batches), accumulate * self.ranks)
+        return windows
 
     def raises(self, kind: type[BaseException], match: str) -> AbstractContextManager[Any]:
         """Expect an error of this `kind` with the words `match`, or a RankError that quotes it."""

@@ -13,12 +13,12 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from fitlib.callbacks import EMAWeightAveraging, ModelCheckpoint, Rollback
 from fitlib.testing.suite.oracle import WITHIN, chunks, plain_loop
-from fitlib.testing.suite.test_order_of_work import fp16
 from fitlib.testing.suite.test_quiet import Reads
 from fitlib.testing.suite.toys import (
     MemoryLogger,
     Regression,
     assert_same_weights,
+    fp16,
     loader,
     network,
     quiet_fitter,

@@ -8,8 +8,8 @@ from torch import nn
 
 from fitlib.callbacks import EarlyStopping, ModelCheckpoint
 from fitlib.checkpoint.opening import open_checkpoint
-from fitlib.testing.suite.oracle import WITHIN, chunks, plain_loop
-from fitlib.testing.suite.toys import MemoryLogger, Regression, assert_same_weights, loader
+from fitlib.testing.suite.oracle import fit_like_a_plain_loop
+from fitlib.testing.suite.toys import MemoryLogger, Regression, loader
 from fitlib_strategies import TorchCheckpointIO
 
 
@@ -37,7 +37,7 @@ class Spoiled(Regression):
 def test_a_nonfinite_value_names_its_step_and_the_good_checkpoint_stays(on, what, manual):
     saver = ModelCheckpoint("saved", every_n_train_steps=3, save_last=True)
     with on.raises(FloatingPointError, rf"{what} was non-finite.* step 3 \(epoch 0, batch 3\)"):
-        on.fitter(max_epochs=1, callbacks=[saver]).fit(Spoiled(what, manual), loader(48, 2))
+        on.fit(Spoiled(what, manual), loader(48, 2), callbacks=[saver])
     names = {path.name.removesuffix(".shards") for path in Path("saved").glob("*.ckpt*")}
     assert names == {"epoch=0-step=3.ckpt", "last.ckpt"}
     saved = open_checkpoint(TorchCheckpointIO(), "saved/last.ckpt", weights_only=True)
@@ -48,24 +48,22 @@ def test_a_nonfinite_value_names_its_step_and_the_good_checkpoint_stays(on, what
 def test_a_nonfinite_value_is_found_at_the_end_of_a_run_without_a_log_point(on):
     logger = MemoryLogger()
     with on.raises(FloatingPointError, "step 3"):
-        on.fitter(max_steps=4, logger=logger).fit(Spoiled("gradient"), loader(48, 2))
+        on.fit(Spoiled("gradient"), loader(48, 2), max_steps=4, logger=logger)
     assert logger.statuses == (["failed"] if on.is_first else [])
 
 
 def test_a_nonfinite_loss_is_no_overflow_for_the_scaler_to_hide(on):
     with on.raises(FloatingPointError, "loss was non-finite.*batch 3"):
-        on.fitter(max_epochs=1, precision="16-mixed").fit(Spoiled("loss"), loader(48, 2))
+        on.fit(Spoiled("loss"), loader(48, 2), precision="16-mixed")
 
 
 @pytest.mark.parametrize("manual", [False, True])
 @pytest.mark.parametrize("what", ["loss", "gradient"])
 def test_skip_drops_that_update_on_all_ranks(on, what, manual):
-    module, data = Spoiled(what, manual), loader(12 * on.ranks, 2)
-    fitter = on.fitter(max_epochs=1, on_nonfinite="skip")
+    data = loader(12 * on.ranks, 2)
+    good = on.windows(data)[:3] + on.windows(data)[4:]
     with on.warns("step 3 was skipped"):
-        fitter.fit(module, data)
-    windows = chunks(list(data), on.ranks)
-    assert_same_weights(module.net, plain_loop(windows[:3] + windows[4:]), WITHIN)
+        fitter = fit_like_a_plain_loop(on, Spoiled(what, manual), data, good, on_nonfinite="skip")
     assert fitter.global_step == 5
 
 
@@ -74,20 +72,19 @@ def test_skip_keeps_a_bad_batch_out_of_batch_norms_statistics(on):
     module.net.insert(0, nn.BatchNorm1d(4))
     batches[0][0][0, 0] = math.nan
     with on.warns("skipped"):
-        on.fitter(max_epochs=1, on_nonfinite="skip").fit(module, batches)
+        on.fit(module, batches, on_nonfinite="skip")
     assert all(tensor.isfinite().all() for tensor in module.state_dict().values())
 
 
 def test_ignore_trains_on(on):
-    module, fitter = Spoiled("gradient"), on.fitter(max_epochs=1, on_nonfinite="ignore")
-    fitter.fit(module, loader(12 * on.ranks, 2))
-    assert fitter.global_step == 6
+    module = Spoiled("gradient")
+    assert on.fit(module, loader(12 * on.ranks, 2), on_nonfinite="ignore").global_step == 6
     assert module.net[0].weight.isnan().all()
 
 
 def test_an_error_on_one_rank_reaches_all_with_its_traceback(on):
     with on.raises(KeyError, "only here"):
-        on.fitter(max_epochs=1).fit(Spoiled("error"), loader(48, 2))
+        on.fit(Spoiled("error"), loader(48, 2))
 
 
 def test_an_unknown_monitor_is_named_within_the_first_epoch(on):
@@ -107,7 +104,7 @@ def test_an_unwritable_folder_is_reported_before_step_one(on):
 
 def test_an_empty_loader_is_an_error_and_no_endless_loop(on):
     with on.raises(ValueError, "is empty"):
-        on.fitter(max_steps=5).fit(Regression(), loader(3, 4, drop_last=True))
+        on.fit(Regression(), loader(3, 4, drop_last=True), max_steps=5)
 
 
 def test_should_stop_on_one_rank_stops_all_at_one_step(on):
@@ -126,6 +123,5 @@ def test_minus_one_from_one_rank_ends_the_epoch_for_all(on, manual):
             return -1 if batch_idx == 3 and on.rank == on.ranks - 1 else None
 
     module, data = Leaving("nothing", manual), loader(48, 2)
-    on.fitter(max_epochs=2, accumulate_grad_batches=2).fit(module, data)
-    windows = chunks(list(data)[: 4 * on.ranks - 1], 2 * on.ranks)
-    assert_same_weights(module.net, plain_loop(windows * 2), WITHIN)
+    windows = on.windows(list(data)[: 4 * on.ranks - 1], 2) * 2
+    fit_like_a_plain_loop(on, module, data, windows, max_epochs=2, accumulate_grad_batches=2)

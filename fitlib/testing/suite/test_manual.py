@@ -7,15 +7,15 @@ from torch.nn import functional as F
 from torch.optim.lr_scheduler import StepLR
 
 from fitlib import FitModule
-from fitlib.testing.suite.oracle import WITHIN, chunks, joined, mse, plain_loop
+from fitlib.testing.suite.oracle import WITHIN, fit_like_a_plain_loop, in_turns, mse, plain_loop
 from fitlib.testing.suite.toys import (
     Regression,
     assert_same_weights,
+    fp16,
     loader,
     network,
     several_ranks,
 )
-from fitlib_strategies import MixedPrecision
 
 
 class Players(nn.Module):
@@ -37,20 +37,6 @@ class Players(nn.Module):
     def build_optimizers(self):
         parts = (self.critic, self.generator)
         return [torch.optim.SGD(part.parameters(), 0.3, momentum=0.5) for part in parts]
-
-
-def plain_gan(windows, clip=None):
-    players = Players()
-    optimizers = players.build_optimizers()
-    for batch in map(joined, windows):
-        losses = (players.critic_loss, players.generator_loss)
-        for loss, optimizer in zip(losses, optimizers, strict=True):
-            optimizer.zero_grad()
-            loss(batch).backward()
-            if clip:
-                nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], clip)
-            optimizer.step()
-    return players
 
 
 class GAN(FitModule):
@@ -82,22 +68,15 @@ class GAN(FitModule):
                 self.untoggle_optimizer(optimizer)
 
 
-def fp16():
-    return MixedPrecision("16-mixed", scaler=torch.amp.GradScaler("cpu", 1024, growth_interval=2))
-
-
 @pytest.mark.parametrize("half", [False, True])
 @pytest.mark.parametrize("style", ["minimize", "plain", "toggled", "torch_clip"])
 def test_a_gan_matches_the_plain_loop_and_counts_windows(on, style, half):
-    module, data = GAN(style), loader(19, 3)
-    fitter = on.fitter(
-        max_epochs=1,
-        gradient_clip_val=0.1 if style == "minimize" else None,
-        plugins=fp16() if half else None,
-    )
-    fitter.fit(module, data)
-    windows = chunks(list(data), on.ranks)
-    assert_same_weights(module.players, plain_gan(windows, clip=0.1), 5e-4 if half else WITHIN)
+    module, plain, data = GAN(style), Players(), loader(19, 3)
+    limit, plugin = 0.1 if style == "minimize" else None, fp16(growth_interval=2) if half else None
+    fitter = on.fit(module, data, gradient_clip_val=limit, plugins=plugin)
+    windows, losses = on.windows(data), (plain.critic_loss, plain.generator_loss)
+    in_turns(windows, plain, losses, plain.build_optimizers(), clip=0.1)
+    assert_same_weights(module.players, plain, 5e-4 if half else WITHIN)
     assert fitter.global_step == len(windows)
     assert all(parameter.requires_grad for parameter in module.parameters())
 
@@ -125,9 +104,9 @@ class Pair(FitModule):
 @pytest.mark.parametrize("half", [False, True])
 def test_minimize_accumulates_and_steps_what_is_pending_at_the_windows_end(on, half):
     module, data = Pair(), loader(40, 3)
-    fitter = on.fitter(max_epochs=1, accumulate_grad_batches=3, plugins=fp16() if half else None)
-    fitter.fit(module, data)
-    windows, within = chunks(list(data), 3 * on.ranks), 2e-3 if half else WITHIN
+    plugin = fp16(growth_interval=2) if half else None
+    on.fit(module, data, accumulate_grad_batches=3, plugins=plugin)
+    windows, within = on.windows(data, 3), 2e-3 if half else WITHIN
     assert_same_weights(module.first, plain_loop(windows), within)
     partial = [window[: 2 * on.ranks] for window in windows]
     assert_same_weights(module.second, plain_loop(partial, network(seed=1)), within)
@@ -144,9 +123,9 @@ def test_a_rank_may_leave_out_a_minimize(on, accumulate):
 
     batches = [(*batch, (torch.rand(2) < 0.5).expand(2, 2)) for batch in loader(46, 2)]
     module = Choosy()
-    on.fitter(max_epochs=1, accumulate_grad_batches=accumulate).fit(module, batches)
+    on.fit(module, batches, accumulate_grad_batches=accumulate)
     for which, net in enumerate((module.first, module.second)):
-        windows = [[b for b in w if b[2][0, which]] for w in chunks(batches, accumulate * on.ranks)]
+        windows = [[b for b in w if b[2][0, which]] for w in on.windows(batches, accumulate)]
         assert_same_weights(net, plain_loop(windows, network(seed=which)), WITHIN)
 
 
@@ -157,7 +136,7 @@ def test_learning_rates_that_drift_apart_are_an_error(on):
             self.optimizers()[0].param_groups[0]["lr"] /= 1 + on.rank
 
     with on.raises(RuntimeError, "different learning rates"):
-        on.fitter(max_epochs=2).fit(Drifting(), loader())
+        on.fit(Drifting(), loader(), max_epochs=2)
 
 
 def test_steps_on_uneven_shards_agree_on_the_last_batch(on):
@@ -168,7 +147,7 @@ def test_steps_on_uneven_shards_agree_on_the_last_batch(on):
             answers.append(self.fitter.is_last_batch)
 
     shard = [(torch.full((1,), on.rank),)] * (1 + on.rank)
-    on.fitter(max_epochs=1).fit(Asking(), lambda: iter(shard))
+    on.fit(Asking(), lambda: iter(shard))
     assert answers == [False] * (on.ranks - 1) + [True]
 
 
@@ -189,48 +168,36 @@ def test_accumulating_by_hand_and_stepping_a_scheduler_by_hand(on, half):
                 self.lr_schedulers().step()
 
     module, data = ByHand(), loader(12 * on.ranks, 2)
-    fitter = on.fitter(max_epochs=1, val_check_interval=1, plugins=fp16() if half else None)
-    fitter.fit(module, data, loader())
+    plugin = fp16(growth_interval=2) if half else None
+    fitter = on.fit(module, data, loader(), val_check_interval=1, plugins=plugin)
     plain = network()
     optimizer = torch.optim.SGD(plain.parameters(), 0.1, momentum=0.5)
-    windows = chunks(list(data), 2 * on.ranks)
+    windows = on.windows(data, 2)
     plain_loop(windows, plain, optimizer=optimizer, after_step=StepLR(optimizer, 1, 0.5).step)
     assert_same_weights(module.net, plain, 2e-3 if half else WITHIN)
     assert fitter.global_step == 3
 
 
 def test_a_step_with_a_closure(on):
-    def lbfgs(net):
-        return torch.optim.LBFGS(net.parameters(), max_iter=3, line_search_fn="strong_wolfe")
-
-    def step(optimizer, loss, backward):
-        def closure():
-            optimizer.zero_grad()
-            value = loss()
-            backward(value)
-            return value
-
-        optimizer.step(closure=closure)
-
     class Closing(Regression):
         automatic_optimization = False
 
         def configure_optimizers(self):
-            return lbfgs(self)
+            return torch.optim.LBFGS(self.parameters(), max_iter=3, line_search_fn="strong_wolfe")
 
         def training_step(self, batch):
-            step(self.optimizers(), lambda: self.loss(batch), self.manual_backward)
+            def closure():
+                self.optimizers().zero_grad()
+                loss = self.loss(batch)
+                self.manual_backward(loss)
+                return loss
 
-    module, data, plain = Closing(), loader(39, 6), network().double()
-    on.fitter(max_epochs=1, precision="64-true").fit(module, data)
-    optimizer = lbfgs(plain)
-    for window in chunks(list(data), on.ranks):
-        batch = [part.double() for part in joined(window)]
-        step(optimizer, lambda batch=batch: mse(plain, batch), torch.Tensor.backward)
-    assert_same_weights(module.net, plain, WITHIN)
+            self.optimizers().step(closure=closure)
+
+    fit_like_a_plain_loop(on, Closing(), loader(39, 6), precision="64-true")
 
 
 @pytest.mark.parametrize("setting", ["accumulate_grad_batches", "gradient_clip_val"])
 def test_a_raw_step_refuses_settings_that_it_would_ignore(on, setting):
     with on.raises(RuntimeError, rf"{setting}=2.*self.minimize"):
-        on.fitter(max_epochs=1, **{setting: 2}).fit(GAN("plain"), loader())
+        on.fit(GAN("plain"), loader(), **{setting: 2})

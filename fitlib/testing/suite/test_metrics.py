@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 
 from fitlib import seed_everything
 from fitlib.callbacks import EarlyStopping, ModelCheckpoint
-from fitlib.testing.suite.oracle import WITHIN, chunks, joined, plain_loop
+from fitlib.testing.suite.oracle import WITHIN, plain_loop
 from fitlib.testing.suite.toys import (
     MemoryLogger,
     Regression,
@@ -86,7 +86,7 @@ def test_a_step_value_is_the_weighted_mean_across_ranks(on):
             self.log("value", batch.mean())
 
     logger = MemoryLogger()
-    on.fitter(max_epochs=1, log_every_n_steps=1, logger=logger).fit(Stepwise(), numbers(14, 3))
+    on.fit(Stepwise(), numbers(14, 3), log_every_n_steps=1, logger=logger)
     expected = [part.mean().item() for part in torch.arange(14.0).split(3 * on.ranks)]
     assert logger.column("value") == pytest.approx(expected if on.is_first else [])
 
@@ -105,8 +105,8 @@ def test_a_filler_that_runs_the_step_leaves_no_trace(on):
             self.log("object", self.metric, on_step=False, on_epoch=True)
             self.minimize(super().training_step(batch), self.optimizers())
 
-    module, fitter = Manual(), on.fitter(max_epochs=1)
-    fitter.fit(module, numbers(25, 4))
+    module = Manual()
+    fitter = on.fit(module, numbers(25, 4))
     assert fitter.callback_metrics["train_sum"] == 300
     assert fitter.callback_metrics["object"] == 12
     assert module.batches == len(range(on.rank, 7, on.ranks))
@@ -227,7 +227,7 @@ def test_a_filler_takes_nothing_from_the_random_stream(on, manual):
             loss = self.loss(batch)
             return self.minimize(loss, self.optimizers()) if manual else loss
 
-    on.fitter(max_epochs=2).fit(Drawing(), loader(on.ranks + 1, 1))
+    on.fit(Drawing(), loader(on.ranks + 1, 1), max_epochs=2)
     seed_everything(on.rank, verbose=False)
     assert draws == [noise() for _ in range(2 if on.rank else 4)]
 
@@ -252,9 +252,8 @@ def test_all_gather_in_a_step_gives_every_rank_each_sample_once(on, count):
     assert module.own == list(range(on.rank, count, on.ranks))
     assert module.numbers == list(range(count))
     assert {type(each) for each in module.numbers} == {int}
-    assert torch.cat([each["twice"] for each in module.tensors]).flatten().tolist() == list(
-        range(0, 2 * count, 2)
-    )
+    twice = torch.cat([each["twice"] for each in module.tensors])
+    assert twice.flatten().tolist() == list(range(0, 2 * count, 2))
 
 
 @several_ranks
@@ -265,9 +264,8 @@ def test_a_loss_over_gathered_rows_sees_no_filler(on):
             return rows.var() + 0 * rows[on.rank].sum()
 
     module, data = Contrastive(), loader(2 * on.ranks + 2, 2)
-    on.fitter(max_epochs=2).fit(module, data)
-    windows = [[joined(window)] for window in chunks(list(data), on.ranks)] * 2
-    expected = plain_loop(windows, loss=lambda net, batch: net(batch[0]).var())
+    on.fit(module, data, max_epochs=2)
+    expected = plain_loop(on.windows(data) * 2, loss=lambda net, batch: net(batch[0]).var())
     assert_same_weights(module.net, expected, WITHIN)
 
 
@@ -288,8 +286,7 @@ def test_a_mean_from_an_epochs_last_hook_weighs_its_ranks_samples(on, count):
             self.log(f"rank_{on.rank}", 0.1)
             self.log("val", torch.cat(self.outputs[""]).mean())
 
-    fitter = on.fitter(max_epochs=1, num_sanity_val_steps=0)
-    fitter.fit(Joining(), numbers(13, 4), numbers(count, 8))
+    fitter = on.fit(Joining(), numbers(13, 4), numbers(count, 8), num_sanity_val_steps=0)
     expected = {"train": 6, "val": (count - 1) / 2, "object": (count - 1) / 2}
     expected |= {f"rank_{rank}": 0.1 for rank in range(on.ranks)}
     assert fitter.reduced_metrics() == pytest.approx(expected)
@@ -386,9 +383,8 @@ def test_validation_does_not_change_the_trained_weights(on):
 
     def trained(**options):
         seed_everything(0, verbose=False)
-        module = Drawing()
-        on.fitter(max_epochs=2, **options).fit(module, loader(12, 2, shuffle=True), loader(6, 2))
-        return weights(module)
+        data = loader(12, 2, shuffle=True), loader(6, 2)
+        return weights(on.fit(Drawing(), *data, max_epochs=2, **options).model)
 
     assert_same_weights(trained(val_check_interval=1), trained(limit_val_batches=0))
 

@@ -5,17 +5,12 @@ import torch
 from torch import nn
 from torch.optim.lr_scheduler import StepLR
 
-from fitlib.testing.suite.oracle import WITHIN, chunks, plain_loop
-from fitlib.testing.suite.toys import Regression, assert_same_weights, loader, network
-from fitlib_strategies import MixedPrecision
+from fitlib.testing.suite.oracle import WITHIN, plain_loop
+from fitlib.testing.suite.toys import Regression, assert_same_weights, fp16, loader, network
 
 
 def flat_gradient(net, whole=torch.detach):
     return torch.cat([whole(p.grad).flatten() for p in net.parameters()]).cpu()
-
-
-def fp16(scale, **options):
-    return MixedPrecision("16-mixed", scaler=torch.amp.GradScaler("cpu", scale, **options))
 
 
 @pytest.mark.parametrize("algorithm", ["norm", "value"])
@@ -32,14 +27,9 @@ def test_the_hook_sees_the_whole_true_gradient_and_clipping_follows(on, algorith
         getattr(nn.utils, f"clip_grad_{algorithm}_")(net.parameters(), 0.05)
 
     module, data = Watching(), loader(31, 3)
-    on.fitter(
-        max_epochs=1,
-        accumulate_grad_batches=2,
-        gradient_clip_val=0.05,
-        gradient_clip_algorithm=algorithm,
-        plugins=fp16(1024) if half else None,
-    ).fit(module, data)
-    plain = plain_loop(chunks(list(data), 2 * on.ranks), after_backward=clip)
+    clipping = {"gradient_clip_val": 0.05, "gradient_clip_algorithm": algorithm}
+    on.fit(module, data, accumulate_grad_batches=2, plugins=fp16() if half else None, **clipping)
+    plain = plain_loop(on.windows(data, 2), after_backward=clip)
     torch.testing.assert_close(seen, expected, rtol=0, atol=3e-3 if half else WITHIN)
     assert_same_weights(module.net, plain, 3e-4 if half else WITHIN)
     assert min(gradient.abs().max() for gradient in seen) > 0.05
@@ -51,10 +41,15 @@ class Scheduled(Regression):
         return [optimizer], [{"scheduler": StepLR(optimizer, 1, 0.8), "interval": "step"}]
 
 
-def scheduled_loop(windows):
-    net = network()
+def fit_without_the_second_update(on, module, within, accumulate=1, **options):
+    data, net = loader(8 * accumulate * on.ranks, 2), network()
+    fitter = on.fit(module, data, accumulate_grad_batches=accumulate, **options)
+    first, _, *rest = on.windows(data, accumulate)
     optimizer = torch.optim.SGD(net.parameters(), 0.1, momentum=0.5)
-    return plain_loop(windows, net, optimizer=optimizer, after_step=StepLR(optimizer, 1, 0.8).step)
+    plain_loop([first, *rest], net, optimizer=optimizer, after_step=StepLR(optimizer, 1, 0.8).step)
+    assert_same_weights(module.net, net, within)
+    assert fitter.global_step == module.lr_schedulers().last_epoch == 3
+    return fitter
 
 
 def test_a_scheduler_steps_once_per_update_and_not_for_a_skipped_one(on):
@@ -62,12 +57,7 @@ def test_a_scheduler_steps_once_per_update_and_not_for_a_skipped_one(on):
         def training_step(self, batch, batch_idx):
             return None if batch_idx in (2, 3) else self.loss(batch)
 
-    module, data = Skipping(), loader(16 * on.ranks, 2)
-    fitter = on.fitter(max_epochs=1, accumulate_grad_batches=2)
-    fitter.fit(module, data)
-    windows = chunks(list(data), 2 * on.ranks)
-    assert_same_weights(module.net, scheduled_loop([windows[0], *windows[2:]]), WITHIN)
-    assert fitter.global_step == module.lr_schedulers().last_epoch == 3
+    fit_without_the_second_update(on, Skipping(), WITHIN, accumulate=2)
 
 
 def test_an_overflow_on_one_rank_skips_the_update_and_the_scheduler_on_all(on):
@@ -76,12 +66,7 @@ def test_an_overflow_on_one_rank_skips_the_update_and_the_scheduler_on_all(on):
             last_rank = on.rank == on.ranks - 1
             return self.loss(batch) * (1e6 if batch_idx == 1 and last_rank else 1)
 
-    module, data = Overflowing(), loader(8 * on.ranks, 2)
-    fitter = on.fitter(max_epochs=1, plugins=fp16(256))
-    fitter.fit(module, data)
-    windows = chunks(list(data), on.ranks)
-    assert_same_weights(module.net, scheduled_loop([windows[0], *windows[2:]]), 2e-3)
-    assert fitter.global_step == module.lr_schedulers().last_epoch == 3
+    fitter = fit_without_the_second_update(on, Overflowing(), 2e-3, plugins=fp16(256))
     assert fitter.precision_plugin.loss_scale == 128
 
 

@@ -11,6 +11,7 @@ from fitlib.testing.suite.toys import Regression, loader
 
 READS = {"item", "tolist", "numpy", "cpu", "__bool__", "__float__", "__int__", "__index__"}
 READS |= {"__format__", "__repr__", "__array__", "__reduce_ex__", "nonzero", "equal"}
+NETWORK = ("socket.connect", "socket.get", "socket.send", "urllib", "http")
 
 
 class Reads(TorchFunctionMode):
@@ -68,18 +69,13 @@ def test_python_contacts_nothing_beyond_this_machine(on):
     events, listening = [], [True]
 
     def audit(event, arguments):
-        network = event.startswith(
-            ("socket.connect", "socket.get", "socket.send", "urllib", "http")
-        )
-        if listening and network:
+        if listening and event.startswith(NETWORK):
             events.append((event, arguments))
 
     sys.addaudithook(audit)  # it cannot be removed, only silenced
     try:
-        fitter = on.fitter(
-            max_epochs=1, logger=True, enable_checkpointing=True, enable_progress_bar=True
-        )
-        fitter.fit(Regression(), loader(), loader())
+        defaults = {"logger": True, "enable_checkpointing": True, "enable_progress_bar": True}
+        fitter = on.fit(Regression(), loader(), loader(), **defaults)
         fitter.test(dataloaders=loader(), ckpt_path="best")
         sys.audit("socket.connect", "the hook works")
     finally:

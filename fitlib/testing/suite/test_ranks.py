@@ -1,6 +1,5 @@
 """What only a run of several ranks has: sharding, collectives and replicas."""
 
-import copy
 import random
 from pathlib import Path
 
@@ -10,8 +9,8 @@ from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, random_split
 
 from fitlib.callbacks import ModelCheckpoint
-from fitlib.testing.suite.oracle import WITHIN, chunks, joined, plain_loop
-from fitlib.testing.suite.toys import Regression, assert_same_weights, loader, network
+from fitlib.testing.suite.oracle import WITHIN, fit_like_a_plain_loop, plain_loop
+from fitlib.testing.suite.toys import Regression, assert_same_weights, loader
 from fitlib_strategies import RankError
 
 
@@ -23,12 +22,22 @@ class Recorder(Regression):
     def on_train_batch_start(self, batch, batch_idx):
         self.seen += batch.tolist()
 
+    def predict_step(self, batch):
+        return batch
+
     def training_step(self, batch):
         return self(torch.ones(4, device=self.device)).sum()
 
 
 def gather(fitter, value):
     return fitter.strategy.data_group.gather(value, "a test's values")
+
+
+def assert_two_epochs_are_shared_out(on, data):
+    fitter = on.fit(Recorder(), data, max_epochs=2)
+    seen = gather(fitter, fitter.model.seen)
+    assert all(seen)
+    assert sorted(sample for rank in seen for sample in rank) == sorted([*range(23)] * 2)
 
 
 class Unseeded:
@@ -54,28 +63,18 @@ def test_any_map_style_data_is_sharded_without_padding_or_loss(on, kind):
         "subclass": Foreign(range(23), 2, shuffle=True),
         "list": list(torch.arange(23).split(5)),
     }[kind]
-    module, fitter = Recorder(), on.fitter(max_epochs=2)
-    fitter.fit(module, data)
-    seen = gather(fitter, module.seen)
-    assert all(seen)
-    assert sorted(sample for rank in seen for sample in rank) == sorted([*range(23)] * 2)
+    assert_two_epochs_are_shared_out(on, data)
 
 
 def test_the_users_own_shard_is_not_sharded_again(on):
     sampler, module = DistributedSampler(range(12), on.ranks, on.rank), Recorder()
-    on.fitter(max_epochs=2).fit(module, DataLoader(range(12), 2, sampler=sampler))
+    on.fit(module, DataLoader(range(12), 2, sampler=sampler), max_epochs=2)
     second = list(sampler)
     sampler.set_epoch(0)
     assert module.seen == list(sampler) + second != second * 2
 
-    module = Recorder()
-    on.fitter(max_epochs=1, use_distributed_sampler=False).fit(module, DataLoader(range(5), 2))
-    assert module.seen == [0, 1, 2, 3, 4]
-
-
-class Echo(Recorder):
-    def predict_step(self, batch):
-        return batch
+    fitter = on.fit(Recorder(), DataLoader(range(5), 2), use_distributed_sampler=False)
+    assert fitter.model.seen == [0, 1, 2, 3, 4]
 
 
 @pytest.mark.parametrize("kind", ["indices", "data set", "list", "stream"])
@@ -88,25 +87,16 @@ def test_a_shard_is_known_by_what_the_ranks_read(on, kind, longer):
         "list": list(torch.tensor(own).split(2)),
         "stream": lambda: iter(torch.tensor(own).split(2)),
     }[kind]
-    module = Recorder()
-    on.fitter(max_epochs=1).fit(module, data)
-    assert module.seen == own
+    assert on.fit(Recorder(), data).model.seen == own
 
 
 def test_the_padding_of_a_distributed_sampler_is_not_evaluated(on):
     padded = DataLoader(range(7), 2, sampler=DistributedSampler(range(7), on.ranks, on.rank))
-    assert sorted(torch.cat(on.fitter().predict(Echo(), padded)).tolist()) == list(range(7))
+    assert sorted(torch.cat(on.fitter().predict(Recorder(), padded)).tolist()) == list(range(7))
 
 
 def test_a_stream_that_all_ranks_read_is_sharded(on):
-    def stream():
-        return iter(torch.randperm(23).split(2))
-
-    module, fitter = Recorder(), on.fitter(max_epochs=2)
-    fitter.fit(module, stream)
-    seen = gather(fitter, module.seen)
-    assert all(seen)
-    assert sorted(sample for rank in seen for sample in rank) == sorted([*range(23)] * 2)
+    assert_two_epochs_are_shared_out(on, lambda: iter(torch.randperm(23).split(2)))
 
 
 def test_ranks_share_rank_zeros_seed_weights_and_statistics(on):
@@ -118,8 +108,7 @@ def test_ranks_share_rank_zeros_seed_weights_and_statistics(on):
     random.seed(on.rank)
     module = Splitting()
     module.net = nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 1))
-    fitter = on.fitter(max_epochs=1)
-    fitter.fit(module, loader(20, 4))
+    fitter = on.fit(module, loader(20, 4))
     for split, state in gather(fitter, (module.split, module.state_dict())):
         assert split == module.split
         assert_same_weights(state, module)
@@ -129,7 +118,7 @@ def test_modules_that_differ_are_refused(on):
     module = Regression()
     module.extra = nn.Linear(1, 1 + on.rank)
     with on.raises(ValueError, "must build the same module"):
-        on.fitter(max_epochs=1).fit(module, loader())
+        on.fit(module, loader())
 
 
 def test_all_gather_broadcast_and_barrier(on):
@@ -150,16 +139,14 @@ def test_all_gather_broadcast_and_barrier(on):
 
 
 def test_gradients_flow_through_all_gather(on):
-    def spread(net, batch):
-        return net(batch[0]).var()
-
     class Contrastive(Regression):
         def loss(self, batch):
             return self.all_gather(self(batch[0]), sync_grads=True).var()
 
     module, data = Contrastive(), loader(24, 2)
-    on.fitter(max_epochs=1).fit(module, data)
-    assert_same_weights(module.net, plain_loop(chunks(list(data), on.ranks), loss=spread), WITHIN)
+    on.fit(module, data)
+    expected = plain_loop(on.windows(data), loss=lambda net, batch: net(batch[0]).var())
+    assert_same_weights(module.net, expected, WITHIN)
 
 
 def test_a_step_that_gathers_is_run_by_ranks_that_have_run_out(on):
@@ -178,7 +165,7 @@ def test_ranks_that_take_different_branches_get_an_error_that_names_both(on):
             fitter.strategy.barrier("rank 0's own barrier")
 
     with pytest.raises(RankError, match="rank 0's own barrier"):
-        on.fitter(max_epochs=1, callbacks={"on_window_end": branch}).fit(Regression(), loader())
+        on.fit(Regression(), loader(), callbacks={"on_window_end": branch})
 
 
 def test_one_rank_may_ask_for_a_save_within_a_window(on):
@@ -186,14 +173,13 @@ def test_one_rank_may_ask_for_a_save_within_a_window(on):
         if fitter.global_rank == 1 and fitter.global_step == 2:
             fitter.save_checkpoint("asked.ckpt")
 
-    on.fitter(max_epochs=1, callbacks={"on_train_batch_end": save}).fit(Regression(), loader(48))
+    on.fit(Regression(), loader(48), callbacks={"on_train_batch_end": save})
     assert torch.load("asked.ckpt", weights_only=True)["global_step"] == 2
 
 
 def test_all_ranks_know_the_one_run_folder_and_its_best_checkpoint(on):
     saver = ModelCheckpoint(monitor="val_loss")
-    fitter = on.fitter(max_epochs=3, logger=True, callbacks=[saver])
-    fitter.fit(Regression(), loader(), loader())
+    fitter = on.fit(Regression(), loader(), loader(), max_epochs=3, logger=True, callbacks=[saver])
     assert len(set(gather(fitter, (fitter.log_dir, saver.best_model_path)))) == 1
     assert [path.name for path in Path("lightning_logs").iterdir()] == ["version_0"]
     (result,) = fitter.validate(verbose=False)
@@ -205,9 +191,6 @@ def test_sync_batchnorm_uses_the_statistics_of_all_ranks_or_is_refused(on):
         with pytest.raises(ValueError, match="needs GPUs"):
             on.fitter(sync_batchnorm=True)
         return
-    module, data = Regression(), loader(24, 3)
-    module.net = network().insert(1, nn.BatchNorm1d(8))
-    plain = copy.deepcopy(module.net)
-    on.fitter(max_epochs=1, sync_batchnorm=True).fit(module, data)
-    plain_loop([[joined(window)] for window in chunks(list(data), on.ranks)], plain)
-    assert_same_weights(module.net, plain, WITHIN)
+    module = Regression()
+    module.net.insert(1, nn.BatchNorm1d(8))
+    fit_like_a_plain_loop(on, module, loader(24, 3), sync_batchnorm=True)

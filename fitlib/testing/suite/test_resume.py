@@ -9,23 +9,17 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from fitlib import seed_everything
 from fitlib.callbacks import EarlyStopping, ModelCheckpoint
-from fitlib.testing.suite.noisy import (
-    Changing,
-    ContinuedLogger,
-    Diary,
-    SaveEverywhere,
-    outcome,
-)
-from fitlib.testing.suite.oracle import WITHIN, chunks, plain_loop
+from fitlib.testing.suite.noisy import Changing, ContinuedLogger, Diary, SaveEverywhere, outcome
+from fitlib.testing.suite.oracle import WITHIN, plain_loop
 from fitlib.testing.suite.toys import (
     Augmented,
     Regression,
     assert_same_weights,
+    fp16,
     loader,
     noise,
     quiet_fitter,
 )
-from fitlib_strategies import MixedPrecision
 
 
 def train(
@@ -116,10 +110,7 @@ def test_stopping_after_every_step_and_going_on_from_last(on, by, manual):
 
 def test_the_loss_scale_goes_on(on):
     def run(*args, **options):
-        scaler = torch.amp.GradScaler("cpu", 2**17, growth_interval=2)
-        return train(
-            on, shuffled(), *args, plugins=MixedPrecision("16-mixed", None, scaler), **options
-        )
+        return train(on, shuffled(), *args, plugins=fp16(2**17, growth_interval=2), **options)
 
     saver = SaveEverywhere(["on_window_end"])
     unbroken = run(callbacks=[saver])
@@ -165,15 +156,13 @@ def test_each_rank_and_epoch_has_its_own_noise_and_workers_change_none_of_it(on)
 
         class Drawing(Regression):
             def training_step(self, batch):
-                seen.extend(
-                    [batch[0].sum().item(), torch.rand((), device=self.device).item(), noise()]
-                )
+                on_device = torch.rand((), device=self.device)
+                seen.extend([batch[0].sum().item(), on_device.item(), noise()])
                 return self.loss(batch)
 
         seed_everything(5, verbose=False)
-        fitter = on.fitter(max_epochs=2)
-        fitter.fit(Drawing(), DataLoader(Augmented(1), sampler=[0] * 12, num_workers=workers))
-        ranks = fitter.strategy.data_group.gather(seen, "draws")
+        data = DataLoader(Augmented(1), sampler=[0] * 12, num_workers=workers)
+        ranks = on.fit(Drawing(), data, max_epochs=2).strategy.data_group.gather(seen, "draws")
         return [value for rank in ranks for value in rank]
 
     alone = draws(0)
@@ -208,7 +197,7 @@ def test_a_checkpoint_goes_on_at_the_same_sample_with_another_world_size(on, fir
     fitter, module = leg(first != "here", max_epochs=2, path=path)
 
     plain, order = Regression().net, data(2)
-    windows = [window for _ in range(2) for window in chunks(list(order), on.ranks)]
+    windows = [window for _ in range(2) for window in on.windows(order)]
     plain_loop(windows, plain, optimizer=torch.optim.Adam(plain.parameters(), 0.01))
     assert_same_weights(module.net, plain, WITHIN)
     mean = order.dataset.tensors[0].mean().item()

@@ -1,18 +1,21 @@
 """Promise 1 where more than a number of samples decides what a window adds up to."""
 
+import functools
+
 import pytest
 import torch
 from torch import nn
 
 from fitlib import FitModule
-from fitlib.testing.suite.oracle import WITHIN, chunks, joined, mse, plain_loop
-from fitlib.testing.suite.toys import (
-    MemoryLogger,
-    Regression,
-    assert_same_weights,
-    loader,
-    network,
+from fitlib.testing.suite.oracle import (
+    WITHIN,
+    fit_like_a_plain_loop,
+    in_turns,
+    joined,
+    mse,
+    plain_loop,
 )
+from fitlib.testing.suite.toys import MemoryLogger, Regression, assert_same_weights, loader, network
 
 
 class Tagger(FitModule):
@@ -58,13 +61,13 @@ def test_a_mean_over_padded_labels_needs_no_loss_weight_and_logs_the_updates_los
     data = tagged([6, 0 if accumulate * on.ranks > 1 else 3, 1, 2, 5, 1, 4])
     module, logger, losses = Tagger(style), MemoryLogger(), []
     options = {"accumulate_grad_batches": accumulate, "log_every_n_steps": 1, "logger": logger}
-    on.fitter(max_epochs=1, **options).fit(module, data)
+    on.fit(module, data, **options)
 
     def noted(plain, batch):
         losses.append(plain.loss(batch).item())
         return plain.loss(batch)
 
-    plain = plain_loop(chunks(data, accumulate * on.ranks), Tagger(), noted)
+    plain = plain_loop(on.windows(data, accumulate), Tagger(), noted)
     assert_same_weights(module, plain, WITHIN)
     if on.is_first:
         torch.testing.assert_close(logger.column("loss"), losses, rtol=0, atol=WITHIN)
@@ -86,7 +89,7 @@ def test_half_weights_accumulate_small_gradients_without_loss(on):
     # Each small one is under half of the last digit of the first.
     data = [torch.full((1, 2), 600.0)] * on.ranks + [torch.ones(1, 2)] * 31 * on.ranks
     module = Summing()
-    on.fitter(max_steps=1, accumulate_grad_batches=32, precision="bf16-true").fit(module, data)
+    on.fit(module, data, max_steps=1, accumulate_grad_batches=32, precision="bf16-true")
     expected = torch.full((2, 2), 631 / 32)
     torch.testing.assert_close(module.net.weight.float(), expected, rtol=0.01, atol=0)
 
@@ -119,11 +122,11 @@ class Paired(Regression):
 def test_several_optimizers_share_a_loss_and_one_clipping_norm(on, manual):
     module, data = Paired(manual), loader(31, 3)
     limit = 5.0 if manual else 0.3
-    on.fitter(max_epochs=1, accumulate_grad_batches=2, gradient_clip_val=limit).fit(module, data)
+    on.fit(module, data, accumulate_grad_batches=2, gradient_clip_val=limit)
 
     plain = Paired(False)
     optimizers, schedulers = plain.configure_optimizers()
-    for window in chunks(list(data), 2 * on.ranks):
+    for window in on.windows(data, 2):
         plain.zero_grad()
         plain.loss(joined(window)).backward()
         assert nn.utils.clip_grad_norm_(plain.parameters(), 0.3) > 0.3
@@ -156,13 +159,9 @@ class Sharing(FitModule):
 
 def test_a_layer_that_two_optimizers_own_gets_each_ones_gradient_apart(on):
     module, plain, data = Sharing(), Sharing(), loader(31, 3)
-    on.fitter(max_epochs=1, accumulate_grad_batches=3).fit(module, data)
-    optimizers = plain.configure_optimizers()
-    for batch in map(joined, chunks(list(data), 3 * on.ranks)):
-        for number, optimizer in enumerate(optimizers):
-            plain.zero_grad()
-            plain.loss(number, batch).backward()
-            optimizer.step()
+    on.fit(module, data, accumulate_grad_batches=3)
+    losses = [functools.partial(plain.loss, number) for number in range(2)]
+    in_turns(on.windows(data, 3), plain, losses, plain.configure_optimizers())
     assert_same_weights(module, plain, WITHIN)
 
 
@@ -177,9 +176,6 @@ def test_several_updates_in_a_step_count_also_on_the_bare_optimizer(on):
                 self.manual_backward(self.loss(batch))
                 bare.step()
 
-    module, data = Repeating(), loader(19, 3)
-    fitter = on.fitter(max_epochs=1)
-    fitter.fit(module, data)
-    windows = chunks(list(data), on.ranks)
-    assert_same_weights(module.net, plain_loop([w for w in windows for _ in "12"]), WITHIN)
-    assert fitter.global_step == len(windows)
+    data = loader(19, 3)
+    twice = [window for window in on.windows(data) for _ in range(2)]
+    assert fit_like_a_plain_loop(on, Repeating(), data, twice).global_step == len(on.windows(data))

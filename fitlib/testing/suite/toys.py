@@ -9,6 +9,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from fitlib import FitModule, Fitter, Logger
+from fitlib_strategies import MixedPrecision
 
 
 def several_ranks(test):
@@ -118,6 +119,10 @@ class MemoryLogger(Logger):
 
     def column(self, name):
         return [values[name] for _, values in self.rows if name in values]
+
+
+def fp16(scale=1024, **options):
+    return MixedPrecision("16-mixed", scaler=torch.amp.GradScaler("cpu", scale, **options))
 
 
 def weights(module):

@@ -110,7 +110,7 @@ class ThroughputMonitor(Periodic):
             return
         counts = [float(each) for each in (self._samples, self._tokens, self._flops)]
         mine = (*counts, _now(fitter) - self._began, fitter.data_seconds - self._data_seconds)
-        columns = list(zip(*fitter.strategy.group.gather(mine, "the throughput"), strict=True))
+        columns = list(zip(*fitter.strategy.data_group.gather(mine, "the throughput"), strict=True))
         samples, tokens, flops = map(math.fsum, columns[:3])
         seconds, waited = map(max, columns[3:])
         if self.flops_per_sample or self.flops_per_token:

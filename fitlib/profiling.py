@@ -31,7 +31,6 @@ _OF_THE_STRATEGY = {
     "clip_gradients": "gradient norm and clipping",
     "optimizer_step": "optimizer",
 }
-_ABSENT = object()
 
 
 def profiler_for(given: Any) -> "Profiler | None":
@@ -48,7 +47,8 @@ class Profiler(Callback):
     """Wraps the strategy's methods, the loaders, the loggers and the hooks, for one call."""
 
     def __init__(self) -> None:
-        self._wrapped: list[tuple[dict[str, Any], str, Any]] = []
+        #: Ends all that was begun for the running call.
+        self._undo = contextlib.ExitStack()
 
     def section(self, name: str) -> AbstractContextManager[Any]:
         raise NotImplementedError
@@ -74,13 +74,10 @@ class Profiler(Callback):
     on_validation_start = on_test_start = on_predict_start = on_train_epoch_start
 
     def teardown(self, fitter: FitterView, module: FitModule, stage: str) -> None:
-        while self._wrapped:
-            names, key, before = self._wrapped.pop()
-            names.pop(key) if before is _ABSENT else names.update({key: before})
+        self._undo.close()
 
     def on_exception(self, fitter: FitterView, module: FitModule, exception: BaseException) -> None:
-        if self._wrapped:
-            self.teardown(fitter, module, str(fitter.state.fn))
+        self._undo.close()
 
     def _wrap(
         self, fitter: FitterView, owner: Any, key: str, name: str, by_stage: bool = False
@@ -94,7 +91,10 @@ class Profiler(Callback):
             with self.section(f"validation {name}" if apart else name):
                 return function(*args, **kwargs)
 
-        self._wrapped.append((names, key, names.get(key, _ABSENT)))
+        if key in names:
+            self._undo.callback(names.update, {key: names[key]})
+        else:
+            self._undo.callback(names.pop, key)
         names[key] = watched
 
 
@@ -138,9 +138,9 @@ class SimpleProfiler(Profiler):
         super().setup(fitter, module, stage)
         self.seconds, self.calls = defaultdict(float), Counter()
         self._since, self._device = time.perf_counter(), fitter.strategy.root_device
+        self._undo.callback(self._report, fitter, stage)
 
-    def teardown(self, fitter: FitterView, module: FitModule, stage: str) -> None:
-        super().teardown(fitter, module, stage)
+    def _report(self, fitter: FitterView, stage: str) -> None:
         self._lap()
         where = " on rank 0" if fitter.world_size > 1 else ""
         say(f"Where the time of {stage} went{where}:\n{self.summary()}")
@@ -167,7 +167,6 @@ class TorchProfiler(Profiler):
     def __init__(self, profiler: profile | None = None) -> None:
         super().__init__()
         self._given, self.profiler = profiler, profiler
-        self._stop = contextlib.ExitStack()
         #: The traces of the last call that this rank has written.
         self.paths: list[str] = []
 
@@ -197,18 +196,14 @@ class TorchProfiler(Profiler):
     on_test_start = on_predict_start = on_validation_start
     on_test_batch_end = on_predict_batch_end = on_validation_batch_end  # type: ignore[assignment]
 
-    def teardown(self, fitter: FitterView, module: FitModule, stage: str) -> None:
-        super().teardown(fitter, module, stage)
-        self._stop.close()
-
     def _start(self, fitter: FitterView) -> None:
         profiler = self._given or profile(schedule=schedule(wait=1, warmup=1, active=3, repeat=1))
         self.profiler = profiler
         if profiler.on_trace_ready is None:
             profiler.on_trace_ready = functools.partial(self._write, fitter)
-            self._stop.callback(setattr, profiler, "on_trace_ready", None)
-            self._stop.callback(self._warn_if_empty, profiler.step_num)
-        self._stop.enter_context(profiler)
+            self._undo.callback(setattr, profiler, "on_trace_ready", None)
+            self._undo.callback(self._warn_if_empty, profiler, profiler.step_num)
+        self._undo.enter_context(profiler)
 
     def _write(self, fitter: FitterView, profiler: profile) -> None:
         name = f"trace-{fitter.state.fn}-step{profiler.step_num}-rank{fitter.global_rank}.json"
@@ -219,9 +214,9 @@ class TorchProfiler(Profiler):
         self.paths.append(path)
         say(f"Wrote the profiler's trace to {shorten(path)}.")
 
-    def _warn_if_empty(self, first_step: int) -> None:
-        if not self.paths and self.profiler is not None:
-            steps = self.profiler.step_num - first_step
+    def _warn_if_empty(self, profiler: profile, first_step: int) -> None:
+        if not self.paths:
+            steps = profiler.step_num - first_step
             warn(
                 f"The profiler's schedule recorded none of the {steps} step(s), so it has no trace."
             )

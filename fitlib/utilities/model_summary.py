@@ -1,5 +1,6 @@
 """A table of a module's layers."""
 
+import contextlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -99,20 +100,12 @@ def _trace_sizes(
         else:
             module(*example if isinstance(example, (list, tuple)) else [example])
 
-    modes = [(layer, layer.training) for layer in module.modules()]
-    scripted = torch.jit.ScriptModule  # these take no hooks
-    hooks = [
-        layer.register_forward_hook(record) for layer in names if not isinstance(layer, scripted)
-    ]
-    try:
-        for layer, _ in modes:
+    with contextlib.ExitStack() as undo, torch.no_grad(), seeds.preserved(strategy):
+        for layer in module.modules():
+            undo.callback(setattr, layer, "training", layer.training)
             layer.training = False
-        with torch.no_grad(), seeds.preserved(strategy):
-            example = strategy.precision_plugin.convert_input(strategy.batch_to_device(example))
-            strategy.run_step(forward, example)
-    finally:
-        for hook in hooks:
-            hook.remove()
-        for layer, training in modes:
-            layer.training = training
+            if layer in names and not isinstance(layer, torch.jit.ScriptModule):  # takes no hooks
+                undo.enter_context(layer.register_forward_hook(record))
+        example = strategy.precision_plugin.convert_input(strategy.batch_to_device(example))
+        strategy.run_step(forward, example)
     return sizes

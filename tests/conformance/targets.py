@@ -116,6 +116,7 @@ SHARDED = {
 }
 MESH_SAMPLE = (*XLA_STATE, "test_a_mean_over_tokens", "test_minimize_accumulates", "test_a_gan")
 MESH_SAMPLE += ("test_an_error_on_one_rank", "test_training_and_validation_epochs", "test_predict")
+MESH_SAMPLE += ("test_a_batch_that_processes_share",)
 #: DeepSpeed chooses its device once in a process, so these get processes of their own.
 ON_CUDA = {"accelerator": "cuda", "environment": {"DS_ACCELERATOR": "cuda"}}
 

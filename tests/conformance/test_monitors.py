@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas
+import pytest
 import torch
 
 from fitlib.callbacks import (
@@ -66,3 +67,11 @@ def test_an_uploaded_checkpoint_resumes_when_its_original_is_gone(on):
     assert not os.path.exists("saved/step=2.ckpt")
     uploaded = "logs/lightning_logs/version_0/artifacts/checkpoints/step=2.ckpt"
     assert_same_weights(fit(uploaded), unbroken)
+
+
+@pytest.mark.only("tensor_parallel")
+def test_a_batch_that_processes_share_counts_once_in_the_throughput(on):
+    monitor = ThroughputMonitor(every_n_steps=1)
+    logged = on.fit(Regression(), loader(4, 2), callbacks=[monitor]).logged_metrics
+    seconds = logged["throughput/step_seconds"] + logged["throughput/data_wait_seconds"]
+    assert logged["throughput/samples_per_sec"] * seconds == pytest.approx(4)

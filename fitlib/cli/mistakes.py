@@ -85,8 +85,11 @@ class Settings(list[Setting]):
                 each.key[-1] not in OF_AN_OBJECT,
             )
 
+        # An object may stand under a name of the user's, in a dict.
+        further = [each for each in self.inside(names[:-1]) if each.names[-1:] == names[-1:]]
+        further = [each for each in further if owner and each.belongs_to(owner)]
         around = [each for each in self if each.names and each.names == names[: len(each.names)]]
-        if found := (self.inside(names) if names else []) or around:
+        if found := (self.inside(names) if names else []) or further or around:
             return max(reversed(found), key=fit).mistake(cause)
         places = dict.fromkeys(re.sub(r":\d+$", "", each.place) for each in self)
         return ConfigError(": ".join(filter(None, [", ".join(places), ".".join(names), cause])))
@@ -118,11 +121,8 @@ def locating(settings: Settings, sections: Mapping[str, Any], building: bool) ->
     except ConfigError:
         raise
     except _DELIBERATE as error:
-        kind, message = _being_built(error), _message(error)
-        own = [each for each in settings if kind and each.belongs_to(kind.__name__)]
-        for section in (key for key in sections if sections[key] is kind):
-            own += settings.inside([section])
-        if own:
+        message = _message(error)
+        if own := _of_the_object(error, settings, sections):
             culprit = _quoted(own, message, r"\b", by_value=True) or own[0]
         elif found := _quoted(settings, message, "=", isinstance(error, OSError | CheckpointError)):
             culprit = found
@@ -163,11 +163,19 @@ def _as_quoted(value: Any) -> str:
     return str(value).lstrip("./~")
 
 
-def _being_built(error: BaseException) -> type | None:
-    for frame, _ in traceback.walk_tb(error.__traceback__):
-        if frame.f_code.co_name == "__init__" and "self" in frame.f_locals:
-            return type(frame.f_locals["self"])
-    return None
+def _of_the_object(
+    error: BaseException, settings: Settings, sections: Mapping[str, Any]
+) -> list[Setting]:
+    """If the error has come out of a constructor, list the settings of that object."""
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    got = next((each.f_locals for each in frames if each.f_code.co_name == "__init__"), {})
+    kind = type(got.get("self"))
+    own = [each for each in settings if each.belongs_to(kind.__name__)]
+    own += [each for key in sections if sections[key] is kind for each in settings.inside([key])]
+    # Another object of the class has another value than the constructor got.
+    plain = {name: value for name, value in got.items() if isinstance(value, (int, float, str))}
+    others = {each.key[:-2] for each in own if plain.get(each.key[-1], each.value) != each.value}
+    return [each for each in own if not any(each.key[: len(key)] == key for key in others)] or own
 
 
 def _is_refusal(error: BaseException) -> bool:

@@ -1,6 +1,8 @@
 """Read configs that were written for LightningCLI, or saved by it."""
 
+import contextlib
 import inspect
+import pkgutil
 import re
 from typing import Any
 
@@ -8,7 +10,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 FITTER_KEYS = ("fitter", "trainer")
 
-_CLASS_PATH = re.compile(r"(?:lightning\.pytorch|pytorch_lightning)\.(\w+)(?:\.\w+)*\.([A-Z]\w*)")
+_CLASS_PATH = re.compile(
+    r"(?:lightning\.pytorch|pytorch_lightning)\.([a-z]+)(?:\.\w+)*\.([A-Z]\w*)"
+)
 _PACKAGES = {
     "plugins": "fitlib_strategies",
     "profilers": "fitlib.profiling",
@@ -117,5 +121,12 @@ def without_defaults(kind: str, arguments: Any) -> Any:
 
 
 def _class_path(text: str) -> str:
-    found = _CLASS_PATH.fullmatch(text)
-    return f"{_PACKAGES.get(found[1], f'fitlib.{found[1]}')}.{found[2]}" if found else text
+    """A Fitter takes Lightning's own callback, logger or module where fitlib has no such class."""
+    if not (found := _CLASS_PATH.fullmatch(text)):
+        return text
+    ours = f"{_PACKAGES.get(found[1], f'fitlib.{found[1]}')}.{found[2]}"
+    for path in (ours, text):
+        with contextlib.suppress(ImportError, AttributeError):
+            pkgutil.resolve_name(path)
+            return path
+    return ours

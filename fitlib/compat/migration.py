@@ -1,8 +1,8 @@
 """What to use in the place of things that Lightning has, or had before its version 2."""
 
+import importlib
 import inspect
 from collections.abc import Callable
-from typing import NoReturn
 
 _KEEP = "keeping any outputs in an attribute"
 
@@ -103,10 +103,12 @@ _PARAMETERS = {
 }
 
 
-def names_missing_from(package: str) -> Callable[[str], NoReturn]:
+def names_missing_from(package: str) -> Callable[[str], object]:
     """Return the package's `__getattr__`."""
 
-    def missing(name: str) -> NoReturn:
+    def missing(name: str) -> object:
+        if (package, name) == ("fitlib", "tuner"):  # Lightning's needs no import of its own
+            return importlib.import_module("fitlib.tuner")
         # An import would drop an AttributeError's text.
         if advice := MISSING_NAMES[package].get(name):
             raise ImportError(f"{package} has no {name}, unlike Lightning. {advice}")

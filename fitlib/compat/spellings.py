@@ -12,7 +12,6 @@ from typing import Any
 from fitlib import callbacks, utilities
 from fitlib.compat.combined import CombinedLoader
 from fitlib.compat.prediction_writer import BasePredictionWriter
-from fitlib.tuner import Tuner
 
 #: By the module that has their names, Lightning's files that fitlib lacks. Parents come first.
 _FILES = {
@@ -28,7 +27,6 @@ _FILES = {
     "fitlib.plugins": "plugins.io plugins.precision",
     "fitlib.strategies": """strategies.ddp strategies.deepspeed strategies.fsdp strategies.parallel
         strategies.single_device strategies.strategy strategies.xla""",
-    "fitlib.tuner": "tuner.tuning",
     "fitlib.utilities": "utilities.combined_loader utilities.parsing",
 }
 _KEYWORDS = {"trainer": "fitter", "pl_module": "module"}
@@ -42,7 +40,7 @@ def install() -> None:
         for path in paths.split():
             _add_file(f"fitlib.{path}", importlib.import_module(source))
     offered = [getattr(callbacks, name) for name in callbacks.__all__]
-    for kind in {base for each in (*offered, Tuner) for base in each.__mro__}:
+    for kind in {base for each in offered for base in each.__mro__}:
         for name, member in list(vars(kind).items()):
             is_lightnings = name == "__init__" or not name.startswith(("_", "on_window_end"))
             if is_lightnings and inspect.isfunction(member):

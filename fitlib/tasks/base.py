@@ -64,9 +64,11 @@ class Task(FitModule):
     def configure_optimizers(self) -> Any:
         optimizer = self._build_optimizer()
         if self.lr is not None:
-            first = optimizer.param_groups[0]["lr"]
-            for group in optimizer.param_groups:
-                group["lr"] = self.lr * (group["lr"] / first) if first else self.lr
+            # An optimizer that was given as an object may have met a scheduler, as in `lr_find`.
+            rates = [group.get("initial_lr", group["lr"]) for group in optimizer.param_groups]
+            for group, rate in zip(optimizer.param_groups, rates, strict=True):
+                for key in group.keys() & {"lr", "initial_lr"}:
+                    group[key] = self.lr * (rate / rates[0]) if rates[0] else self.lr
         if self._scheduler is None:
             return optimizer
         if fit_arguments(self._scheduler, 2, optional=1) == 2:

@@ -10,6 +10,15 @@ from fitlib.cli import FitCLI
 from tests.cli.parts import Net
 
 
+class Stack(Net):
+    def __init__(
+        self,
+        layers: list[torch.nn.Module] | None = None,
+        heads: dict[str, torch.nn.Module] | None = None,
+    ):
+        super().__init__()
+
+
 class Odd(torch.optim.SGD):
     def __init__(self, params, lr: bool = False):
         super().__init__(params)
@@ -130,6 +139,22 @@ def test_a_mistake_on_the_command_line(fitlib, config, line, message):
 def test_of_two_objects_with_one_argument_the_one_that_refuses_it_is_named(fitlib, config):
     config.write_text(config.read_text().replace("save_last: true", "patience: 50"))
     assert fitlib.exits("fit config.yaml", 2).startswith("config.yaml:9: fitter.callbacks[0].init")
+
+
+def test_of_two_objects_of_one_class_the_one_whose_constructor_refuses_is_named(fitlib):
+    item = "  - {{class_path: torch.nn.Dropout, init_args: {{p: {}}}}}\n"
+    for first, second, line in ((0.5, 7, 3), (7, 0.5, 2)):
+        Path("c.yaml").write_text(f"model.layers:\n{item.format(first)}{item.format(second)}")
+        error = fitlib.exits(f"fit --model {__name__}.Stack -c c.yaml", 2)
+        assert error.startswith(f"c.yaml:{line}: model.layers[{line - 2}]"), error
+
+
+def test_an_object_in_a_dict_has_the_line_of_its_argument(fitlib):
+    Path("c.yaml").write_text(
+        "model.heads:\n  a:\n    class_path: torch.nn.Dropout\n    init_args:\n      p: x\n"
+    )
+    error = fitlib.exits(f"fit --model {__name__}.Stack -c c.yaml", 2)
+    assert error.startswith("c.yaml:5: model.heads.a.init_args.p: It takes a number"), error
 
 
 def test_a_value_that_another_class_has_only_dropped_is_not_named(fitlib, config):

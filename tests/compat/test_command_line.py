@@ -64,6 +64,24 @@ def test_a_short_name_still_means_fitlibs_class_once_lightnings_was_hosted():
     assert type(cli.fitter.checkpoint_callback) is ModelCheckpoint
 
 
+def test_a_class_that_fitlib_lacks_stays_lightnings():
+    Path("theirs.yaml").write_text(
+        "model: lightning.pytorch.demos.BoringModel\n"
+        "trainer:\n"
+        "  max_steps: 1\n"
+        "  callbacks:\n"
+        "    - class_path: lightning.pytorch.callbacks.OnExceptionCheckpoint\n"
+        "      init_args: {dirpath: kept}\n"
+        "    - lightning.pytorch.callbacks.Timer\n"
+    )
+    fitter = FitCLI(args=["fit", "theirs.yaml"]).fitter
+    homes = {
+        each.__class__.__name__: each.__module__.partition(".")[0] for each in fitter.callbacks
+    }
+    assert (homes["OnExceptionCheckpoint"], homes["Timer"]) == ("lightning", "fitlib")
+    assert fitter.global_step == 1
+
+
 def test_a_script_gives_them_to_fitcli():
     logger = f" --trainer.logger {__name__}.Noting --trainer.logger.save_dir logs"
     cli = FitCLI(Net, Rows, args=(LINE + logger).split())

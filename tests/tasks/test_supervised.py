@@ -61,6 +61,17 @@ def test_metrics_are_exact_for_each_named_loader_and_the_training_set_is_in_eval
         assert found == pytest.approx(expected, abs=1e-6)
 
 
+def test_a_new_rate_reaches_an_optimizer_that_has_met_a_scheduler():
+    model = classifier()
+    groups = [{"params": model[0].parameters()}, {"params": model[2].parameters(), "lr": 0.3}]
+    optimizer = torch.optim.SGD(groups, 0.1)
+    task = Supervised(model, F.cross_entropy, optimizer, scheduler=lambda it: WarmupLR(it, 2, 4))
+    task.configure_optimizers()  # as `lr_find` does
+    task.lr = 0.02
+    quiet_fitter(max_steps=2).fit(task, DataLoader(labelled(8), 4))
+    assert [group["lr"] for group in optimizer.param_groups] == pytest.approx([0.02, 0.06])
+
+
 def test_loaders_in_a_list_are_numbered():
     task = Supervised(classifier(), F.cross_entropy, SGD, {"f1": MulticlassF1Score(3)})
     loaders = [DataLoader(labelled(9, seed), 4) for seed in (0, 1)]

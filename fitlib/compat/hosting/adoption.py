@@ -14,7 +14,6 @@ from fitlib.compat.hosting import private_names
 from fitlib.compat.hosting.private_names import is_lightnings
 from fitlib.compat.hosting.trainer import AsTrainer
 from fitlib.process.console import say
-from fitlib.tuner import Tuner
 
 
 def adopt_lightning() -> None:
@@ -29,6 +28,8 @@ def adopt_lightning() -> None:
         ModuleNotFoundError: If Lightning is not installed.
         RuntimeError: If this version of Lightning lacks a private name that fitlib needs.
     """
+    from fitlib.tuner import Tuner
+
     found = [p for p in private_names.PACKAGES if importlib.util.find_spec(p.partition(".")[0])]
     if not found:
         raise ModuleNotFoundError("Lightning is not installed, so there is no Trainer to replace.")

@@ -69,32 +69,10 @@ class AsModule(FitModule):
             release(self, None)
             self.trainer = trainer
 
-    def log(
-        self,
-        name: str,
-        value: Any,
-        prog_bar: bool = False,
-        logger: bool | None = None,
-        on_step: bool | None = None,
-        on_epoch: bool | None = None,
-        reduce_fx: Any = "mean",
-        enable_graph: bool = False,
-        sync_dist: bool = False,
-        sync_dist_group: Any = None,
-        add_dataloader_idx: bool = True,
-        batch_size: Any = None,
-        metric_attribute: str | None = None,
-        rank_zero_only: bool = False,
-    ) -> None:
-        if enable_graph or sync_dist_group is not None:
+    def log(self, *args: Any, metric_attribute: str | None = None, **options: Any) -> None:
+        if options.pop("enable_graph", False) or options.pop("sync_dist_group", None) is not None:
             raise ValueError("fitlib's self.log has no enable_graph and no sync_dist_group.")
-        FitModule.log(
-            self,
-            *(name, value, prog_bar, logger, on_step, on_epoch, reduce_fx),
-            add_dataloader_idx=add_dataloader_idx,
-            batch_size=batch_size,
-            rank_zero_only=rank_zero_only,
-        )
+        FitModule.log(self, *args, **options)
 
     def all_gather(self, data: Any, group: Any = None, sync_grads: bool = False) -> Any:
         if group is not None:

@@ -68,7 +68,8 @@ class IndexedFeed(Feed):
         self._loader = loader
         self.shared = compare_ranks(loader, options) is not Reading.OWN
         self._order = Order(loader, options)
-        self._place, self._loaded = self._before_window = Place(), _Loaded(0, {})
+        self._place, self._loaded = Place(), _Loaded(0, {})
+        self._before_window: tuple[Place, _Loaded, list[Any]] = (self._place, self._loaded, [])
         self._rounds: Iterator[_Round] = iter(())
         self._next: _Round | None = None
         self._pass = contextlib.ExitStack()
@@ -119,10 +120,12 @@ class IndexedFeed(Feed):
         return batch
 
     def begin_window(self, size: int) -> None:
-        self.window, self._before_window = size, (self._place, self._loaded)
+        drawn = self._generators.each and self._generators.capture()
+        self.window, self._before_window = size, (self._place, self._loaded, drawn)
 
     def give_up_window(self) -> None:
-        self._place, self._loaded = self._before_window
+        self._place, self._loaded, drawn = self._before_window
+        self._generators.restore(drawn)
 
     def skip(self, batches: int) -> None:
         for _ in range(batches):
@@ -231,7 +234,7 @@ class IndexedFeed(Feed):
                 order = itertools.chain([(indices[missing:], lap)], order)
             if len(indices) >= missing:
                 break
-        self._before_window = self._place, self._loaded
+        self._before_window = self._place, self._loaded, []
         shard = 0 if self.shared else self.options.group.rank
         seed = derive(self.options.seed, "batch", epoch, shard)
         self._rounds = self._deal(order, self._place, seed)

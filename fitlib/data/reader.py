@@ -16,7 +16,7 @@ from fitlib.data.feed import Batch, FeedOptions
 from fitlib.data.order import set_epoch
 from fitlib.data.parts import has_state, samplers_of, size_of, state_of
 from fitlib.data.stand_ins import Batches
-from fitlib.data.worker_streams import UNDECIDED, WorkerStreams
+from fitlib.data.worker_streams import AT_PASS_START, AT_WORKER_START, NOW, UNDECIDED, WorkerStreams
 from fitlib.data.workers import Workers, has_workers, loader_for, signals_held_back, will_start
 from fitlib.process import seeds
 from fitlib.process.seeds import PrivateGenerators, SealedStream, SideStream
@@ -206,7 +206,11 @@ class Reader:
 
     @property
     def keeps_position(self) -> bool:
-        return self._carry_over.is_kept and not self.one_shot
+        return self._kept_in_workers or (self._carry_over.is_kept and not self.one_shot)
+
+    @property
+    def _kept_in_workers(self) -> bool:
+        return any(w.loader.persistent_workers and s.keeps_position for w, s in self._workers)
 
     def _stop_workers(self, for_good: bool = False) -> None:
         for workers, streams in self._workers:
@@ -305,19 +309,23 @@ class Reader:
             "passes": self._passes,
             "untold": self._untold,
             "counters": [streams.counters.clone() for _, streams in self._workers],
+            "kept_in_workers": self._kept_in_workers,
             "shuffles": self.shuffles(),
         }
 
-    def take_over(self, state: dict[str, Any], over: bool) -> None:
+    def take_over(self, state: dict[str, Any], over: bool, replays_all: bool) -> None:
         """Take from a checkpoint what lasts for the whole run."""
         self._untold = state.get("untold", state["epoch"])
         self._changed = set(state.get("values", ()))
         self._passes, self.endless = state.get("passes", 0) + 1, state.get("endless", False)
         saved = state.get("counters", ())
+        moment = AT_WORKER_START if replays_all else NOW if over else AT_PASS_START
         for (workers, streams), counters in zip(self._workers, saved, strict=False):
             if workers.loader.persistent_workers:  # those that count passes, as in this process
-                counts = counters[int(over)].tolist()
-                streams.counted = [count if count < self._passes else 0 for count in counts]
+                counts = counters[
+                    AT_WORKER_START if replays_all else NOW if over else AT_PASS_START
+                ]
+                streams.counters[AT_WORKER_START] = counts * (counts < self._passes)
         if "shuffles" in state:
             self.adopt_shuffles(state["shuffles"])
         libraries.forget_loaded_places(self._parts)

@@ -184,7 +184,8 @@ class StreamedFeed(Feed):
         state = states[0] if whole and before != ranks else state
         # An iterator, or a stream whose epochs go on from each other, is read up to its place even
         # if that is an epoch's end.
-        history = None if over and self.earlier is not None else state.get("history")
+        is_there = over and self.earlier is not None and not state.get("kept_in_workers")
+        history = None if is_there else state.get("history")
         goes_back = self.one_shot or history is not None
         needs_place = state["epoch"] is not None and not anew and (goes_back or not over)
         if before == ranks and state.get("decided", needs_place) and self._alike:
@@ -197,7 +198,7 @@ class StreamedFeed(Feed):
         goes_on = over and not anew and not state["ended"] and reader.can_load(state)
         if not fits and (needs_place or goes_on):
             raise other_parts(self.options, before)
-        reader.take_over(state, over)
+        reader.take_over(state, over, replays_all=needs_place and history is not None)
         start = state.get("start", {}) | {"generators": state["generators_at_start"]}
         if needs_place:
             if before != ranks:

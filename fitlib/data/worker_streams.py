@@ -1,6 +1,7 @@
 """The random streams of the workers that read a stream."""
 
 import time
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -15,6 +16,8 @@ from fitlib.process.seeds import PrivateGenerators, derive
 
 #: In place of a rank's own seed, while the ranks compare their first batches.
 UNDECIDED = -1
+#: The rows of `counters`. New workers start from the last.
+AT_PASS_START, NOW, AT_WORKER_START = range(3)
 _MOST_COUNTERS = 64
 
 
@@ -37,9 +40,10 @@ class WorkerStreams:
         self.seed, self.own_seed, self.renews = _shared(1), _shared(1), _shared(1)
         #: The private generators that the second seed is for too.
         self.aligned = PrivateGenerators()
-        #: How far the data set's integers had counted at the pass's start, and how far they have
-        #: now. New workers start from `counted`.
-        self.counters, self.counted = _shared(2, _MOST_COUNTERS), [0] * _MOST_COUNTERS
+        #: How far the data set's integers have counted, at each of the three moments.
+        self.counters = _shared(3, _MOST_COUNTERS)
+        #: Whether a worker's next pass would go on from where its last one was cut.
+        self.keeps_position = _shared(1)
         self._fetched, self._ended, self._restored = 0, False, False
 
     def __call__(self, worker_id: int) -> None:
@@ -47,13 +51,14 @@ class WorkerStreams:
         found = parts.parts_of(info.dataset)
         self._id, self._memory = worker_id, parts.Memory(found)
         self._values = self._memory.values()
+        self._carry_over = parts.CarryOver(info.dataset, self._memory)
         self._salted = [
             (generator := PrivateGenerators(each), checksum(generator.capture()))
             for each in drawn_from(self._memory.generators.each, found)
         ]
         integers = [key for key, value in self._values.items() if type(value) is int]
         self._integers = integers[:_MOST_COUNTERS]
-        counted = zip(self._integers, self.counted, strict=False)
+        counted = zip(self._integers, self.counters[AT_WORKER_START].tolist(), strict=False)
         self._memory.put_back({key: self._values[key] + count for key, count in counted if count})
         if self._saved:
             self._extend_state(info.dataset)
@@ -81,15 +86,16 @@ class WorkerStreams:
             self._memory.put_back({k: v for k, v in self._values.items() if type(v) is list})
             for generator, salt in self._salted:  # those that were equal in all workers stay so
                 generator.seed(derive(seed, salt))
-        self._report(slice(None))
+        self._report([AT_PASS_START, NOW])
 
-    def _report(self, rows: slice) -> None:
+    def _report(self, rows: list[int]) -> None:
         """Have the first worker tell the main process how far its integers have counted."""
         if self._id == 0:
             now, first = self._memory.values(), self._values
             counts = [now[k] - first[k] if type(now.get(k)) is int else 0 for k in self._integers]
             small = [count if 0 < count < 2**31 else 0 for count in counts]
             self.counters[rows, : len(small)] = torch.tensor(small, dtype=torch.int64, device="cpu")
+            self.keeps_position.fill_(self._carry_over.is_kept)
 
     def _watched(self, fetcher: Any) -> Any:
         inner = fetcher.fetch
@@ -101,14 +107,15 @@ class WorkerStreams:
                 self._part_ways()
             self._fetched += 1
             try:
-                return inner(indices)
+                with self._carry_over.first_read() if self._fetched == 1 else nullcontext():
+                    return inner(indices)
             except StopIteration:
                 fetcher.ended = True
                 raise
             finally:
                 self._ended = getattr(fetcher, "ended", False)
                 if self._ended or self._fetched == 1:
-                    self._report(slice(1, None))
+                    self._report([NOW])
 
         fetcher.fetch = fetch
         return fetcher

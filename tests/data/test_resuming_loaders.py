@@ -281,6 +281,29 @@ def test_a_stream_without_state_that_goes_on_from_epoch_to_epoch(build, limit):
     assert_resumes_exactly(build, limit_train_batches=limit)
 
 
+class CountsPasses(GoesOn):
+    def __iter__(self):
+        self.position += 1
+        return (self.data[(self.position + i) % 7] for i in itertools.count())
+
+
+@pytest.mark.parametrize("stream", [GoesOn, CountsPasses])
+def test_a_stream_that_goes_on_from_epoch_to_epoch_in_persistent_workers(stream):
+    def build():
+        return DataLoader(stream(), 2, num_workers=1, persistent_workers=True)
+
+    options = {"limit_train_batches": 2, "max_epochs": 5}
+    unbroken, path = train(build, **options), None
+    for stop in (4, 5, 8):
+        seed_everything(0, verbose=False)
+        module, fitter = Regression(dropout=0.2), quiet_fitter(max_steps=stop, **options)
+        fitter.fit(module, loader := build(), ckpt_path=path)
+        fitter.save_checkpoint(path := "stop.ckpt")
+    fitter.max_steps = 10
+    fitter.fit(module, loader)
+    assert_same_weights(module, unbroken)
+
+
 def test_an_iterator_that_lasts_many_epochs():
     assert_resumes_exactly(lambda: noisy_batches(10**9), limit_train_batches=2)
 
@@ -571,6 +594,7 @@ def hang_at_sigterm():
     "build",
     [
         lambda collate: DataLoader(Augmented(10), 2, sampler=Counting(), collate_fn=collate),
+        lambda collate: DataLoader(OwnNoise(), 2, collate_fn=collate),
         lambda collate: DataLoader(SizedCursor(), 2, collate_fn=collate),
         lambda collate: DataLoader(Shuffling(), 2, collate_fn=collate),
         lambda collate: (collate([(x[0], y[0])]) for x, y in noisy_batches(10**9)),

@@ -226,14 +226,19 @@ class CarryOver:
         self._loader, self._memory = loader, memory
         self._iterators: list[Any] | None = None
         self._numbers: dict[tuple[str, str], int] = {}
+        #: The old and the new value of all that the latest first read has changed.
+        self.changes: dict[tuple[str, str], tuple[Any, Any]] = {}
         #: After a single pass, this is only a suspicion.
         self.is_kept = False
 
     @contextlib.contextmanager
     def first_read(self) -> Iterator[None]:
         before = self._memory.values()
-        yield
-        after = self._memory.values()
+        try:
+            yield
+        finally:
+            after = self._memory.values()
+            self.changes = {k: (v, after.get(k)) for k, v in before.items() if v != after.get(k)}
         numbers = {k: v for k, v in after.items() if type(v) is int and v != before.get(k)}
         parts = parts_of(self._loader)
         iterators = [p for p in parts if isinstance(p, Iterator) and not isinstance(p, Dataset)]

@@ -73,9 +73,8 @@ class Reader:
 
         self._stream, self._own_seed, self._aligned = SealedStream(0), 0, PrivateGenerators()
         self._iterator: Iterator[Any] | None = None
-        #: The item that `look` has fetched, and the old and new value of what that has changed.
+        #: The item that `look` has fetched.
         self._next: list[Any] = []
-        self._looked: dict[tuple[str, str], tuple[Any, Any]] = {}
         self._is_later_pass = False
         #: Whether it has gone on beyond its stated length.
         self.endless = False
@@ -131,16 +130,8 @@ class Reader:
             streams.aligned = aligned
 
     def look(self) -> list[Any]:
-        """Return the next batch in a list, or an empty one, and leave it to be read."""
-        if not self._next:
-            before = self.memory.values()
-            try:
-                self._next = [self._fetch()]
-            finally:
-                after = self.memory.values()
-                changed = (key for key in before if before[key] != after.get(key))
-                self._looked = {key: (before[key], after.get(key)) for key in changed}
-        item = self._next[0]
+        """Return a pass's first batch in a list, or an empty one, and leave it to be read."""
+        (item,) = self._next = self._next or [self._fetch()]
         return [] if item is _END else [item if self._batches is None else item[0]]
 
     def next(self) -> Batch | None:
@@ -185,8 +176,8 @@ class Reader:
     def abandon(self, start: Snapshot) -> None:
         """Undo a pass of which only the first batch was looked at, but no edit since."""
         self._stop_workers()
-        now = self.memory.values()
-        values = {key: old for key, (old, new) in self._looked.items() if now.get(key) == new}
+        now, changes = self.memory.values(), self._carry_over.changes
+        values = {key: old for key, (old, new) in changes.items() if now.get(key) == new}
         self.memory.restore((start["generators"], values))
         self._iterator, self._next, self._passes = None, [], 0
 
@@ -322,9 +313,7 @@ class Reader:
         moment = AT_WORKER_START if replays_all else NOW if over else AT_PASS_START
         for (workers, streams), counters in zip(self._workers, saved, strict=False):
             if workers.loader.persistent_workers:  # those that count passes, as in this process
-                counts = counters[
-                    AT_WORKER_START if replays_all else NOW if over else AT_PASS_START
-                ]
+                counts = counters[moment]
                 streams.counters[AT_WORKER_START] = counts * (counts < self._passes)
         if "shuffles" in state:
             self.adopt_shuffles(state["shuffles"])

@@ -389,12 +389,10 @@ class StreamedFeed(Feed):
 
     def _history_to_replay(self, state: State) -> tuple[Any, Any] | None:
         """Return the earlier epochs if only reading them again leads to this place."""
-        reader = self._reader
         ends = [ended for *_, ended in self._history] + [self._ended or not self.exhausted()]
-        was_cut = reader.endless or not all(ends)
-        if was_cut and reader.keeps_position and not ({"own"} & state.keys() or state.get("inner")):
-            return None if self.options.cycle else (self._origin, list(self._history))
-        return None
+        goes_on = (self._reader.endless or not all(ends)) and self._reader.keeps_position
+        needed = goes_on and not ("own" in state or state.get("inner") or self.options.cycle)
+        return (self._origin, list(self._history)) if needed else None
 
     def _replay_history(self, origin: list[Any], history: list[tuple[int, int, bool]]) -> None:
         reader = self._reader

@@ -38,9 +38,10 @@ def next_window(
     group = feed.options.group
     feed.begin_window(size)
     batches: list[Batch] = []
-    foreseen = []
+    foreseen, foresees = [], group.size > 1 and weigh is Batch.samples
     while len(batches) < (size if mine is None else mine):
-        foreseen.append(feed.next_round() if group.size > 1 and weigh is Batch.samples else None)
+        if foresees:
+            foreseen.append(feed.next_round())
         if (batch := feed.take()) is None:
             break
         batch.weight, batch.position = weigh(batch), len(batches)

@@ -109,7 +109,7 @@ class AimLogger(Tracker):
 
     def write_hyperparams(self, params: dict[str, Any]) -> None:
         with self._confirmed():
-            self.native["hparams"] = bounded(params)
+            self.native["hparams"] = self.native.get("hparams", {}) | bounded(params)
 
     def write_media(self, media: Media) -> None:
         import aim

@@ -1,7 +1,6 @@
 """What a subclass of `Tracker` defines, which is all that the writing thread uses of it."""
 
 import contextlib
-import threading
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
@@ -13,7 +12,6 @@ from fitlib_strategies.io import storage
 from fitlib_strategies.secrets import scrub
 
 _GATEWAY_ERRORS = (502, 503, 504)
-_HPARAMS_FILE = threading.Lock()
 
 
 class UploadError(OSError):
@@ -127,12 +125,6 @@ class Destination(RunIdentity):
         if self._run_id is not None:
             with contextlib.suppress(OSError):  # checkpoints have it too
                 self._folder.set_tracker_id(type(self).__name__, self.place, self._run_id)
-
-    def _write_hparams_file(self, params: dict[str, Any]) -> None:
-        """Add to `hparams.yaml`. A full disk holds up no tracker that has a store of its own."""
-        with _HPARAMS_FILE, contextlib.suppress(*(() if self.in_folder else (OSError,))):
-            self._choice.hparams |= params
-            self._folder.write_yaml("hparams.yaml", self._choice.hparams)
 
 
 @contextlib.contextmanager

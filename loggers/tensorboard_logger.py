@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fitlib.loggers.tracker import Tracker
-from fitlib.recording.parameters import flat
+from fitlib.recording.parameters import flat, plain
 from fitlib.recording.records import Audio, Histogram, Image, Media, Scalars, Table, Video
 from fitlib_strategies.io import storage
 from fitlib_strategies.io.storage import Location
@@ -78,6 +78,7 @@ class TensorBoardLogger(Tracker):
     def write_hyperparams(self, params: dict[str, Any]) -> None:
         from tensorboardX.summary import hparams
 
+        params = plain(self._folder.read_yaml("hparams.yaml"))  # with those of earlier starts
         values = {name: "None" if value is None else value for name, value in flat(params).items()}
         # Without the first of the three summaries, the page shows every scalar as a metric.
         self.native.files.replace("hparams", hparams(values, {})[1])

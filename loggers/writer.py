@@ -222,7 +222,9 @@ class Writer:
         """Hand a batch to the tracker's method for its kind of record."""
         tracker, record = self._tracker, batch[0]
         if isinstance(record, Hyperparameters):  # the folder gets them even if the tracker is down
-            tracker._write_hparams_file(record.values)
+            # A full disk holds up no tracker that has a store of its own.
+            with contextlib.suppress(*(() if tracker.in_folder else (OSError,))):
+                tracker._folder.add_hparams(record.values)
         self._open()
         if isinstance(record, Hyperparameters):
             tracker.write_hyperparams(record.values)

@@ -225,4 +225,8 @@ class MediaLogging(ABC):
         record.step = self.step if step is None else int(step)
         if isinstance(record, Media):
             record.name = encodable(record.name)
+            latest = vars(self).setdefault("_latest_media", {})  # a subclass may skip `__init__`
+            last_step, repeat = latest.get(key := (record.name, record.extension), (None, 0))
+            record.repeat = repeat + 1 if last_step == record.step else 0
+            latest[key] = record.step, record.repeat
         self.record(record)

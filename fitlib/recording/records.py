@@ -66,15 +66,18 @@ class Media(Record):
 
     Args:
         name: The key that it was logged under.
+        repeat: How many of its kind and name were logged at the same step before it.
     """
 
     name: str
+    repeat: int = field(default=0, kw_only=True)
     extension: ClassVar[str]
 
     @property
     def path(self) -> str:
         """Where the file belongs in a run's folder."""
-        return f"media/{file_name(self.name)}/{self.step:08d}.{self.extension}"
+        repeat = f"_{self.repeat}" if self.repeat else ""
+        return f"media/{file_name(self.name)}/{self.step:08d}{repeat}.{self.extension}"
 
     def encode(self) -> bytes:
         """Return the contents of a file of the kind that `extension` names."""

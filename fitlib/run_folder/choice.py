@@ -3,7 +3,6 @@
 import json
 import os
 import re
-from typing import Any
 
 from fitlib.run_folder.folder import RunFolder
 from fitlib_strategies.io import storage
@@ -23,8 +22,6 @@ class FolderChoice:
         self._id: str | None = None
         #: Whether it is for good: given, or trained in. Until then a resume may choose another.
         self.fixed = version is not None
-        #: The hyperparameters of all loggers that share it.
-        self.hparams: dict[str, Any] = {}
         if not self.fixed and self.root in _guessed:
             guess, run_id = _guessed.pop(self.root)
             if run_id is None or self.holds(guess, run_id):  # a resume may have given it up

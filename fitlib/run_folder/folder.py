@@ -1,10 +1,12 @@
 """One run's folder, and the files that say whose it is."""
 
 import contextlib
+import functools
 import json
 import math
 import os
 import re
+import threading
 import uuid
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
@@ -20,6 +22,7 @@ _ID, _IDENTITY, _ORIGIN, _STATUS = ".run_id", ".identity.json", ".origin.json", 
 _BID = ".bid-"
 #: How deep to look in a run's `checkpoint_folder`, if it has not recorded that.
 _DEPTH = 3
+_HPARAMS_FILE = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -198,6 +201,30 @@ class RunFolder:
     def write(self, name: str, text: str) -> None:
         storage.write(self.file(name), text.encode())
 
+    def read_yaml(self, name: str) -> dict[str, Any]:
+        """Raise `ValueError` if it is damaged. The packages of a `run.yaml` are left out."""
+        import yaml
+
+        text = self.read(name) or ""
+        if name.startswith("run."):  # most of the file, and of the time to parse it
+            text = text.partition("\npackages:")[0]
+        try:
+            values = yaml.load(text, _loader()) or {}
+        except yaml.YAMLError as error:
+            raise ValueError(error) from error
+        if not isinstance(values, dict):
+            raise ValueError("it holds no names with values")
+        return values
+
+    def add_hparams(self, added: Mapping[str, Any]) -> None:
+        """Keep those of earlier starts, and of the other loggers in this folder."""
+        with _HPARAMS_FILE:
+            try:
+                earlier = self.read_yaml("hparams.yaml")
+            except ValueError:
+                earlier = {}
+            self.write_yaml("hparams.yaml", {**earlier, **added})
+
     def write_yaml(self, name: str, values: Mapping[str, Any]) -> None:
         """Write plain values: dicts, lists, text, numbers and None."""
         import yaml
@@ -213,6 +240,17 @@ class RunFolder:
         Dumper.add_representer(str, represent)
         text = yaml.dump(values, Dumper=Dumper, sort_keys=False, allow_unicode=True, width=math.inf)
         self.write(name, text)
+
+
+@functools.cache
+def _loader() -> Any:
+    """A safe loader that shows the Python objects in Lightning's files by their names."""
+    import yaml
+
+    loader: Any = type("Loader", (getattr(yaml, "CSafeLoader", yaml.SafeLoader),), {})
+    loader.add_constructor("tag:yaml.org,2002:python/tuple", loader.construct_sequence)
+    loader.add_multi_constructor("tag:yaml.org,2002:python/", lambda _, name, node: name)
+    return loader
 
 
 @dataclass(frozen=True)

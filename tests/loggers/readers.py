@@ -61,7 +61,7 @@ class Seen:
 
     def add_media_folder(self, folder):
         for name, data in files_in(folder).items():
-            key, step, extension = re.fullmatch(r"(.*)/(\d+)\.(\w+)", name).groups()
+            key, step, extension = re.fullmatch(r"(.*)/(\d+)(?:_\d+)?\.(\w+)", name).groups()
             self.add_file(key, int(step), extension, data)
 
 

@@ -208,11 +208,27 @@ def test_media_get_the_step_of_self_log_and_are_copied_at_once():
     fitter.predict(dataloaders=loader(8))
     fitter.logger.log_text("after", "text")
     seen.add_media_folder(f"{fitter.log_dir}/media")
-    assert [(step, image.item()) for step, image in seen.images["step"]] == [(0, 0), (1, 1)]
+    images = [(step, image.item()) for step, image in seen.images["step"]]
+    assert images == [(0, 0), (0, 0), (1, 1), (1, 1)]  # one for each batch of a window
     assert seen.text == {"after": [(1, "text")], "predicted": [(0, "text"), (1, "text")]}
     for options in ({}, {"logger": True, "fast_dev_run": True}):
         quiet_fitter(default_root_dir="none", **options).predict(Drawing(), loader())
     assert not Path("none").exists()
+
+
+def test_media_of_one_name_and_step_do_not_replace_each_other():
+    class Noting(Regression):
+        def validation_step(self, batch, batch_idx):
+            self.loggers.log_text("note", f"batch {batch_idx}")
+
+    fitter = quiet_fitter(max_epochs=2, logger=True, num_sanity_val_steps=0)
+    fitter.fit(Noting(), loader(), loader(8))
+    assert {path.name: path.read_text() for path in Path(fitter.log_dir).glob("media/note/*")} == {
+        "00000003.txt": "batch 0",
+        "00000003_1.txt": "batch 1",
+        "00000007.txt": "batch 0",
+        "00000007_1.txt": "batch 1",
+    }
 
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=300)

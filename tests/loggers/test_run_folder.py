@@ -222,6 +222,16 @@ def test_a_resume_leaves_the_users_files_and_an_evaluations_folder():
     assert readers.files_in(folder) == before
 
 
+def test_a_resume_keeps_the_hyperparameters_that_only_the_first_start_logged(tmp_path):
+    for logger in fit(["csv", "tensorboard"], epochs=1).loggers:
+        logger.log_hyperparams({"found": 3})
+        logger.finalize("success")
+    ckpt = "lightning_logs/version_0/checkpoints/last.ckpt"
+    fit(["csv", "tensorboard"], ckpt, Regression(lr=0.5))
+    for seen in (readers.csv(tmp_path), readers.tensorboard(tmp_path)):
+        assert (seen.hparams["found"], seen.hparams["lr"]) == (3, 0.5)
+
+
 def test_shared_loggers_describe_their_run_in_any_order():
     quiet_fitter(logger=(loggers := [CSVLogger("."), TensorBoardLogger(".")]))
     assert Path(fit(loggers[::-1], epochs=1).log_dir, "run.yaml").exists()

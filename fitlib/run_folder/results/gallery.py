@@ -17,7 +17,8 @@ from fitlib_strategies.io import storage
 _TYPES = {"png": "image/png", "gif": "image/gif", "wav": "audio/wav", "txt": "text/plain"}
 _TYPES |= {"csv": "text/csv"}
 _NAME = re.compile(rf"(.+)/(-?\d+)[^/]*\.({'|'.join(_TYPES)})", re.DOTALL)
-#: The steps that are shown of a key, shared among the runs. Each has its last at least.
+#: The steps that are shown of a key, shared among the runs, and the files of one step. Each run has
+#: its last step at least.
 _STEPS = 8
 _LARGEST_FILE, _LARGEST_TOTAL, _LONGEST_TEXT = 10 * 2**20, 100 * 2**20, 4000
 
@@ -34,7 +35,7 @@ def galleries(runs: Sequence[LoggedRun]) -> Iterator[Markup]:
         for index, by_step in by_run.items():
             for step in _spread(sorted(by_step), max(_STEPS // len(by_run), 1)):
                 items = []
-                for path in by_step[step]:
+                for path in by_step[step][:_STEPS]:
                     items.append(_item(path, f"{key} at step {step}", min(room, _LARGEST_FILE)))
                     room -= len(items[-1]) * 3 // 4
                 name = [tag("i"), runs[index].name, ", "] if len(runs) > 1 else None
@@ -48,7 +49,7 @@ def galleries(runs: Sequence[LoggedRun]) -> Iterator[Markup]:
 def _media_of(run: LoggedRun) -> Iterator[tuple[str, int, str]]:
     folder, paths = storage.join(run.path, "media"), []
     with contextlib.suppress(OSError):
-        paths = sorted(storage.files_below(folder, depth=20))
+        paths = sorted(storage.files_below(folder, depth=20), key=lambda path: (len(path), path))
     for path in paths:
         if named := _NAME.fullmatch(path[len(folder) + 1 :].replace("\\", "/")):
             yield named[1], int(named[2]), path

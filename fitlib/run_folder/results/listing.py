@@ -80,7 +80,8 @@ class Runs(Sequence[LoggedRun]):
         - A curve of more than 600 points is drawn as 300 local means, with the extremes behind.
         - Positive values that span more than a factor of 8 get a log scale.
         - Of each key's media it shows up to eight steps, shared among the runs, and always each
-          run's last. A file over 10 MB is left out, as is all after the first 100 MB.
+          run's last, with up to eight files each. A file over 10 MB is left out, as is all after
+          the first 100 MB.
 
         Args:
             output: A path or URL that ends in `.html`.

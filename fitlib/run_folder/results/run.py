@@ -277,17 +277,9 @@ class LoggedRun:
         return None
 
     def _yaml(self, name: str) -> dict[str, Any]:
-        import yaml
-
         with self._noting(name):
             if self._has(name):
-                with storage.reading(self._folder.file(name)) as file:
-                    text = file.read()
-                if name.startswith("run."):  # most of the file, and of the time to parse it
-                    text = text.partition(b"\npackages:")[0]
-                if not isinstance(values := yaml.load(text, _loader()) or {}, dict):
-                    raise ValueError("it holds no names with values")
-                return values
+                return self._folder.read_yaml(name)
         return {}
 
     @contextlib.contextmanager
@@ -305,14 +297,3 @@ class UnloggedRun(LoggedRun):
     def __init__(self, path: str, hparams: Mapping[str, Any], ended: Outcome) -> None:
         super().__init__(path, ended=ended)
         self.hparams, self._names = dict(hparams), set()
-
-
-@functools.cache
-def _loader() -> Any:
-    """A safe loader that shows the Python objects in Lightning's files by their names."""
-    import yaml
-
-    loader: Any = type("Loader", (getattr(yaml, "CSafeLoader", yaml.SafeLoader),), {})
-    loader.add_constructor("tag:yaml.org,2002:python/tuple", loader.construct_sequence)
-    loader.add_multi_constructor("tag:yaml.org,2002:python/", lambda _, name, node: name)
-    return loader

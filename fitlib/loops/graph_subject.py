@@ -25,7 +25,7 @@ from fitlib_strategies.cuda_graphs.steps import GraphedStep
 _STRATEGY_METHODS = ("run_step", "backward", "gradient_norm", "clip_gradients", "optimizer_step")
 #: Attributes of the Fitter or the module that no step can use, and those that training cannot.
 _HOST_WORK = ["is_last_batch", "callback_metrics", "logged_metrics", "progress_bar_metrics"]
-_HOST_WORK += ["reduced_metrics", "save_checkpoint", "experiment"]
+_HOST_WORK += ["reduced_metrics", "save_checkpoint", "experiment", "loggers", "data_seconds"]
 _HOST_WORK += [
     name for name in dir(Logger) if name.startswith("log_") and callable(getattr(Logger, name))
 ]
@@ -92,7 +92,7 @@ class StepGraphs(GraphedStep):
 
     def _roots(self) -> dict[str, Any]:
         run, module = self._run, self._run.module
-        roots: dict[str, Any] = {"self": module, self._name: getattr(module, self._name)}
+        roots = {"self": module, self._name: getattr(module, self._name), "fitter": run.fitter}
         # Code may reach these through `self.parameters()` or an optimizer, without their names.
         roots |= dict(module.named_parameters()) | dict(module.named_buffers())
         roots |= {f"strategy.{name}": getattr(run.strategy, name) for name in _STRATEGY_METHODS}
@@ -105,10 +105,10 @@ class StepGraphs(GraphedStep):
             methods += ["optimizer_zero_grad"]
         roots |= {name: getattr(module, name) for name in methods}
         for name in hooks:
-            for number, hook in enumerate(run.hooks.receivers[name].values()):
+            for key, hook in run.hooks.receivers[name].items():
                 while isinstance(hook, partial):  # which binds the Fitter and the module
                     hook = hook.func
-                roots[f"{name} {number}"] = hook
+                roots[f"{key}.{name}"] = hook
         for number, optimizer in enumerate(run.training.optimizers):
             state = [optimizer.state] if type(optimizer) in SWITCHES else []
             roots[f"optimizer {number}"] = (*(g["params"] for g in optimizer.param_groups), *state)
@@ -122,11 +122,11 @@ class StepGraphs(GraphedStep):
 
         plain = [field.name for field in dataclasses.fields(run.settings)]
         plain += ["current_epoch", "sanity_checking", "validating", "should_stop", "datamodule"]
+        plain += ["callbacks", "precision_plugin"]
         plain += [] if self._training else _COUNTERS
         return {
             **{name: partial(getattr, run.fitter, name) for name in plain},
             **dict.fromkeys(("param_groups", "get_last_lr", "_last_lr"), rates),
-            **dict.fromkeys(("fitter", "trainer"), lambda: run.fitter),
             "hparams": lambda: run.module.hparams,
             "stage": lambda: run.state.stage,
             "last_epoch": lambda: [config.scheduler for config in run.training.schedulers],

@@ -261,6 +261,27 @@ def test_a_plain_function_as_a_hook_is_judged_too(gpu):
     check_refusal(gpu, Noisy, "changes SEEN", callbacks=hooks)
 
 
+@pytest.mark.parametrize(
+    ("is_due", "cause"),
+    [
+        (lambda fitter: fitter.loggers.step == 9, "uses loggers"),
+        (lambda fitter: fitter.windows == 9, "depends on fitter.windows"),
+        (lambda fitter: fitter.callbacks[0].windows == 9, "depends on"),
+    ],
+)
+def test_what_a_hook_reaches_through_the_fitter_is_watched(gpu, is_due, cause):
+    class Counting(Callback):
+        def on_train_batch_start(self, fitter, module, batch, batch_idx):
+            self.windows = fitter.windows = fitter.global_step
+
+    class Halving(Callback):
+        def on_before_optimizer_step(self, fitter, module, optimizer):
+            if is_due(fitter):
+                module.net[4].weight.grad.mul_(0.5)
+
+    check_refusal(gpu, Noisy, cause, callbacks=lambda: [Counting(), Halving()])
+
+
 def test_the_hook_between_the_two_graphs_may_do_anything(gpu):
     def hooks():
         return {"on_after_backward": lambda f: norms.append(f.model.net[4].bias.grad.item())}

@@ -18,10 +18,12 @@ from fitlib_strategies.parameters import parameters_of, with_gradient_on_any_ran
 from fitlib_strategies.precision import DoublePrecision, HalfPrecision
 from fitlib_strategies.sharded import weights, zero_config, zero_engine
 from fitlib_strategies.sharded.gathered import half_layers_widen, in_torchscript, vectors_of_norms
-from fitlib_strategies.sharded.half_weights import HalfWeights
+from fitlib_strategies.sharded.shard import Shard
 from fitlib_strategies.sharded.steps import Root, Steps
 from fitlib_strategies.sharded.strategy import ShardedStrategy
+from fitlib_strategies.sharded.tensors import PLAIN_BACKWARD
 from fitlib_strategies.sharded.zero_engine import FlatEngine, PartitionedEngine
+from fitlib_strategies.sharded.zero_layers import HalfWeights
 
 T = TypeVar("T")
 
@@ -74,6 +76,7 @@ class DeepSpeedStrategy(ShardedStrategy):
         process_group_backend: What carries tensors. The default goes by the device.
     """
 
+    _engine: FlatEngine | PartitionedEngine | None
     title = "DeepSpeed"
     compilable = False
 
@@ -92,7 +95,6 @@ class DeepSpeedStrategy(ShardedStrategy):
         self.config = zero_config.read_config(config or {})
         self.stage = zero_config.merge(self.config, stage, offload_optimizer, offload_parameters)
         self.lockstep, self._shards_weights = self.stage > 1, self.stage == 3
-        self._engine: FlatEngine | PartitionedEngine | None = None
         self._half_weights: HalfWeights | None = None
         #: Gradients that lie in a buffer of the engine, which its next backward pass overwrites.
         self._borrowed: set[Tensor] = set()
@@ -134,59 +136,29 @@ class DeepSpeedStrategy(ShardedStrategy):
             with weights.as_plain_pieces(module.parameters()):
                 self._half_weights = HalfWeights(module, trained, plugin.dtype)
         if self.stage == 3:
-            self._start_partitioned(module, trained, apart, half, config)
+            self._engine = engine = PartitionedEngine(self._keeper, trained, half)
+            for parameter in filter(apart.__contains__, module.parameters()):
+                self._bring(parameter)
+            sharded = [each for each in module.parameters() if each not in apart]
+            engine.start(module, sharded, self._bring, half if true else None, config)
+            self._steps = Steps(engine, engine.root, module, engine.doubles, engine.keep)
         elif trained:
-            self._start_flat(module, trained, half, config)
-        if self._engine is not None:
-            self._keeper.refresh = self._engine.refresh
-        if self._steps is not None and trained and not manual:
-            self._steps.anchored_on = self.root_device
+            self._engine = flat = FlatEngine(self._keeper, trained, half)
+            flat.start(config)
+            owners = [m for m in module.modules() if list(m.parameters(recurse=False))]
+            owners = [each for each in owners if not isinstance(each, torch.jit.ScriptModule)]
+            if half and not true:
+                half_layers_widen(owners, self.root_device)
+            if self.stage == 2:
+                self._steps = Steps(flat, Root(module), module, owners)
         self._started()
-        self._adopt(optimizers)
-
-    def _start_flat(
-        self, module: nn.Module, trained: list[Tensor], half: Any, config: dict[str, Any]
-    ) -> None:
-        self._engine = FlatEngine(trained, half, self._keeper, self._shards)
-        self._engine.start(config)
-        owners = [m for m in module.modules() if list(m.parameters(recurse=False))]
-        owners = [each for each in owners if not isinstance(each, torch.jit.ScriptModule)]
-        if half and self._half_weights is None:
-            half_layers_widen(owners, self.root_device)
-        if self.stage == 2:
-            leaves: dict[Tensor, Tensor] = {each: each for each in module.parameters()}
-            self._steps = Steps(Root(module), module, self.group, leaves)
-            self._steps.follow(owners, gathering=False)
-
-    def _start_partitioned(
-        self,
-        module: nn.Module,
-        trained: list[Tensor],
-        apart: set[Tensor],
-        half: Any,
-        config: dict[str, Any],
-    ) -> None:
-        self._engine = engine = PartitionedEngine(trained, half, self._keeper, self._shards)
-        for parameter in filter(apart.__contains__, module.parameters()):
-            self._bring(parameter)
-        sharded = [each for each in module.parameters() if each not in apart]
-        engine.start(module, sharded, self._bring, half if self._half_weights else None, config)
-        leaves: dict[Tensor, Tensor] = {
-            each: engine.twins.get(each, each) for each in module.parameters()
-        }
-        self._steps = Steps(engine.root, module, self.group, leaves)
-        self._steps.follow(list(engine.doubles), gathering=True)
-        self._steps.keep = engine.keep
+        super().setup_optimizers(optimizers, manual or not trained)
 
     def _trained(self, optimizers: Sequence[Optimizer]) -> list[Tensor]:
         assert self._module is not None
         zero_config.check_optimizers(self.config, optimizers)
-        owned = set(parameters_of(*optimizers))
+        owned = set(parameters_of(*optimizers)) - _frozen_base(self._module)
         trained = {name: each for name, each in self._module.named_parameters() if each in owned}
-        if len(trained) < len(owned):
-            raise ValueError("Under DeepSpeed an optimizer can have the module's parameters only.")
-        base = _frozen_base(self._module)
-        trained = {name: each for name, each in trained.items() if each not in base}
         allowed = (torch.float32, getattr(self.precision_plugin, "dtype", None))
         for name, parameter in trained.items():
             if parameter.dtype not in allowed:
@@ -200,9 +172,8 @@ class DeepSpeedStrategy(ShardedStrategy):
         # The engine starts a step with a collective, and manual steps may have parted the ranks.
         if self.stage == 3 and self._steps and self._elementwise and not self._steps.anchored_on:
             self.group.distinct(None, "the start of a step")
-        if not isinstance(self._engine, PartitionedEngine):
-            return super().run_step(step, *args)
-        self._engine.release_kept()
+        if isinstance(self._engine, PartitionedEngine):
+            self._engine.release_kept()
         return super().run_step(step, *args)
 
     # Gradients. Once they are reduced, the engine has none.
@@ -257,9 +228,7 @@ class DeepSpeedStrategy(ShardedStrategy):
         if isinstance(self._engine, PartitionedEngine):
             self._engine.gather_kept()
         elif any(parameter.grad is not None for parameter in self._engine.trained):
-            raise RuntimeError(
-                "Under DeepSpeed, replace loss.backward() with self.manual_backward(loss)."
-            )
+            raise RuntimeError(PLAIN_BACKWARD)
         with self._engine.reducing():
             yield
         self._attach(earlier)
@@ -292,28 +261,16 @@ class DeepSpeedStrategy(ShardedStrategy):
         )
         self._attach(earlier)
 
-    # Shards
-
-    @contextlib.contextmanager
-    def _settled(self, changing: Sequence[Tensor]) -> Iterator[None]:
-        engine = self._engine if self._engine and self._engine.started else None
-        if engine is not None:
-            engine.settle()
-        yield
-        if engine is not None and changing:
-            engine.publish(changing)
-
-    def _stop_engine(self, connected: bool) -> None:
-        if self._engine is not None:
-            self._engine.close()
+    def _stop_engine(self, connected: bool) -> dict[Tensor, Shard]:
+        shards = super()._stop_engine(connected)
         if self._half_weights is not None:
-            self._half_weights.restore(self._shards)
-        self._engine = self._half_weights = None
-        self._borrowed = set()
-        if self.stage < 3 and not connected:  # every rank has the weights that the module ran on
-            for parameter in self._shards:
-                parameter.data = parameter.data.to("cpu", torch.float32, copy=True)
-            self._shards.clear()
+            self._half_weights.restore(shards)
+        self._half_weights, self._borrowed = None, set()
+        if self.stage == 3 or connected:
+            return shards
+        for parameter in shards:  # every rank has the weights that the module ran on
+            parameter.data = parameter.data.to("cpu", torch.float32, copy=True)
+        return {}
 
 
 def _frozen_base(module: nn.Module) -> set[Tensor]:

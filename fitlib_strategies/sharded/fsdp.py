@@ -7,12 +7,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from fitlib_strategies.advice import unknown_choice
 from fitlib_strategies.distributed.process_group import ProcessGroup
 from fitlib_strategies.hardware import Hardware
-from fitlib_strategies.parameters import parameters_of
 from fitlib_strategies.precision import MixedPrecision
 from fitlib_strategies.sharded import splitting, wrapping
 from fitlib_strategies.sharded.mesh import Mesh
@@ -80,6 +78,7 @@ class FSDPStrategy(ShardedStrategy):
         process_group_backend: What carries tensors. The default goes by the device.
     """
 
+    _engine: "FullySharded | None"
     title = "FSDP"
 
     def __init__(
@@ -117,7 +116,6 @@ class FSDPStrategy(ShardedStrategy):
         self.mixed_precision = mixed_precision
         self.cpu_offload = cpu_offload
         self.sharding_strategy = sharding_strategy
-        self._engine: FullySharded | None = None
         self._data_group: ProcessGroup | None = None
         self._split_group: ProcessGroup | None = None
         #: Whether this call has compared its first batch of training (True) and of evaluation.
@@ -146,11 +144,10 @@ class FSDPStrategy(ShardedStrategy):
         from fitlib_strategies.sharded.fully_sharded import FullySharded
 
         self._prepare(module, convert=True)
-        self._engine = engine = FullySharded(module, self.mesh, self._keeper, self._shards)
+        self._engine = engine = FullySharded(self._keeper, module, self.mesh)
+        engine.undo.callback(self._compared.clear)
         units = self.shard(engine, self._bring)
-        self._steps = Steps(engine.root, module, self.group, engine.leaves)
-        self._steps.follow(units, gathering=True)
-        self._steps.keep, self._keeper.refresh = engine.kept.add, engine.refresh
+        self._steps = Steps(engine, engine.root, module, units, engine.kept.add)
         self._started()
 
     def shard(self, engine: "FullySharded", bring: Callable[[Tensor], None]) -> list[nn.Module]:
@@ -174,13 +171,6 @@ class FSDPStrategy(ShardedStrategy):
         engine.finish(bring, split, rest_whole=manual)
         return units
 
-    def setup_optimizers(self, optimizers: Sequence[Optimizer], manual: bool) -> None:
-        assert self._steps is not None
-        if not self._steps.leaves.keys() >= set(parameters_of(*optimizers)):
-            raise ValueError("Under FSDP an optimizer can have the module's parameters only.")
-        self._steps.anchored_on = self.root_device if optimizers and not manual else None
-        self._adopt(optimizers)
-
     def batch_to_device(self, batch: Any) -> Any:
         trains = torch.is_grad_enabled()
         if self._split_group is not None and self._engine and trains not in self._compared:
@@ -196,7 +186,7 @@ class FSDPStrategy(ShardedStrategy):
         if not torch.is_grad_enabled():
             self._engine.end_without_backward()
         elif not self._steps.awaits_backward:
-            self._engine.reshard()
+            self._engine.settle()
         return result
 
     def backward(
@@ -224,16 +214,3 @@ class FSDPStrategy(ShardedStrategy):
         self._engine.begin_backward(self._take_reduced())
         yield
         self._put_reduced(self._engine.end_backward())
-
-    @contextlib.contextmanager
-    def _settled(self, changing: Sequence[Tensor]) -> Iterator[None]:
-        if self._engine is not None:
-            self._engine.reshard()
-        yield
-        if self._engine is not None and changing:
-            self._engine.after_update(changing)
-
-    def _stop_engine(self, connected: bool) -> None:
-        if self._engine is not None:
-            self._engine.forget()
-        self._engine, self._compared = None, set()

@@ -22,7 +22,7 @@ from fitlib_strategies.sharded.gathered import (
     in_torchscript,
     vectors_of_norms,
 )
-from fitlib_strategies.sharded.keeper import Keeper
+from fitlib_strategies.sharded.keeper import Engine, Keeper
 from fitlib_strategies.sharded.mesh import Mesh
 from fitlib_strategies.sharded.shard import Shard, take_changes
 from fitlib_strategies.sharded.steps import Root
@@ -32,7 +32,7 @@ _Bring = Callable[[Tensor], None]
 _Split = Mapping[nn.Module, str]
 
 
-class FullySharded:
+class FullySharded(Engine):
     """Shards a module unit by unit, and enters each parameter's part in `shards`.
 
     `bring` makes a parameter whole just before its unit is sharded. Scalars are never sharded.
@@ -43,13 +43,10 @@ class FullySharded:
     #: Without a policy, the type in which to gather what autocast would convert anyway.
     half: torch.dtype | None = None
 
-    def __init__(
-        self, module: nn.Module, mesh: Mesh, keeper: Keeper, shards: dict[Tensor, Shard]
-    ) -> None:
-        self.root, self._keeper, self._shards = Root(module), keeper, shards
+    def __init__(self, keeper: Keeper, module: nn.Module, mesh: Mesh) -> None:
+        super().__init__(keeper)
+        self.root = Root(module)
         self._layout, self._mesh = mesh, mesh.device_mesh(keeper.group, keeper.device)
-        #: For each parameter, the tensor that stands for it inside its unit.
-        self.leaves: dict[Tensor, Tensor] = {}
         #: The units that this step's backward pass goes through twice, so that they stay gathered.
         self.kept: set[nn.Module] = set()
         self._replicated: set[Any] = set()
@@ -57,7 +54,6 @@ class FullySharded:
         self._held: dict[Tensor, Any] = {}
         self._seen: set[Tensor] = set()
         self._halves: list[nn.Module] = []
-        self._hooks: list[Any] = []
 
     def shard(self, unit: nn.Module, bring: _Bring, split: _Split, reshards: bool) -> None:
         own = self._bring(unit, bring)
@@ -75,7 +71,7 @@ class FullySharded:
 
         options: dict[str, Any] = {"reshard_after_forward": reshards}
         if self.offload:
-            options["offload_policy"] = CPUOffloadPolicy(self._keeper.device.type != "cpu")
+            options["offload_policy"] = CPUOffloadPolicy(self.device.type != "cpu")
         if half or self.policy:
             converting = MixedPrecisionPolicy(half, torch.float32, cast_forward_inputs=False)
             options["mp_policy"] = self.policy or converting
@@ -83,6 +79,8 @@ class FullySharded:
         unit.register_forward_hook(_without_views)
         fully_shard(unit, mesh=self._mesh[axes], ignored_params=self._replicated, **options)
         self._states[unit] = state = unit._get_fsdp_state()  # type: ignore[operator]
+        # Or a later call could not shard it again.
+        self.undo.callback(_composable_state._module_state_mapping.pop, unit, None)
         held = {each.sharded_param: each for group in _groups(state) for each in group.fsdp_params}
         # FSDP notes the type of a unit's gradients only once, and only from what trains then.
         one_type = len({each.dtype for each in held}) == 1
@@ -95,8 +93,8 @@ class FullySharded:
 
     def hold(self, parameter: Tensor, held: Any) -> None:
         """Let a parameter stand for FSDP's shard of it."""
-        self._held[parameter], self._shards[parameter] = held, self._shard_of(held.sharded_param)
-        set_aside(parameter, self._shards[parameter], self._keeper)
+        self._held[parameter], self.shards[parameter] = held, self._shard_of(held.sharded_param)
+        set_aside(parameter, self.shards[parameter], self.keeper)
 
     def finish(self, bring: _Bring, split: _Split, rest_whole: bool) -> None:
         """Shard what is in no unit, unless `rest_whole` is set, and start FSDP."""
@@ -106,41 +104,38 @@ class FullySharded:
         self.shard(self.root, bring, split, reshards=False)
         self._states[self.root]._lazy_init()  # or whatever is called first is taken for the root
         for parameter, held in self._held.items():
-            self._shards[parameter].values = held.sharded_param._local_tensor.detach().view(-1)
-            self.leaves[parameter] = _leaf_of(held, self._mesh["shard"].size(), self._keeper.device)
-            _stand_in(parameter, held, self._shards[parameter])
-        half_layers_widen(self._halves, self._keeper.device)
+            self.shards[parameter].values = held.sharded_param._local_tensor.detach().view(-1)
+            self.leaves[parameter] = _leaf_of(held, self._mesh["shard"].size(), self.device)
+            _stand_in(parameter, held, self.shards[parameter])
+        half_layers_widen(self._halves, self.device)
         for layer in (each for each, style in split.items() if style == splitting.SUMMED):
             for parameter in filter(self.leaves.__contains__, layer.parameters()):
                 self._sum_gradient_across_split(self.leaves[parameter])
 
     def refresh(self, parameter: Tensor) -> None:
         """Make a gathered weight follow a change to its shards."""
-        if (leaf := self.leaves[parameter]) is not parameter and _is_gathered(
-            self._held[parameter]
-        ):
-            whole = self._keeper.gather(self._shards[parameter])
+        if self._held[parameter].sharded_state.name == "UNSHARDED":
+            leaf, whole = self.leaves[parameter], self.keeper.gather(self.shards[parameter])
             if isinstance(leaf, DTensor):
                 mesh, placements = leaf.device_mesh, leaf.placements
                 whole = distribute_tensor(whole, mesh, placements, src_data_rank=None).to_local()
             getattr(leaf, "_local_tensor", leaf).data.copy_(whole)
         self._order_streams()
 
-    def reshard(self) -> None:
+    def settle(self) -> None:
         """Free whatever is gathered. It would be out of date after a change to the shards."""
         for group in _groups(*self._states.values()):
             group.reshard()
 
     def end_without_backward(self) -> None:
         """FSDP notes each call for the backward pass, which is what would clear those notes."""
-        self.reshard()
+        self.settle()
         self._states[self.root]._comm_ctx.post_forward_order.clear()
         for group in _groups(*self._states.values()):
             group._post_forward_indices.clear()
 
-    def after_update(self, parameters: Sequence[Tensor]) -> None:
-        leaves = [self.leaves.get(each, each) for each in parameters]
-        torch.autograd.graph.increment_version(leaves)  # a graph on the old values must now fail
+    def publish(self, changed: Sequence[Tensor]) -> None:
+        super().publish(changed)
         self._order_streams()
 
     def begin_backward(self, reduced: Mapping[Tensor, Tensor]) -> None:
@@ -151,8 +146,9 @@ class FullySharded:
             sharded.grad = DTensor(local, sharded._spec, requires_grad=False)
         for unit, state in self._states.items() if self.kept else ():
             if unit in self.kept or unit is self.root:
-                _unshard(state)
                 for group in _groups(state):
+                    group.unshard()
+                    group.wait_for_unshard()
                     group.reshard_after_backward = False
 
     def end_backward(self) -> dict[Tensor, Tensor]:
@@ -169,13 +165,6 @@ class FullySharded:
                 reduced[parameter], held.sharded_param.grad = gradient._local_tensor.view(-1), None
         return reduced
 
-    def forget(self) -> None:
-        """Let the layers be sharded again by a later call."""
-        for unit in self._states:
-            _composable_state._module_state_mapping.pop(unit, None)
-        for hook in self._hooks:
-            hook.remove()
-
     def _bring(self, unit: nn.Module, bring: _Bring) -> dict[str, Tensor]:
         own: dict[str, Tensor] = {n: p for n, p in unit.named_parameters() if p not in self._seen}
         for parameter in own.values():
@@ -189,7 +178,7 @@ class FullySharded:
 
     def _shard_of(self, tensor: Any) -> Shard:
         """A rank has its tensor-parallel block's share of the rows."""
-        group, shape = self._keeper.group, tensor.shape
+        group, shape = self.keeper.group, tensor.shape
         sizes, at = self._layout.sizes(group.size), self._layout.position(group)
         placement = tensor.placements[-1] if "tensor" in tensor.device_mesh.mesh_dim_names else None
         dimension = getattr(placement, "dim", None)
@@ -212,7 +201,7 @@ class FullySharded:
             return total
 
         trainable, leaf.requires_grad = leaf.requires_grad, True  # a frozen one takes no hook
-        self._hooks.append(leaf.register_hook(summed))
+        self.undo.enter_context(leaf.register_hook(summed))
         leaf.requires_grad = trainable
 
     def _order_streams(self) -> None:
@@ -265,16 +254,6 @@ def _groups(*states: Any) -> list[Any]:
     """Up to torch 2.11 a unit has at most one group of parameters."""
     lists = [getattr(s, "_fsdp_param_groups", None) or [s._fsdp_param_group] for s in states]
     return [group for groups in lists for group in groups if group is not None]
-
-
-def _unshard(state: Any) -> None:
-    for group in _groups(state):
-        group.unshard()
-        group.wait_for_unshard()
-
-
-def _is_gathered(held: Any) -> bool:
-    return bool(held.sharded_state.name == "UNSHARDED")
 
 
 def _is_converted(layer: nn.Module) -> bool:

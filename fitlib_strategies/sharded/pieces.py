@@ -34,9 +34,9 @@ def on_pieces(optimizer: Optimizer, pieces: Mapping[Tensor, Tensor]) -> Iterator
 
 
 @contextlib.contextmanager
-def flat(optimizer: Optimizer, shards: Mapping[Tensor, Shard], keeper: Keeper) -> Iterator[None]:
+def flat(optimizer: Optimizer, keeper: Keeper) -> Iterator[None]:
     """Let an optimizer see flat pieces of its parameters, their gradients and its state."""
-    pieces, sharded = {}, {}
+    shards, pieces, sharded = _shards_of(optimizer, keeper), {}, {}
     for parameter, shard in shards.items():
         pieces[parameter] = piece = _not_empty(shard.values.detach())
         piece.requires_grad = parameter.requires_grad
@@ -61,12 +61,10 @@ def flat(optimizer: Optimizer, shards: Mapping[Tensor, Shard], keeper: Keeper) -
                     state[name] = ShardedTensor.of(own, keeper)
 
 
-def exact(
-    optimizer: Optimizer, shards: Mapping[Tensor, Shard], keeper: Keeper
-) -> contextlib.AbstractContextManager[None]:
+def exact(optimizer: Optimizer, keeper: Keeper) -> contextlib.AbstractContextManager[None]:
     """Let an optimizer see the shards in the place of parameters that are whole or rounded."""
     pieces: dict[Tensor, Tensor] = {}
-    for parameter, shard in shards.items():
+    for parameter, shard in _shards_of(optimizer, keeper).items():
         if not isinstance(parameter, Sharded) or parameter.dtype is not shard.values.dtype:
             pieces[parameter] = piece = ShardedTensor.of(shard, keeper)
             piece.requires_grad = parameter.requires_grad
@@ -76,9 +74,9 @@ def exact(
     return on_pieces(optimizer, pieces)
 
 
-def shard_state(optimizer: Optimizer, shards: Mapping[Tensor, Shard], keeper: Keeper) -> None:
+def shard_state(optimizer: Optimizer, keeper: Keeper) -> None:
     """Cut up the state that an optimizer has made before its first step, as Adagrad does."""
-    for parameter, shard in shards.items():
+    for parameter, shard in _shards_of(optimizer, keeper).items():
         state = optimizer.state.get(parameter, {})
         for name, value in state.items():
             if name not in _COUNTERS and getattr(value, "shape", None) == shard.shape:
@@ -97,10 +95,9 @@ def state_as_shards(optimizer: Optimizer) -> dict[str, Any]:
     }
 
 
-def load_state(
-    optimizer: Optimizer, state: dict[str, Any], shards: Mapping[Tensor, Shard], keeper: Keeper
-) -> None:
+def load_state(optimizer: Optimizer, state: dict[str, Any], keeper: Keeper) -> None:
     """Load this rank's parts of the state dict of a whole optimizer."""
+    shards = _shards_of(optimizer, keeper)
     parameters, cut = dict(enumerate(parameters_of(optimizer))), []
 
     def part(number: int, name: str, value: Any) -> Any:
@@ -148,6 +145,10 @@ def _trial(optimizer: Optimizer, group: dict[str, Any], parts: list[Tensor]) -> 
                 weight.grad = part[step].clone()
             twin.step()
     return torch.cat([weight.detach().flatten() for weight in weights])
+
+
+def _shards_of(optimizer: Optimizer, keeper: Keeper) -> dict[Tensor, Shard]:
+    return {each: keeper.shards[each] for each in parameters_of(optimizer) if each in keeper.shards}
 
 
 def _not_empty(piece: Tensor) -> Tensor:

@@ -55,7 +55,7 @@ class PlayedStrategy(Strategy):
     def setup_module(self, module: nn.Module) -> None:
         group: Any = _Imagined(self.ranks, dist.group.WORLD)
         self.fsdp.precision_plugin, self._module = self.precision_plugin, module
-        self._engine = _Engine(module, self.fsdp.mesh, Keeper(group, self.root_device), {})
+        self._engine = _Engine(Keeper(group, self.root_device), module, self.fsdp.mesh)
         with self._fake:
             self.precision_plugin.convert_module(module)
             self.fsdp.shard(self._engine, lambda parameter: None)
@@ -77,7 +77,7 @@ class PlayedStrategy(Strategy):
     ) -> None:
         with self._playing():
             propagate(loss)
-            self._engine.reshard()
+            self._engine.settle()
 
     def gradient_norm(self, parameters: Sequence[Tensor]) -> None:
         return None

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from fitlib_strategies.backward_graph import Output, adding_zeros, walk
 from fitlib_strategies.launch.world import RankError, work_clock
 from fitlib_strategies.nested import tensors_in
-from fitlib_strategies.sharded.lockstep import STEP, LockstepGroup
+from fitlib_strategies.sharded.keeper import Engine
+from fitlib_strategies.sharded.lockstep import STEP
 from fitlib_strategies.sharded.tensors import PLAIN_BACKWARD, edge_of
 
 
@@ -48,26 +49,43 @@ class Plan(NamedTuple):
 class Steps:
     """Runs steps, and follows the layers that they call.
 
-    `leaves` has, for each parameter, the tensor that stands for it inside its layer.
+    It hooks into the `layers` after the engine has. If their calls gather weights, `keep` is told
+    of each one that `torch.autograd.grad` goes through in a step.
     """
 
     def __init__(
-        self, root: Root, module: nn.Module, group: LockstepGroup, leaves: Mapping[Tensor, Tensor]
+        self,
+        engine: Engine,
+        root: Root,
+        module: nn.Module,
+        layers: Iterable[nn.Module],
+        keep: Callable[[nn.Module], None] | None = None,
     ) -> None:
-        self.root, self.module, self.group, self.leaves = root, module, group, leaves
+        self.root, self.group, self._keep = root, engine.keeper.group, keep
+        leaves: dict[Tensor, Tensor] = {p: engine.leaves.get(p, p) for p in module.parameters()}
+        self.leaves = leaves
         # A sharded parameter itself gets the gradient of its uses outside its layer.
         self._by_number = list(dict.fromkeys([*leaves.values(), *leaves]))
         self._names: dict[Tensor, str] = {p: name for name, p in module.named_parameters()}
         self._names |= {leaves[p]: name for p, name in self._names.items()}
-        #: Called for each layer that `torch.autograd.grad` goes through in a step.
-        self.keep: Callable[[nn.Module], None] = lambda layer: None
         self._numbers = {leaf: number for number, leaf in enumerate(self._by_number)}
         #: Where anchors are made. None unless a backward pass follows each step.
         self.anchored_on: torch.device | None = None
-        self.running = self.in_backward = self._gathering = False
+        self.running = self.in_backward = False
         #: The work clock as the engine began to gather, for which it waits for the other ranks.
         self._stood_at = 0.0
         self._forget()
+
+        names = {layer: name or type(layer).__name__ for name, layer in module.named_modules()}
+        # Here and not as decorators, which would double the time of `import fitlib`.
+        hooks = self._before_layer, self._gathered, self._after_layer
+        enter, gathered, leave = map(torch.compiler.disable, hooks)
+        for number, layer in enumerate(layers):
+            before = functools.partial(enter, number, names[layer])
+            layer.register_forward_pre_hook(before, prepend=True)
+            if keep:
+                layer.register_forward_pre_hook(gathered)
+                layer.register_forward_hook(leave)
 
     def _forget(self) -> None:
         self._anchor: Tensor | None = None
@@ -77,21 +95,6 @@ class Steps:
     @property
     def awaits_backward(self) -> bool:
         return self._anchor is not None
-
-    def follow(self, layers: Sequence[nn.Module], gathering: bool) -> None:
-        """Hook into layers, after the engine has. They are `gathering` if they hold shards."""
-        names = {layer: name for name, layer in self.module.named_modules()}
-        self._gathering = gathering
-        # Here and not as decorators, which would double the time of `import fitlib`.
-        hooks = self._before_layer, self._gathered, self._after_layer
-        enter, gathered, leave = map(torch.compiler.disable, hooks)
-        for number, layer in enumerate(layers):
-            name = (names[layer] or type(layer).__name__) if gathering else None
-            before = functools.partial(enter, number, name)
-            layer.register_forward_pre_hook(before, prepend=True)
-            if gathering:
-                layer.register_forward_pre_hook(gathered)
-                layer.register_forward_hook(leave)
 
     def run(self, step: Callable[[], Any]) -> Any:
         if self.running:
@@ -122,7 +125,7 @@ class Steps:
                 any(type(node).__name__ == "CheckpointFunctionBackward" for node in nodes),
             )
         # Whole weights allow any plans, so there all ranks must hear of one that differs.
-        return (self.group.compare if self._gathering else self.group.distinct)(mine, STEP)
+        return (self.group.compare if self._keep else self.group.distinct)(mine, STEP)
 
     def _targets(self, only: Sequence[Tensor]) -> list[Tensor]:
         both = dict.fromkeys([*(self.leaves.get(each, each) for each in only), *only])
@@ -185,16 +188,16 @@ class Steps:
             self.in_backward = False
 
     def _before_backward(self, layer: nn.Module, gradients: Any) -> None:
-        if self.in_backward:
+        if self.in_backward or self._keep is None:
             return
         if torch.autograd._is_checkpoint_valid():  # it is not `torch.autograd.grad`
             raise RuntimeError(PLAIN_BACKWARD)
-        self.keep(layer)
+        self._keep(layer)
 
-    def _before_layer(self, number: int, name: str | None, *_: Any) -> None:
+    def _before_layer(self, number: int, name: str, *_: Any) -> None:
         if self.running:
             self._layers.append(number)
-        if name is not None:
+        if self._keep:
             self.group.calling(number, name, self.running)
             self._stood_at = work_clock.read()
 

@@ -4,8 +4,7 @@ import contextlib
 import copy
 import functools
 import weakref
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -28,7 +27,7 @@ from fitlib_strategies.parallel import ParallelStrategy
 from fitlib_strategies.parameters import parameters_of
 from fitlib_strategies.sharded import files, pieces, weights
 from fitlib_strategies.sharded.building import building_sharded
-from fitlib_strategies.sharded.keeper import Keeper
+from fitlib_strategies.sharded.keeper import Engine, Keeper
 from fitlib_strategies.sharded.lockstep import LockstepGroup
 from fitlib_strategies.sharded.shard import Shard, StoredTensor, gathered, part_of, take_changes
 from fitlib_strategies.sharded.steps import Steps
@@ -48,11 +47,10 @@ T = TypeVar("T")
 _CAME_WHOLE: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
-class ShardedStrategy(ParallelStrategy, ABC):
-    """A subclass starts an engine, runs the backward pass on it, and says where its shards are."""
+class ShardedStrategy(ParallelStrategy):
+    """A subclass starts an engine, and runs the backward pass on it."""
 
     group: LockstepGroup
-    _keeper: Keeper
     lockstep = True
     inference_mode = False
     reads_shards = True
@@ -72,40 +70,34 @@ class ShardedStrategy(ParallelStrategy, ABC):
             self.state_dict_type = state_dict_type
         self.checkpoint_io = TorchCheckpointIO(mapped=True)
         self._module: nn.Module | None = None
+        self._engine: Engine | None = None
         self._steps: Steps | None = None
         self._snapshot: ModuleSnapshot | None = None
         self._buffers: replicas.SharedBuffers | None = None
-        #: This rank's part of each parameter that the engine has. An optimizer steps on these.
-        self._shards: dict[Tensor, Shard] = {}
         #: Whatever trains outside the engine is averaged as under DDP.
         self._reducers: dict[tuple[int, ...], Reducer] = {}
         #: For each optimizer, whether it treats each element alone.
         self._elementwise: dict[Optimizer, bool] = {}
-        #: What ends `whole_weights`, while that lasts.
-        self._whole: contextlib.ExitStack | None = None
+        #: Closing it ends `whole_weights`.
+        self._whole = contextlib.ExitStack()
         self._born_sharded = False
         #: For a save after the call.
         self._left_gradients: dict[str, Any] = {}
-
-    # What a subclass provides
-
-    @abstractmethod
-    def _settled(self, changing: Sequence[Tensor]) -> AbstractContextManager[None]:
-        """Surround the reading of shards, or the `changing` of some parameters' shards."""
-
-    @abstractmethod
-    def _stop_engine(self, connected: bool) -> None:
-        """Take the engine out of the module. What is left in `_shards` goes back into it."""
-
-    # Setting up
 
     @property
     def data_group(self) -> ProcessGroup:
         return self.group
 
+    @property
+    def _shards(self) -> dict[Tensor, Shard]:
+        return self._keeper.shards
+
+    # Setting up
+
     def configure(self, hardware: Hardware) -> None:
         super().configure(hardware)
         self.group = LockstepGroup(self._place)
+        self._keeper = Keeper(self.group, torch.device("cpu"))
         if self._starts_others and self.group.size > 1 and is_interactive():
             raise ValueError(f"{self.title} runs a script on each rank, so a notebook cannot.")
 
@@ -159,8 +151,8 @@ class ShardedStrategy(ParallelStrategy, ABC):
         """Note that the engine is in the module, and will change it no more."""
         assert self._module is not None
         assert self._snapshot is not None
+        self._keeper.engine = self._engine
         if self._steps is not None:
-            self._keeper.leaves = self._steps.leaves
             for layer in self._module.modules():  # a copy has nothing of the engine
                 vars(layer)["__deepcopy__"] = functools.partial(self._copy, layer)
         self._snapshot.mark()
@@ -170,10 +162,17 @@ class ShardedStrategy(ParallelStrategy, ABC):
         with self._snapshot.suspended():
             return copy.deepcopy(layer, memo)
 
-    def _adopt(self, optimizers: Sequence[Optimizer]) -> None:
+    def setup_optimizers(self, optimizers: Sequence[Optimizer], manual: bool) -> None:
+        assert self._module is not None
+        if not set(self._module.parameters()).issuperset(parameters_of(*optimizers)):
+            raise ValueError(
+                f"Under {self.title} an optimizer can have the module's parameters only."
+            )
+        if self._steps is not None and optimizers and not manual:
+            self._steps.anchored_on = self.root_device
         for optimizer in optimizers:
             self._elementwise[optimizer] = pieces.is_elementwise(optimizer, self.root_device)
-            pieces.shard_state(optimizer, self._shards_of(optimizer), self._keeper)
+            pieces.shard_state(optimizer, self._keeper)
 
     def teardown(self, module: nn.Module) -> None:
         if self._snapshot is None or self._buffers is None:
@@ -186,12 +185,11 @@ class ShardedStrategy(ParallelStrategy, ABC):
         for parameter in self._shards:
             take_back(parameter)
             parameter.grad = None
-        self._keeper.refresh, self._keeper.leaves = None, {}
-        self._stop_engine(connected)
+        shards = self._stop_engine(connected)
         self._snapshot.restore()
         self._buffers.close()
         self._module = self._steps = self._snapshot = self._buffers = None
-        shards, self._shards, self._elementwise = self._shards, {}, {}
+        self._keeper, self._elementwise = Keeper(self.group, torch.device("cpu")), {}
         for parameter, shard in shards.items():
             if connected and not self._born_sharded:
                 parameter.data = gathered(shard, self.group).cpu()
@@ -199,6 +197,15 @@ class ShardedStrategy(ParallelStrategy, ABC):
                 set_aside(parameter, shard.holding(shard.values.to("cpu", copy=True)))
         with weights.as_plain_pieces(module.parameters()):
             super().teardown(module)
+
+    def _stop_engine(self, connected: bool) -> dict[Tensor, Shard]:
+        """Take the engine out of the module, and return the shards that are to go back into it."""
+        engine, shards, keeper = self._engine, self._shards, self._keeper
+        # The optimizers' state keeps the keeper alive.
+        self._engine, keeper.engine, keeper.shards = None, None, {}
+        if engine is not None:
+            engine.undo.close()
+        return shards
 
     # A window
 
@@ -248,13 +255,12 @@ class ShardedStrategy(ParallelStrategy, ABC):
             super().clip_gradients(part, limit, algorithm, norm)
 
     def optimizer_step(self, optimizer: Optimizer, **arguments: Any) -> Any:
-        shards = self._shards_of(optimizer)
         with self._at_rest(changing=parameters_of(optimizer)), contextlib.ExitStack() as stack:
             if self._elementwise[optimizer]:
                 with DisableTorchFunctionSubclass():
-                    stack.enter_context(pieces.flat(optimizer, shards, self._keeper))
+                    stack.enter_context(pieces.flat(optimizer, self._keeper))
             else:
-                stack.enter_context(pieces.exact(optimizer, shards, self._keeper))
+                stack.enter_context(pieces.exact(optimizer, self._keeper))
             return super().optimizer_step(optimizer, **arguments)
 
     def end_window(self, module: nn.Module) -> None:
@@ -265,24 +271,22 @@ class ShardedStrategy(ParallelStrategy, ABC):
         whole = [each.data for each in module.parameters() if not isinstance(each, Sharded)]
         replicas.broadcast(whole, self.group, "the weights")
 
-    def _shards_of(self, optimizer: Optimizer) -> dict[Tensor, Shard]:
-        return {p: self._shards[p] for p in parameters_of(optimizer) if p in self._shards}
-
     def _shard(self, tensor: Tensor) -> Shard | None:
         return tensor.shard if isinstance(tensor, Sharded) else self._shards.get(tensor)
 
     @contextlib.contextmanager
     def _at_rest(self, changing: Sequence[Tensor] = ()) -> Iterator[None]:
-        whole, self._whole = self._whole, None
-        if whole is not None:
-            whole.close()
-        with self._settled(changing):
-            yield
-        if changing and self._keeper.in_step:
-            self._keeper.in_step = {}
-        if whole is not None:
-            assert self._module is not None
-            self._make_whole(self._module)
+        """Surround the reading of shards, or the `changing` of some parameters' shards."""
+        keeper, lent = self._keeper, list(self._keeper.lent)
+        self._whole.close()
+        if keeper.engine is not None:
+            keeper.engine.settle()
+        yield
+        if keeper.engine is not None and changing:
+            keeper.engine.publish(changing)
+        if changing and keeper.in_step:
+            keeper.in_step = {}
+        self._make_whole(lent)
 
     # Gradients. Between backward passes, a reduced one is a `ShardedTensor`.
 
@@ -339,10 +343,11 @@ class ShardedStrategy(ParallelStrategy, ABC):
     # State. A `Shard` stands for a sharded tensor on the way out, a `StoredTensor` on the way in.
 
     def whole(self, parameter: Tensor) -> Tensor:
-        if not isinstance(parameter, Sharded) or self._whole is not None:
-            return parameter.detach().clone() if self._whole else parameter.detach()
-        device = self.root_device if self._module else torch.device("cpu")
-        return Keeper(self.group, device).gather(parameter.shard)
+        if self._keeper.lent:
+            return parameter.detach().clone()
+        if isinstance(parameter, Sharded):
+            return self._keeper.gather(parameter.shard)
+        return parameter.detach()
 
     def held(self, parameter: Tensor) -> Tensor:
         if (shard := self._shards.get(parameter)) is None:
@@ -353,32 +358,22 @@ class ShardedStrategy(ParallelStrategy, ABC):
 
     @contextlib.contextmanager
     def whole_weights(self, module: nn.Module) -> Iterator[None]:
-        if self._whole is not None:
+        if self._keeper.lent:
             yield
             return
-        self._make_whole(module)
-        with contextlib.ExitStack() as end:
-            end.push(self._end_whole)
+        with self._whole:
+            self._make_whole(self._shards or module.parameters())
             yield
 
-    def _make_whole(self, module: nn.Module) -> None:
-        with contextlib.ExitStack() as stack:
-            keeper = self._keeper if self._module else Keeper(self.group, torch.device("cpu"))
-            own = self._shards if self._module else module.parameters()
-            sharded = [each for each in own if isinstance(each, ShardedParameter)]
-            for parameter in sharded:  # one that has stayed sharded after a call has none
-                stack.callback(setattr, parameter, "keeper", parameter.keeper)
-                parameter.keeper = keeper
-            if sharded:
-                stack.enter_context(keeper.lending(sharded))
-            if sharded and self._snapshot is not None:
-                stack.enter_context(self._snapshot.suspended())
-            self._whole = stack.pop_all() if sharded else None
-
-    def _end_whole(self, *error: Any) -> None:
-        whole, self._whole = self._whole, None
-        if whole is not None:
-            whole.__exit__(*error)
+    def _make_whole(self, parameters: Iterable[Tensor]) -> None:
+        sharded = [each for each in parameters if isinstance(each, ShardedParameter)]
+        for parameter in sharded:  # one that has stayed sharded after a call has none
+            self._whole.callback(setattr, parameter, "keeper", parameter.keeper)
+            parameter.keeper = self._keeper
+        if sharded:
+            self._whole.enter_context(self._keeper.lending({p: p.shard for p in sharded}))
+        if sharded and self._snapshot is not None:
+            self._whole.enter_context(self._snapshot.suspended())
 
     def module_state(self, module: nn.Module) -> dict[str, Any]:
         with self._at_rest():
@@ -392,7 +387,7 @@ class ShardedStrategy(ParallelStrategy, ABC):
         return pieces.state_as_shards(optimizer)
 
     def load_optimizer_state(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
-        pieces.load_state(optimizer, state, self._shards_of(optimizer), self._keeper)
+        pieces.load_state(optimizer, state, self._keeper)
 
     def gradient_state(self, module: nn.Module) -> dict[str, Any]:
         found = super().gradient_state(module)

@@ -6,8 +6,8 @@ tensors, and writes back what it has changed. So all ranks must make the same ca
 
 import re
 import weakref
-from collections.abc import Callable
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,12 +15,13 @@ from torch._C import DisableTorchFunctionSubclass
 
 from fitlib_strategies.nested import map_tensors, tensors_in
 from fitlib_strategies.sharded.gathered import require_same_kind
+from fitlib_strategies.sharded.keeper import Keeper
 from fitlib_strategies.sharded.shard import Shard, StoredTensor, part_of, take_changes
 
 _Function = Callable[..., Any]
 
 PLAIN_BACKWARD = (
-    "Sharded parameters get gradients only from the Fitter's own backward pass. "
+    "Only the Fitter's own backward pass can add to sharded gradients. "
     "Replace loss.backward() with self.manual_backward(loss)."
 )
 
@@ -37,24 +38,6 @@ _ELEMENTWISE = re.compile(
     r"|addcdiv|clamp|clip|clamp_min|clamp_max|maximum|minimum|nan_to_num|copy|fill|zero)_*"
 )
 _WRITING = re.compile(r".*[^_]_|__(setitem|iadd|isub|imul|itruediv|ipow)__")
-
-
-class Keeper(Protocol):
-    """Serves the sharded tensors of one call of the Fitter."""
-
-    device: torch.device
-    #: The parameters that are whole for now, with their values.
-    lent: dict[Tensor, Tensor]
-
-    def gather(self, shard: Shard) -> Tensor: ...
-
-    def tracked(self, parameter: "ShardedParameter") -> Tensor:
-        """Return the whole weight, as a tensor whose gradient reaches the parameter."""
-
-    def changed(self, shard: Shard, parameter: Tensor | None) -> None: ...
-
-    def autograd(self, *args: Any, **kwargs: Any) -> Any:
-        """Take the place of `torch.autograd.grad`."""
 
 
 def reads_no_values(function: _Function) -> bool:
@@ -81,7 +64,7 @@ class Sharded(Tensor):
             raise RuntimeError(PLAIN_BACKWARD)
         if function is torch.autograd.grad:
             first = next(each for each in tensors_in(args) if isinstance(each, Sharded))
-            return _keeper(first).autograd(*args, **kwargs)
+            return _autograd(_keeper(first), *args, **kwargs)
         with DisableTorchFunctionSubclass():
             if function.__name__ not in _LIKE and reads_no_values(function):
                 return function(*args, **(kwargs or {}))
@@ -120,8 +103,8 @@ class ShardedTensor(Sharded):
     @classmethod
     def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:
         raise RuntimeError(
-            "Each rank has only a part of this tensor, so a compiled kernel cannot use it. To add "
-            "to sharded gradients, replace loss.backward() with self.manual_backward(loss)."
+            "Each rank has only a part of this tensor, so a compiled kernel cannot use it. "
+            + PLAIN_BACKWARD
         )
 
 
@@ -187,6 +170,25 @@ def fill(tensor: Tensor, saved: Tensor | StoredTensor) -> Tensor:
         tensor.shard.values.copy_(part_of(saved, tensor.shard))
         return tensor
     return tensor.copy_(saved.whole() if isinstance(saved, StoredTensor) else saved)
+
+
+def _autograd(keeper: Keeper, outputs: Any, inputs: Sequence[Tensor], **options: Any) -> Any:
+    """Take the place of `torch.autograd.grad`. A parameter and its leaf each have a share."""
+    leaves = keeper.engine.leaves if keeper.engine else {}
+    pairs = [dict.fromkeys([each, leaves.get(each, each)]) for each in inputs]
+    asked = [each for pair in pairs for each in pair]
+    lenient: Any = options | {"allow_unused": True, "materialize_grads": False}
+    gradients = torch.autograd.grad(outputs, list(map(edge_of, asked)), **lenient)
+    found = dict(zip(asked, gradients, strict=True))
+    results = []
+    for tensor, pair in zip(inputs, pairs, strict=True):
+        shares = [found[each].to(tensor.dtype) for each in pair if found[each] is not None]
+        if not shares and options.get("materialize_grads"):
+            shares = [tensor.new_zeros(tensor.shape)]
+        if not shares and not options.get("allow_unused"):
+            raise RuntimeError("torch.autograd.grad got an input that the graph has not used.")
+        results.append(sum(shares[1:], shares[0]) if shares else None)
+    return tuple(results)
 
 
 def _nothing() -> None:
@@ -328,7 +330,7 @@ def _whole(tensor: Tensor) -> Tensor:
         return tensor
     keeper = _keeper(tensor)
     if isinstance(tensor, ShardedParameter) and tensor.requires_grad and torch.is_grad_enabled():
-        return keeper.tracked(tensor)
+        return keeper.tracked(tensor, tensor.shard)
     if (lent := _lent(tensor)) is not None:
         return lent
     with torch.inference_mode(False):  # for a version counter

@@ -13,6 +13,7 @@ import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
 from types import ModuleType
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -23,11 +24,11 @@ from fitlib_strategies import gradients
 from fitlib_strategies.advice import require
 from fitlib_strategies.launch.world import work_clock
 from fitlib_strategies.sharded.gathered import Gathered
-from fitlib_strategies.sharded.keeper import Keeper
+from fitlib_strategies.sharded.keeper import Engine, Keeper
 from fitlib_strategies.sharded.shard import Shard, take_changes
 from fitlib_strategies.sharded.steps import Root
 from fitlib_strategies.sharded.tensors import set_aside
-from fitlib_strategies.sharded.zero_layers import doubles_for
+from fitlib_strategies.sharded.zero_layers import Double
 
 
 def import_deepspeed(device: torch.device) -> ModuleType:
@@ -53,30 +54,17 @@ class _StandIn(Optimizer):
         super().__init__(parameters, {"lr": 0.0})
 
 
-class Engine:
+class _ZeRO(Engine):
     """What the stages share. `trained` are the parameters that have fp32 weights in the engine."""
 
-    def __init__(
-        self,
-        trained: list[Tensor],
-        half: torch.dtype | None,
-        keeper: Keeper,
-        shards: dict[Tensor, Shard],
-    ) -> None:
-        self.deepspeed = import_deepspeed(keeper.device)
-        self.trained, self.half, self.device = trained, half, keeper.device
-        self._keeper, self.shards = keeper, shards
-        #: For each parameter, the one that the engine has for it.
-        self.twins: dict[Tensor, Tensor] = {}
+    def __init__(self, keeper: Keeper, trained: list[Tensor], half: torch.dtype | None) -> None:
+        super().__init__(keeper)
+        self.deepspeed, self.trained, self.half = import_deepspeed(self.device), trained, half
         #: The parameters that the latest backward pass has reached.
         self.reached: set[Tensor] = set()
-        self.started = False
-        self.engine: Any = None
-        self.zero: Any = None
-        self._undo = contextlib.ExitStack()
 
     def _initialize(self, model: nn.Module, config: dict[str, Any]) -> None:
-        trained = [self.twins[each] for each in self.trained]
+        trained = [self.leaves.get(each, each) for each in self.trained]
         frozen = [each for each in trained if not each.requires_grad]
         for parameter in frozen:  # or the engine would leave them out for good
             parameter.requires_grad = True
@@ -86,12 +74,12 @@ class Engine:
                 model=model, optimizer=optimizer, config=config
             )
         self.zero = self.engine.optimizer
-        self._undo.callback(self.engine.destroy)
+        self.undo.callback(self._destroy)
         # Its hooks reduce only inside `reducing`, and never end a backward pass by themselves.
         self.engine._running_engine_backward = self.zero._coalesce_grad_reduction = True
         for parameter, twin in zip(self.trained, trained, strict=True):
             note = functools.partial(lambda own, _: self.reached.add(own), parameter)
-            self._undo.enter_context(twin.register_post_accumulate_grad_hook(note))
+            self.undo.enter_context(twin.register_post_accumulate_grad_hook(note))
         for parameter in frozen:
             parameter.requires_grad = False
 
@@ -101,16 +89,16 @@ class Engine:
         groups, logger = self.deepspeed.utils.groups, self.deepspeed.utils.logger
         level = logger.level
         if "LOCAL_RANK" not in os.environ:  # the first process has started the others itself
-            self._undo.callback(os.environ.pop, "LOCAL_RANK")
+            self.undo.callback(os.environ.pop, "LOCAL_RANK")
         else:
-            self._undo.callback(os.environ.update, LOCAL_RANK=os.environ["LOCAL_RANK"])
+            self.undo.callback(os.environ.update, LOCAL_RANK=os.environ["LOCAL_RANK"])
         if self.device.index is not None or "LOCAL_RANK" not in os.environ:
             os.environ["LOCAL_RANK"] = str(self.device.index or 0)  # it takes this for the device
         logger.setLevel(max(level, logging.ERROR))
         if self.device.type == "cpu":  # it asks for fast kernels, but torch has slow ones too
             self.deepspeed.get_accelerator().is_fp16_supported = lambda: True
         groups._WORLD_GROUP = dist.group.WORLD  # its own copy would outlive a failure
-        self._undo.callback(groups._release_process_group_references)
+        self.undo.callback(groups._release_process_group_references)
         try:
             self.deepspeed.init_distributed(dist_init_required=False, verbose=False)
             yield
@@ -132,31 +120,17 @@ class Engine:
         finally:
             self.zero._coalesce_grad_reduction = True
 
-    def close(self) -> None:
-        comm = self.deepspeed.comm
-        get_rank, comm.get_rank = comm.get_rank, lambda *_: 0  # a failure has ended the group
-        try:
-            self._undo.close()
-        finally:
-            comm.get_rank = get_rank
+    def _destroy(self) -> None:
+        # A failure may have ended the group.
+        with mock.patch.object(self.deepspeed.comm, "get_rank", lambda *_: 0):
+            self.engine.destroy()
 
     def gradients(self) -> tuple[dict[Tensor, Tensor], bool]:
         """Return the parts of what was just reduced, in fp32, and whether they are borrowed."""
         raise NotImplementedError
 
-    def settle(self) -> None:
-        """Take into the shards what the user has changed in the weights that the module runs on."""
-
-    def refresh(self, parameter: Tensor) -> None:
-        """Let the module run on one shard's new values."""
-        raise NotImplementedError
-
-    def publish(self, changed: Sequence[Tensor]) -> None:
-        """Let the module run on the shards' new values. A graph on the old ones must now fail."""
-        torch.autograd.graph.increment_version([self.twins.get(each, each) for each in changed])
-
     def _clear_gradients(self) -> None:
-        raise NotImplementedError
+        self.zero.zero_grad()
 
 
 def _paired(master: Tensor, live: Tensor) -> tuple[Tensor, Tensor]:
@@ -166,12 +140,11 @@ def _paired(master: Tensor, live: Tensor) -> tuple[Tensor, Tensor]:
     return master.detach(), live.detach()
 
 
-class FlatEngine(Engine):
+class FlatEngine(_ZeRO):
     """Stages 1 and 2: every rank has all weights, as views of one flat tensor."""
 
     def start(self, config: dict[str, Any]) -> None:
         exact = {each: each.data.cpu() for each in self.trained} if self.half else {}
-        self.twins = {each: each for each in self.trained}
         self._initialize(nn.ParameterList(self.trained), config)
         master, live = _paired(
             self.zero.single_partition_of_fp32_groups[0],
@@ -194,8 +167,7 @@ class FlatEngine(Engine):
                 shard.values.copy_(exact.pop(parameter).view(-1)[shard.start : shard.stop])
             if type(parameter) is nn.Parameter:
                 parameter.__class__ = Gathered
-                self._undo.callback(setattr, parameter, "__class__", nn.Parameter)
-        self.started = True
+                self.undo.callback(setattr, parameter, "__class__", nn.Parameter)
 
     def reduce_local(self, gradients: dict[Tensor, Tensor]) -> None:
         """Reduce whole gradients. All ranks give those of the same parameters, in one order."""
@@ -236,7 +208,7 @@ class FlatEngine(Engine):
                 self._versions[parameter] = parameter._version
 
     def refresh(self, parameter: Tensor) -> None:
-        parameter.data.copy_(self._keeper.gather(self.shards[parameter]))
+        parameter.data.copy_(self.keeper.gather(self.shards[parameter]))
 
     def publish(self, changed: Sequence[Tensor]) -> None:
         self.zero.update_lp_params()
@@ -244,7 +216,7 @@ class FlatEngine(Engine):
         self._versions = {each: each._version for each in self.trained}
 
 
-class PartitionedEngine(Engine):
+class PartitionedEngine(_ZeRO):
     """Stage 3: a layer's weights are gathered for its calls."""
 
     def start(
@@ -262,7 +234,7 @@ class PartitionedEngine(Engine):
                 config_dict_or_path=config, mem_efficient_linear=False
             )
         # torch's own would keep each gathered weight for the backward pass, through a view of it.
-        self._undo.callback(setattr, nn.functional, "linear", nn.functional.linear)
+        self.undo.callback(setattr, nn.functional, "linear", nn.functional.linear)
         if config["zero_optimization"].get("memory_efficient_linear", True):
             nn.functional.linear = self._linear_that_frees(nn.functional.linear)
         for parameter in parameters:
@@ -270,7 +242,7 @@ class PartitionedEngine(Engine):
             whole = exact = parameter.data
             if parameter in trained:
                 whole, exact = whole.to(self.half or torch.float32), whole.float()
-            self.twins[parameter] = twin = nn.Parameter(whole, parameter.requires_grad)
+            self.leaves[parameter] = twin = nn.Parameter(whole, parameter.requires_grad)
             sharder._convert_to_zero_parameters([twin])
             part = twin.ds_tensor.data  # type: ignore[attr-defined]
             start = min(dist.get_rank() * len(part), whole.numel())
@@ -278,9 +250,13 @@ class PartitionedEngine(Engine):
             # Only a trained weight's fp32 digits have to wait somewhere for the engine to start.
             values = values.to("cpu", copy=True) if parameter in trained else part[: len(values)]
             self.shards[parameter] = shard = Shard(whole.shape, start, values, "even")
-            set_aside(parameter, shard, self._keeper, seen_as if parameter in trained else None)
+            set_aside(parameter, shard, self.keeper, seen_as if parameter in trained else None)
 
-        self.doubles = doubles_for(module, self.twins, trained, self._take_changes)
+        self.doubles = {
+            layer: Double(layer, self.leaves, trained, self._take_changes)
+            for layer in module.modules()
+            if any(each in self.leaves for each in layer.parameters(recurse=False))
+        }
         self.root = Root(nn.ModuleList(self.doubles.values()))
         self._initialize(self.root, config)
         self._offload = self.zero.parameter_offload if self.trained else self.zero
@@ -288,7 +264,7 @@ class PartitionedEngine(Engine):
             flats = self.zero.fp32_partitioned_groups_flat, self.zero.fp16_partitioned_groups_flat
             for pair in zip(*flats, strict=True):
                 _paired(*pair)
-        for parameter, held in self.twins.items():
+        for parameter, held in self.leaves.items():
             shard, source = self.shards[parameter], held.ds_tensor.data  # type: ignore[attr-defined]
             if parameter in trained:
                 source, _ = self.zero._get_fp32_opt_state_partition(held, False)
@@ -297,7 +273,6 @@ class PartitionedEngine(Engine):
         for name in ("pre_sub_module_backward_function", "post_sub_module_backward_function"):
             hook = functools.partial(self._unless_kept, getattr(self._offload, name))
             setattr(self._offload, name, hook)
-        self.started = True
 
     def keep(self, layer: nn.Module) -> None:
         """Keep a layer gathered for this step, since the engine expects one backward pass."""
@@ -319,7 +294,7 @@ class PartitionedEngine(Engine):
     def gradients(self) -> tuple[dict[Tensor, Tensor], bool]:
         parts = {}
         for each in self.reached:
-            part, _ = self.zero._get_fp32_grad_state_partition(self.twins[each], False)
+            part, _ = self.zero._get_fp32_grad_state_partition(self.leaves[each], False)
             parts[each] = part[: self.shards[each].values.numel()]
         if self.half and not self.zero.offload_optimizer:
             copies = {each: torch.empty_like(self.shards[each].values) for each in parts}
@@ -327,15 +302,12 @@ class PartitionedEngine(Engine):
             return copies, False
         return parts, True
 
-    def _clear_gradients(self) -> None:
-        self.zero.zero_grad()
-
     def refresh(self, parameter: Tensor) -> None:
-        twin: Any = self.twins[parameter]
+        twin: Any = self.leaves[parameter]
         self._wait_for(twin)
         self._copy_to_engine(parameter)
         if twin.ds_status.name == "AVAILABLE":
-            twin.data.copy_(self._keeper.gather(self.shards[parameter]))
+            twin.data.copy_(self.keeper.gather(self.shards[parameter]))
 
     def publish(self, changed: Sequence[Tensor]) -> None:
         super().publish(changed)
@@ -347,12 +319,12 @@ class PartitionedEngine(Engine):
         self._order_streams()
 
     def _take_changes(self, parameter: Tensor) -> None:
-        take_changes(self.shards[parameter], self.twins[parameter])
+        take_changes(self.shards[parameter], self.leaves[parameter])
         self._copy_to_engine(parameter)
 
     def _copy_to_engine(self, parameter: Tensor) -> None:
         values = self.shards[parameter].values
-        self.twins[parameter].ds_tensor.data[: values.numel()].copy_(values)  # type: ignore[attr-defined]
+        self.leaves[parameter].ds_tensor.data[: values.numel()].copy_(values)  # type: ignore[attr-defined]
         self._order_streams()
 
     def _order_streams(self) -> None:

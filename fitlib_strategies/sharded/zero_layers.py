@@ -1,11 +1,11 @@
-"""What ZeRO's stage 3 sees of a module: for each layer a double, which has the engine's weights.
+"""Fit a module's layers to ZeRO: to its half weights, and to stage 3's gathering.
 
-The module keeps the user's own parameters. The engine's take their place only inside a layer's
-forward call.
+At stage 3 the module keeps the user's own parameters. The engine sees a double of each layer, and
+its weights take the place of the user's only inside that layer's forward call.
 """
 
 import contextlib
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Collection, Container, Mapping
 from typing import Any
 
 import torch
@@ -13,10 +13,12 @@ from torch import Tensor, nn
 
 from fitlib_strategies.launch.world import work_clock
 from fitlib_strategies.sharded.gathered import Gathered
+from fitlib_strategies.sharded.shard import Shard
+from fitlib_strategies.wide_buffers import wide_buffers
 
 
 class Double(nn.Module):
-    """Runs a layer's `forward` on the engine's weights, which its own hooks have gathered.
+    """Takes over a layer's `forward`, and runs it on the weights that the engine has gathered.
 
     `changed` hears of each parameter whose gathered weight the layer may have written to.
     """
@@ -40,6 +42,7 @@ class Double(nn.Module):
         for number, (*_, twin) in enumerate(self._places):
             self.register_parameter(str(number), twin)  # type: ignore[arg-type]
         self._work, self._trained, self._changed = layer.forward, trained, changed
+        layer.forward = torch.compiler.disable(self.enter)
 
     def enter(self, *args: Any, **kwargs: Any) -> Any:
         with torch._C.DisableTorchFunctionSubclass():
@@ -72,18 +75,28 @@ def _lent(twin: Tensor, dtype: torch.dtype) -> Any:
     return twin if torch.is_autocast_enabled(twin.device.type) else twin.to(dtype)
 
 
-def doubles_for(
-    module: nn.Module,
-    twins: Mapping[Tensor, Tensor],
-    trained: Container[Tensor],
-    changed: Callable[[Tensor], None],
-) -> dict[nn.Module, Double]:
-    """Have each layer that owns one of the parameters run through its double."""
-    doubles = {
-        layer: Double(layer, twins, trained, changed)
-        for layer in module.modules()
-        if any(each in twins for each in layer.parameters(recurse=False))
-    }
-    for layer, double in doubles.items():
-        layer.forward = torch.compiler.disable(double.enter)
-    return doubles
+class HalfWeights:
+    """Converts what must match true half weights. The engine converts the trained ones itself."""
+
+    def __init__(self, module: nn.Module, trained: Collection[Tensor], half: torch.dtype) -> None:
+        own, converted = set(trained), []
+        for layer, name, buffer in wide_buffers(module.modules()):
+            setattr(layer, name, buffer)
+            converted.append((layer, name))
+        for layer in module.modules():
+            for name, tensor in layer.named_parameters(recurse=False):
+                if tensor.dtype is torch.float32 and tensor not in own:
+                    tensor.data = tensor.data.to(half)
+                    converted.append((layer, name))
+        self._converted = converted if trained else []
+
+    def restore(self, shards: Mapping[Tensor, Shard]) -> None:
+        """Go back to fp32, in which the trained weights are handed back."""
+        for layer, name in self._converted:
+            tensor = getattr(layer, name)
+            if tensor in shards:
+                shards[tensor].values = shards[tensor].values.float()
+            elif isinstance(tensor, nn.Parameter):
+                tensor.data = tensor.data.float()
+            else:
+                setattr(layer, name, tensor.float())

@@ -16,7 +16,6 @@ from fitlib_strategies.nested import map_tensors
 from fitlib_strategies.wide_buffers import keeping_assigned_buffers, wide_buffers
 
 _UNCHANGED = contextlib.nullcontext()
-_SMALLEST_SCALE = 2.0**-14
 #: Multiplies some parameters' gradients, wherever a strategy keeps them.
 _Multiply = Callable[[Sequence[Tensor], float], None]
 
@@ -161,6 +160,18 @@ class _Growth:
     _growth_tracker: int = 0
 
 
+@dataclasses.dataclass
+class _Patience:
+    """What a DeepSpeed config can add to that, under its own names."""
+
+    #: The scale falls from this overflow on. The count starts over when the scale grows,
+    hysteresis: int = 1
+    #: or with this, after each update.
+    consecutive_hysteresis: bool = False
+    min_loss_scale: float = 2.0**-14
+    _overflows: int = 0
+
+
 class MixedPrecision(Precision):
     """Steps run under autocast, and fp16 has a loss scale that adapts.
 
@@ -188,7 +199,7 @@ class MixedPrecision(Precision):
         self.precision = precision
         self.device = device
         self.dtype = _half_type(precision, "mixed")
-        self._growth = _Growth()
+        self._growth, self._patience = _Growth(), _Patience()
         if self.dtype is torch.float16:
             self.loss_scale = 2.0**16 if scaler is None or scaler.is_enabled() else None
             if scaler is not None:
@@ -209,29 +220,35 @@ class MixedPrecision(Precision):
 
     def update_scale(self, overflow: bool) -> None:
         assert self.loss_scale is not None
-        growth = self._growth
+        growth, patience = self._growth, self._patience
         growth._growth_tracker = 0 if overflow else growth._growth_tracker + 1
-        if overflow:
-            if self.loss_scale <= _SMALLEST_SCALE:
+        if overflow and patience._overflows + 1 < patience.hysteresis:
+            patience._overflows += 1
+        elif overflow:
+            if self.loss_scale <= patience.min_loss_scale:
                 raise FloatingPointError(
                     f"Gradients are not finite even at a loss scale of {self.loss_scale:g}, so no "
-                    "fp16 overflow is the cause. Find it with Fitter(detect_anomaly=True)."
+                    "fp16 overflow is the cause, unless a min_loss_scale is too high. Find it with "
+                    "Fitter(detect_anomaly=True)."
                 )
-            self.loss_scale *= growth.backoff_factor
+            self.loss_scale = max(self.loss_scale * growth.backoff_factor, patience.min_loss_scale)
         elif growth._growth_tracker >= growth.growth_interval:
             self.loss_scale *= growth.growth_factor
-            growth._growth_tracker = 0
+            growth._growth_tracker = patience._overflows = 0
+        elif patience.consecutive_hysteresis:
+            patience._overflows = 0
 
     def state_dict(self) -> dict[str, Any]:
         if self.loss_scale is None:
             return {}
-        return {"scale": self.loss_scale, **dataclasses.asdict(self._growth)}
+        patience = {} if self._patience == _Patience() else vars(self._patience)
+        return {"scale": self.loss_scale, **vars(self._growth), **patience}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if self.loss_scale is not None and state_dict:
-            growth = dict(state_dict)
-            self.loss_scale = growth.pop("scale")
-            self._growth = _Growth(**growth)
+            self.loss_scale = state_dict["scale"]
+            for rule in (vars(self._growth), vars(self._patience)):
+                rule.update({name: state_dict[name] for name in rule.keys() & state_dict.keys()})
 
 
 class Float8Precision(MixedPrecision):

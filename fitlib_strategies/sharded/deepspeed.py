@@ -39,10 +39,10 @@ class DeepSpeedStrategy(ShardedStrategy):
     | `zero_optimization`, `communication_data_type`, `data_types`, logging | The engine gets it. |
     | `gradient_accumulation_steps`, `gradient_clipping`, the batch sizes | It is checked. |
     | `fp16.enabled`, `bf16.enabled`, `optimizer` | It is checked. |
-    | `scheduler` | Its values must be `"auto"`. |
+    | `scheduler` | Its `params` must be `"auto"`, and the module's scheduler takes its place. |
     | `fp16.loss_scale`, `initial_scale_power`, `loss_scale_window` | It sets fp16's loss scale. |
-    | `fp16.hysteresis`, `min_loss_scale` | It has no effect. |
-    | NVMe, quantization, MiCS, leaf modules, any other enabled section | It is refused. |
+    | `fp16.hysteresis`, `consecutive_hysteresis`, `min_loss_scale` | It sets how that falls. |
+    | NVMe, quantization, MiCS, leaf modules, anything else that is not off | It is refused. |
 
     A checked value must be `"auto"`, or agree with the Fitter, the loader or
     `configure_optimizers`. Bucket and threshold sizes that are `"auto"` or absent follow the

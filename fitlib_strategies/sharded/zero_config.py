@@ -6,9 +6,8 @@ those must be "auto" or agree, and the engine is told to leave it alone.
 
 import copy
 import json
-import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -21,14 +20,30 @@ from fitlib_strategies.precision import Precision
 
 Config = dict[str, Any]
 
-_OURS = {"gradient_accumulation_steps", "gradient_clipping", "train_batch_size", "fp16", "bf16"}
-_OURS |= {"train_micro_batch_size_per_gpu", "optimizer", "scheduler", "bfloat16"}
+_HALVES = {"fp16": torch.float16, "bf16": torch.bfloat16, "bfloat16": torch.bfloat16}
+_PATIENCE = {"hysteresis", "consecutive_hysteresis", "min_loss_scale"}
+_SCALING = {"loss_scale", "initial_scale_power", "loss_scale_window", *_PATIENCE}
+#: The sections that fitlib reads itself, with their keys.
+_SECTIONS = {
+    "fp16": {"enabled", "auto_cast", *_SCALING},
+    "bf16": {"enabled"},
+    "bfloat16": {"enabled"},
+    "optimizer": {"type", "params"},
+    "scheduler": {"type", "params"},
+}
+_CHECKED = {"gradient_accumulation_steps", "gradient_clipping", "train_batch_size"}
+_CHECKED |= {"train_micro_batch_size_per_gpu"}
 _PASSED_ON = {"zero_optimization", "steps_per_print", "wall_clock_breakdown", "memory_breakdown"}
 _PASSED_ON |= {"communication_data_type", "prescale_gradients", "gradient_predivide_factor"}
-_PASSED_ON |= {"zero_allow_untested_optimizer", "zero_force_ds_cpu_optimizer", "comms_logger"}
-_PASSED_ON |= {"data_types", "dump_state"}
-#: Parts of ZeRO that change the result, or that keep shards where fitlib does not look.
-_REFUSED = ("zero_quantized", "zero_hpz", "mics_", "zenflow", "zeropp_", "leaf_module")
+_PASSED_ON |= {"comms_logger", "data_types", "dump_state"}
+#: The optimizer is the module's, whichever that is.
+_FIXED = {"zero_allow_untested_optimizer": True, "zero_force_ds_cpu_optimizer": False}
+#: Parts of ZeRO that change the result, keep shards where fitlib does not look, or belong to the
+#: engine's own optimizer step and checkpoints.
+_REFUSED = ["zero_quantized", "zero_hpz", "mics_", "zenflow", "zeropp_", "leaf_module", "reflow"]
+_REFUSED += ["super_offload", "ratio", "elastic_checkpoint", "pipeline_loading_checkpoint"]
+#: Apart from anything false, the values that turn one of those off.
+_OFF = {"zero_hpz_partition_size": 1, "mics_shard_size": -1, "ratio": 1}
 
 
 def read_config(source: Mapping[str, Any] | str | os.PathLike[str]) -> Config:
@@ -44,22 +59,15 @@ def read_config(source: Mapping[str, Any] | str | os.PathLike[str]) -> Config:
                 raise ValueError(f"{name} is not a valid DeepSpeed config: {error}.") from None
     if not isinstance(config, dict):
         raise ValueError(f"{name} must hold a JSON object, but holds a {type(config).__name__}.")
-    for key, value in list(config.items()):
-        if key in _OURS | _PASSED_ON:
-            nested = key in ("fp16", "bf16", "bfloat16", "optimizer", "scheduler")
-            if (nested or key == "zero_optimization") and not isinstance(value, dict):
-                raise ValueError(f'{name} has "{key}": {value!r}, where it needs an object.')
-        elif isinstance(value, dict) and value.get("enabled") is False:
-            del config[key]
-        else:
-            known = sorted(_OURS | _PASSED_ON)
-            raise ValueError(f'{name} has "{key}", which fitlib lacks.{did_you_mean(key, known)}')
-    for key, value in config.setdefault("zero_optimization", {}).items():
-        used = value and not (key.startswith("zero_hpz") and value == 1) and value != -1
-        if key.startswith(_REFUSED) and used:
-            raise ValueError(f'{name} has "zero_optimization.{key}", which fitlib lacks.')
-        if key.startswith("offload") and isinstance(value, dict) and value.get("device") == "nvme":
-            raise ValueError(f'{name} offloads to NVMe, which fitlib lacks. Use "device": "cpu".')
+    for key in (*_SECTIONS, "zero_optimization"):
+        if not isinstance(config.setdefault(key, {}), dict):
+            raise ValueError(f'{name} has "{key}": {config[key]!r}, where it needs an object.')
+    _require_known(config, {*_SECTIONS, *_CHECKED, *_PASSED_ON, *_FIXED}, f'{name} has "')
+    for key, known in _SECTIONS.items():
+        _require_known(config[key], known, f'{name} has "{key}.')
+    for key, value in _FIXED.items():
+        _agree(config, key, value, "that the module's own optimizer steps")
+    _require_supported(_given(config["zero_optimization"]), f'{name} has "zero_optimization.')
     return config
 
 
@@ -84,8 +92,11 @@ def merge(
             device, source = "cpu" if wanted else "none", f"DeepSpeedStrategy({name}={wanted})"
             _agree(config, f"zero_optimization.{key}.device", device, source)
             zero[key] = zero.get(key, {}) | {"device": device}
-    if parameters and zero["stage"] < 3:
-        raise ValueError(f"offload_parameters=True needs stage=3, not stage={zero['stage']}.")
+    if zero["stage"] < 3 and (zero.get("offload_param") or {}).get("device") == "cpu":
+        raise ValueError(f"Offloading the parameters needs stage=3, not stage={zero['stage']}.")
+    if zero["stage"] == 1:  # with this in its config, bf16 would get another engine than ZeRO
+        _agree(config, "data_types.grad_accum_dtype", "fp32", "stage 1, which adds up in fp32")
+        config.pop("data_types", None)
     return int(zero["stage"])
 
 
@@ -104,35 +115,36 @@ def check_against(config: Config, facts: RunFacts, precision: Precision, ranks: 
 
     setting = f'Fitter(precision="{precision.precision}")'
     half = getattr(precision, "dtype", None)
-    for key, dtype in (
-        ("fp16", torch.float16),
-        ("bf16", torch.bfloat16),
-        ("bfloat16", torch.bfloat16),
-    ):
+    for key, dtype in _HALVES.items():
         _agree(config, f"{key}.enabled", half is dtype, setting)
     if half is torch.float16:
-        _take_loss_scale(_given(config.get("fp16", {})), precision, setting)
+        _take_loss_scale(_given(config["fp16"]), precision, setting)
 
 
 def asks_for_half(config: Config) -> bool:
-    return any(config.get(key, {}).get("enabled") is True for key in ("fp16", "bf16", "bfloat16"))
+    return any(config[key].get("enabled") is True for key in _HALVES)
 
 
 def check_optimizers(config: Config, optimizers: Sequence[Optimizer]) -> None:
     """The module's optimizer and scheduler are the ones that run, so the config may only agree."""
-    if given := _given(config.get("scheduler", {}).get("params", {})):
+    section, schedule = _given(config["optimizer"]), _given(config["scheduler"])
+    # As in DeepSpeed, a scheduler of the user's takes the place of the one that the config names.
+    lacks_one = any("initial_lr" not in each.param_groups[0] for each in optimizers)
+    if schedule.get("params") or ("type" in schedule and lacks_one):
         raise ValueError(
-            f'The DeepSpeed config has "scheduler.params": {given}, but the schedule comes from '
-            'configure_optimizers. Build it there, and remove "scheduler".'
+            f'The DeepSpeed config has "scheduler": {json.dumps(schedule)}, but the schedule comes '
+            'from configure_optimizers. Build it there, and remove "scheduler".'
         )
-    section = config.get("optimizer", {})
-    for optimizer in optimizers if section else ():
+    for optimizer in optimizers:
         kind, source = type(optimizer).__name__, "configure_optimizers"
         family = str(section.get("type", "")).lower().removesuffix("w").removeprefix("fused")
-        if family != "auto" and family not in kind.lower():
+        if family not in kind.lower():
             _agree(config, "optimizer.type", kind, f"the {kind} from {source}")
-        for name, value in optimizer.defaults.items():
-            _agree(config, f"optimizer.params.{name}", value, f"{name}={value} from {source}")
+        settings = _switches(optimizer) | optimizer.defaults
+        for name in section.get("params", {}):
+            value = settings.get(name)
+            ours = f"{name}={value}" if name in settings else f"the {kind} without {name}"
+            _agree(config, f"optimizer.params.{name}", value, f"{ours} from {source}")
 
 
 def for_engine(config: Config, module: nn.Module, half: torch.dtype | None, ranks: int) -> Config:
@@ -142,45 +154,72 @@ def for_engine(config: Config, module: nn.Module, half: torch.dtype | None, rank
     # DeepSpeed's buckets hold 5e8 elements however small the model is.
     bucket = max(min(sum(sizes) // 8, 50_000_000), 1024 * ranks)
     zero.setdefault("reduce_bucket_size", bucket)
-    if zero["stage"] == 3:
-        if not zero.keys() & {"stage3_prefetch_bucket_size", "prefetch_bucket_size"}:
-            zero["stage3_prefetch_bucket_size"] = bucket
-        if not zero.keys() & {"stage3_max_live_parameters", "max_live_parameters"}:
-            zero["stage3_max_live_parameters"] = max(2 * bucket, *sizes, 0)
-        if not zero.keys() & {"stage3_max_reuse_distance", "max_reuse_distance"}:
-            zero["stage3_max_reuse_distance"] = bucket
-        if not zero.keys() & {"stage3_param_persistence_threshold", "param_persistence_threshold"}:
-            zero["stage3_param_persistence_threshold"] = min(100_000, sum(sizes) // 1000)
-    passed = _given({key: value for key, value in config.items() if key in _PASSED_ON})
-    if zero["stage"] == 1:  # with fp32 gradients, bf16 would get another engine than ZeRO
-        passed.pop("data_types", None)
-    return passed | {
+    of_stage_3 = {
+        "prefetch_bucket_size": bucket,
+        "max_live_parameters": max([2 * bucket, *sizes]),
+        "max_reuse_distance": bucket,
+        "param_persistence_threshold": min(100_000, sum(sizes) // 1000),
+    }
+    for name, size in of_stage_3.items():
+        if zero["stage"] == 3 and name not in zero:  # each goes by two names
+            zero.setdefault(f"stage3_{name}", size)
+    return {
+        **_given({key: value for key, value in config.items() if key in _PASSED_ON}),
+        **_FIXED,
         "zero_optimization": zero,
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": 1,
         "gradient_clipping": 0.0,
-        "zero_allow_untested_optimizer": True,
-        "zero_force_ds_cpu_optimizer": False,
         "timers": {"throughput": {"enabled": False}},
         "bf16": {"enabled": half is torch.bfloat16},
         "fp16": {"enabled": half is torch.float16, "loss_scale": 1.0},
     }
 
 
+def _require_known(section: Config, known: Collection[str], place: str) -> None:
+    """Anything else must be turned off."""
+    for key, value in section.items():
+        enabled = value.get("enabled") if isinstance(value, dict) else value
+        if key not in known and enabled is not False:
+            raise ValueError(f'{place}{key}", which fitlib lacks.{did_you_mean(key, known)}')
+
+
+def _require_supported(zero: Config, place: str) -> None:
+    """The engine itself refuses the keys that it does not know."""
+    for key, value in zero.items():
+        if key.startswith(tuple(_REFUSED)) and value and value != _OFF.get(key):
+            raise ValueError(f'{place}{key}", which fitlib lacks.')
+        if value == "nvme":
+            raise ValueError(f'{place}{key}": "nvme", but fitlib lacks NVMe. Use "cpu".')
+        if isinstance(value, dict):
+            _require_supported(value, f"{place}{key}.")
+
+
+def _switches(optimizer: Optimizer) -> Config:
+    """Return what an optimizer amounts to, in the options by which DeepSpeed chooses an Adam."""
+    decoupled = optimizer.defaults.get("decoupled_weight_decay", True)
+    return {
+        "torch_adam": isinstance(optimizer, torch.optim.Adam),
+        "adam_w_mode": bool(getattr(optimizer, "adam_w_mode", decoupled)),
+        "bias_correction": True,
+    }
+
+
 def _take_loss_scale(given: Config, precision: Precision, setting: str) -> None:
     state = precision.state_dict()
-    if not state and given.keys() & {"loss_scale", "initial_scale_power", "loss_scale_window"}:
-        if given.get("loss_scale") != 1:
+    if not state:
+        if given.keys() & _SCALING and given.get("loss_scale") != 1:
             raise ValueError(
                 f'The DeepSpeed config scales the loss, but {setting} does not. Use "16-mixed".'
             )
     elif given.get("loss_scale"):
         fixed = {"scale": given["loss_scale"], "growth_factor": 1.0, "backoff_factor": 1.0}
         precision.load_state_dict(state | fixed)
-    elif state:
-        state["scale"] = 2.0 ** given.get("initial_scale_power", math.log2(state["scale"]))
+    else:
+        if "initial_scale_power" in given:
+            state["scale"] = 2.0 ** given["initial_scale_power"]
         state["growth_interval"] = given.get("loss_scale_window", state["growth_interval"])
-        precision.load_state_dict(state)
+        precision.load_state_dict(state | {key: given[key] for key in given.keys() & _PATIENCE})
 
 
 def _agree(config: Config, path: str, ours: Any, source: str) -> None:

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -9,7 +10,9 @@ from torch import nn
 
 from fitlib.testing.suite.oracle import WITHIN
 from fitlib.testing.suite.toys import Regression, assert_same_weights, loader
-from fitlib_strategies import DeepSpeedStrategy
+from fitlib_strategies import DeepSpeedStrategy, MixedPrecision
+from fitlib_strategies.base import RunFacts
+from fitlib_strategies.sharded.zero_engine import import_deepspeed
 from tests.strategies.sharded.models import Model, text, trained
 
 pytestmark = pytest.mark.only("deepspeed")
@@ -78,6 +81,34 @@ def test_a_fixed_loss_scale_stays_through_an_overflow(on):
     assert (fitter.global_step, fitter.precision_plugin.loss_scale) == (0, 2**30)
 
 
+@pytest.mark.parametrize("consecutive", [False, True])
+def test_the_loss_scale_falls_as_deepspeeds_own_does_also_across_a_resume(consecutive):
+    fp16 = {"initial_scale_power": 5, "hysteresis": 3, "min_loss_scale": 3}
+    strategy = DeepSpeedStrategy(config={"fp16": fp16 | {"consecutive_hysteresis": consecutive}})
+    strategy.precision_plugin = ours = MixedPrecision()
+    strategy.check(RunFacts(1, None, None, []))
+    scalers = import_deepspeed(torch.device("cpu")).runtime.fp16.loss_scaler
+    theirs = scalers.DynamicLossScaler(32, 1000, 3, 3, consecutive)
+    with mock.patch.object(scalers.dist, "get_rank", lambda: 1):  # there is no process group
+        for overflow in map(int, "110111" + "0111" * consecutive + "1"):
+            theirs.update_scale(overflow)
+            ours.update_scale(overflow)
+            assert ours.loss_scale == theirs.cur_scale
+            state, ours = ours.state_dict(), MixedPrecision()
+            ours.load_state_dict(state)
+    if not consecutive:
+        assert ours.loss_scale == 3
+        with pytest.raises(FloatingPointError, match="min_loss_scale"):
+            ours.update_scale(True)
+
+
+@one_stage
+def test_a_schedule_that_only_the_config_has_is_refused(on):
+    strategy = DeepSpeedStrategy(config={"scheduler": AUTO["scheduler"]})
+    with on.raises(ValueError, "WarmupLR.*configure_optimizers"):
+        on.fitter(strategy=strategy, max_epochs=1).fit(Regression(), loader())
+
+
 @pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed", "bf16-true"])
 def test_half_weights_resume_exactly_with_batch_norm(on, precision):
     half = "fp16" if precision == "16-mixed" else "bf16"
@@ -115,6 +146,8 @@ def test_half_weights_resume_exactly_with_batch_norm(on, precision):
         ({"train_batch_size": 64}, '"train_batch_size": 64.*batch_size=2 on'),
         ({"optimizer": {"type": "Lamb"}}, '"Lamb".*AdamW from configure_optimizers'),
         ({"optimizer": {"type": "Adam", "params": {"lr": 0.5}}}, 'lr": 0.5.*lr=0.01'),
+        ({"optimizer": {"params": {"adam_w_mode": False}}}, 'mode": false.*adam_w_mode=True'),
+        ({"optimizer": {"params": {"momentum": 0.9}}}, "AdamW without momentum"),
         ({"scheduler": {"params": {"warmup_num_steps": 5}}}, "warmup_num_steps.*configure_opt"),
     ],
 )
@@ -135,6 +168,12 @@ def test_a_contradiction_names_both_sides_before_step_one(on, config, words):
         ({"config": {"zero_optimization": True}}, "needs an object"),
         ({"config": {"zero_optimization": {"offload_param": {"device": "nvme"}}}}, "NVMe"),
         ({"config": {"zero_optimization": {"zero_quantized_weights": True}}}, "zero_quantized"),
+        ({"config": {"zero_optimization": {"offload_param": {"device": "cpu"}}}}, "needs stage=3"),
+        ({"config": {"zero_optimization": {"offload_optimizer": {"ratio": 0.3}}}}, r"er\.ratio"),
+        ({"config": {"fp16": {"hysterisis": 2}}}, r'fp16\.hysterisis.*Did you mean "hysteresis"'),
+        ({"config": {"bf16": {"bf16_optimizer_states": True}}}, "bf16_optimizer_states"),
+        ({"config": {"zero_force_ds_cpu_optimizer": True}}, "module's own optimizer"),
+        ({"stage": 1, "config": {"data_types": {"grad_accum_dtype": "bf16"}}}, "adds up in fp32"),
     ],
 )
 def test_bad_arguments_are_named(options, words):

@@ -18,7 +18,7 @@ from fitlib.bases.scripting import Scriptable
 from fitlib.bases.view import FitterView
 from fitlib.checkpoint import warm_start, weights
 from fitlib.logger import Logger, Loggers
-from fitlib.loops import gathering
+from fitlib.loops import gathering, uneven
 from fitlib.loops.manual import ManualOptimization
 from fitlib.loops.update import Clipping
 from fitlib.process.arguments import check_clipping
@@ -307,7 +307,7 @@ class FitModule(ModuleBase, Scriptable):
         Returns:
             torch's `ONNXProgram`.
         """
-        with self.whole_weights():
+        with self._run.strategy.whole_weights(self) if self._run else contextlib.nullcontext():
             return write_onnx(self, file_path, input_sample, **kwargs)
 
     def train(self, mode: bool = True) -> Self:
@@ -378,9 +378,10 @@ class FitModule(ModuleBase, Scriptable):
     def whole_weights(self) -> contextlib.AbstractContextManager[None]:
         """Make sharded weights whole inside a `with` block, which every rank must enter.
 
-        There, one rank alone can read, save or run the module. Elsewhere it changes nothing.
+        There, one rank alone can read, save, run or change the module. Afterwards all ranks have
+        rank 0's weights and saved buffers, under any strategy.
         """
-        return self._run.strategy.whole_weights(self) if self._run else contextlib.nullcontext()
+        return uneven.whole_weights(self._run, self) if self._run else contextlib.nullcontext()
 
     @property
     def device(self) -> torch.device:

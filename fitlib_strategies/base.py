@@ -235,9 +235,10 @@ class Strategy:
         """Finish a window, whether or not it made an update."""
 
     def align_weights(self, module: nn.Module) -> None:
-        """Give all ranks rank 0's weights, after a window in which some of them lacked a batch.
+        """Give all ranks rank 0's weights and saved buffers.
 
-        Those have missed whatever a step or a batch hook does to weights, as to a momentum teacher.
+        It ends the module's `whole_weights`, also between calls. It also follows a window in which
+        some ranks lacked a batch, and so missed what a step or a batch hook does to weights.
         """
 
     # State. What goes in and comes out is whole and named as in the user's own module.
@@ -251,7 +252,7 @@ class Strategy:
         return parameter
 
     def whole_weights(self, module: nn.Module) -> contextlib.AbstractContextManager[None]:
-        """Surround code that reads, changes or runs the module, on some ranks or on all."""
+        """Gather any shards, for code that reads, changes or runs the module on some ranks."""
         return contextlib.nullcontext()
 
     def module_state(self, module: nn.Module) -> dict[str, Any]:

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fitlib_strategies.cuda_graphs.recorder import Capturable
+from fitlib_strategies.distributed import replicas
 from fitlib_strategies.distributed.process_group import ProcessGroup
 from fitlib_strategies.distributed.reducer import Reducer
-from fitlib_strategies.distributed.replicas import SharedBuffers, broadcast, require_same_layout
 from fitlib_strategies.hardware import Hardware
 from fitlib_strategies.io.background import DefaultOnCUDA
 from fitlib_strategies.nested import tensors_in
@@ -65,7 +65,7 @@ class DDPStrategy(ParallelStrategy, Capturable):
     def _forget_module(self) -> None:
         self._reducers: dict[tuple[int, ...], Reducer] = {}
         self._overlapped: list[Optimizer] = []
-        self._buffers: SharedBuffers | None = None
+        self._buffers: replicas.SharedBuffers | None = None
         self._sparse: set[Tensor] = set()
         self._replicated: set[Tensor] = set()
 
@@ -75,9 +75,9 @@ class DDPStrategy(ParallelStrategy, Capturable):
             self.checkpoint_io = DefaultOnCUDA()
 
     def setup_module(self, module: nn.Module) -> None:
-        require_same_layout(tensors_in(module.state_dict(keep_vars=True)), self.group)
+        replicas.require_same_layout(tensors_in(module.state_dict(keep_vars=True)), self.group)
         super().setup_module(module)
-        self._buffers = SharedBuffers(module, self.sync_batchnorm)
+        self._buffers = replicas.SharedBuffers(module, self.sync_batchnorm)
         self.lockstep |= any(isinstance(each, nn.SyncBatchNorm) for each in module.modules())
         self._sparse = set(sparse_weights(module).values())
         self._replicated = set(module.parameters())
@@ -86,7 +86,7 @@ class DDPStrategy(ParallelStrategy, Capturable):
     def setup_optimizers(self, optimizers: Sequence[Optimizer], manual: bool) -> None:
         super().setup_optimizers(optimizers, manual)
         others = [p for p in parameters_of(*optimizers) if p not in self._replicated]
-        require_same_layout(others, self.group)
+        replicas.require_same_layout(others, self.group)
         self._broadcast(others, "the initial weights")
         self._overlapped = [] if manual else list(optimizers)
 
@@ -125,7 +125,9 @@ class DDPStrategy(ParallelStrategy, Capturable):
             self._broadcast(self._buffers.alike(self.group), "the buffers")
 
     def align_weights(self, module: nn.Module) -> None:
-        self._broadcast([each.data for each in module.parameters()], "the weights")
+        if self.group.connected:
+            tensors = replicas.replicated(module, self.group, self.broadcast_buffers)
+            self._broadcast([each.data for each in tensors], "the weights")
 
     def _reducer(self, parameters: Iterable[Tensor]) -> Reducer:
         """Find the reducer of the trainable parameters, which change when layers are unfrozen."""
@@ -150,4 +152,4 @@ class DDPStrategy(ParallelStrategy, Capturable):
             parameter.grad = total.to(parameter.device)
 
     def _broadcast(self, tensors: list[Tensor], purpose: str) -> None:
-        broadcast(tensors, self.group, purpose, self.bucket_bytes)
+        replicas.broadcast(tensors, self.group, purpose, self.bucket_bytes)

@@ -31,6 +31,9 @@ class Group:
     aside: Callable[[], object] | None = None
     #: That result at the latest message, if all ranks had the same, and otherwise None.
     agreed_aside: object = None
+    #: If set, it calls in the ranks that have no batch. A sharded strategy runs it and unsets it
+    #: when the user's code first needs their shards.
+    summon: Callable[[], object] | None = None
 
     def sum(self, numbers: Sequence[float], purpose: str) -> list[float]:
         """Add `numbers` across ranks on the host, so that no rank waits for its device."""

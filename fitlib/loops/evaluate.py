@@ -11,7 +11,7 @@ import torch
 from fitlib.data.feed import Batch, Feed, require_one_order
 from fitlib.data.sources import empty_loader
 from fitlib.data.window import in_loader_order, next_window
-from fitlib.loops import loaders
+from fitlib.loops import loaders, uneven
 from fitlib.loops.batches import (
     bind_step,
     bind_transfer,
@@ -99,7 +99,7 @@ def _run_epoch(
 
 
 def _run_loader(run: Run, stage: str, feed: Feed, loader_idx: int, collect: bool) -> list[Any]:
-    (kind, word), hooks, metrics = STAGES[stage], run.hooks, run.metrics
+    (kind, word), hook, metrics = STAGES[stage], uneven.bind_batch_hooks(run), run.metrics
     name, several = loaders.STEPS[kind], len(run.data.feeds[kind]) > 1
     taken = bind_step(run, name, ["batch", "batch_idx", "dataloader_idx"], optional=not several)
     step, transfer, group = _step(run, name), bind_transfer(run), run.strategy.data_group
@@ -112,18 +112,17 @@ def _run_loader(run: Run, stage: str, feed: Feed, loader_idx: int, collect: bool
         window = next_window(feed, 1, Batch.samples, run.lockstep)
         if batch_idx == 0 and not window.round_weights:
             raise empty_loader(feed.options.name)
+        run.apart = run.apart or any(ranks < group.size for ranks in window.round_ranks)
         for batch in window.batches:
             metrics.batch = batch
-            if batch.filler:
-                with discarding_side_effects(run):
-                    step(*(transfer(batch.data, loader_idx), batch_idx, loader_idx)[:taken])
-                continue
-            metrics.count_samples()
-            arguments = (transfer(batch.data, loader_idx), batch_idx, loader_idx)
-            hooks.call(batch_start, *arguments)
-            outputs = step(*arguments[:taken])
-            hooks.call(batch_end, outputs, *arguments)
-            if collect:
+            if not batch.filler:
+                metrics.count_samples()
+            with discarding_side_effects(run) if batch.filler else contextlib.nullcontext():
+                arguments = (transfer(batch.data, loader_idx), batch_idx, loader_idx)
+                hook(batch_start, *arguments)
+                outputs = step(*arguments[:taken])
+                hook(batch_end, outputs, *arguments)
+            if collect and not batch.filler:
                 collected.append(map_tensors(read_tensors(outputs), alone))
         if window.round_weights:
             rows.append(metrics.steps)
@@ -133,6 +132,8 @@ def _run_loader(run: Run, stage: str, feed: Feed, loader_idx: int, collect: bool
         if window.last:
             break
     require_one_order(feed.options, group.gather(feed.mark(), "a loader's end"))
+    if run.apart:
+        uneven.align_if_owed(run)
     return in_loader_order(group.gather(collected, "the predictions")) if collect else []
 
 

@@ -20,6 +20,7 @@ from fitlib.loops import agenda, agreement, schedulers
 from fitlib.loops.automatic import AutomaticOptimization
 from fitlib.loops.batches import bind_transfer, bind_weigh, discarding_side_effects
 from fitlib.loops.manual import ManualOptimization
+from fitlib.loops.uneven import bind_batch_hooks
 from fitlib.progress import Task
 from fitlib.state.run import Run
 from fitlib.state.settings import Settings
@@ -30,6 +31,7 @@ Optimization = AutomaticOptimization | ManualOptimization
 def train(run: Run, optimization: Optimization) -> str:
     """Train until there is a reason to stop, and return it."""
     progress, weigh, transfer = run.progress, bind_weigh(run), bind_transfer(run)
+    hook = bind_batch_hooks(run)
     with frozen_on_error(run), agreement.riding_along(run):
         while True:
             agenda.run_due_tasks(run)
@@ -40,7 +42,7 @@ def train(run: Run, optimization: Optimization) -> str:
                 continue
             run.window = fetch_window(run, weigh, optimization.needs_fillers or run.lockstep)
             if run.window.round_weights:
-                train_window(run, optimization, transfer)
+                train_window(run, optimization, transfer, hook)
             else:  # a stream shows its end only when it is read again
                 agenda.plan_epoch_end(run)
 
@@ -68,27 +70,37 @@ def frozen_on_error(run: Run) -> Iterator[None]:
         raise
 
 
-def train_window(run: Run, optimization: Optimization, transfer: Callable[..., Any]) -> None:
-    window, progress, hooks, metrics = run.window, run.progress, run.hooks, run.metrics
+def train_window(
+    run: Run, optimization: Optimization, transfer: Callable[..., Any], hook: Callable[..., Any]
+) -> None:
+    window, progress, metrics = run.window, run.progress, run.metrics
     run.busy_with, metrics.stamp = "window", progress.windows
+    run.apart = window.round_ranks[-1] < run.strategy.data_group.size
     optimization.begin_window()
 
     batch_end = None  # the last batch's hook waits for the update
     for batch in window.batches:
         metrics.batch, batch_idx = batch, progress.batches + batch.position
-        data = None if batch.filler else transfer(batch.data, 0)
-        if not batch.filler and hooks.call("on_train_batch_start", data, batch_idx) == -1:
+        borrowed = batch.filler
+        data = None if borrowed else transfer(batch.data, 0)
+        if not borrowed and hook("on_train_batch_start", data, batch_idx) == -1:
             drop_rest(run, batch.position, fill=optimization.needs_fillers or run.lockstep)
             if not batch.filler:
                 break
         if batch.filler:
             with discarding_side_effects(run):
-                optimization.train_batch(batch, transfer(batch.data, 0))
-        elif batch is window.batches[-1]:
-            batch_end = (optimization.train_batch(batch, data), data, batch_idx)
+                data = transfer(batch.data, 0)
+                if borrowed:
+                    hook("on_train_batch_start", data, batch_idx)
+                outputs = optimization.train_batch(batch, data)
         else:
-            hooks.call("on_train_batch_end", optimization.train_batch(batch, data), data, batch_idx)
+            outputs = optimization.train_batch(batch, data)
+        if batch is window.batches[-1]:
+            batch_end = (outputs, data, batch_idx)
+        else:
+            hook("on_train_batch_end", outputs, data, batch_idx)
         batch.data = data = None  # accumulation is there to save the device's memory
+        del outputs
 
     if optimization.end_window():
         progress.global_step += 1
@@ -102,8 +114,9 @@ def train_window(run: Run, optimization: Optimization, transfer: Callable[..., A
 
     run.busy_with = "window end"
     if batch_end is not None:
-        hooks.call("on_train_batch_end", *batch_end)
-    if window.round_ranks and window.round_ranks[-1] < run.strategy.data_group.size:
+        hook("on_train_batch_end", *batch_end)
+    if run.apart:
+        run.apart = run.unaligned = False
         run.strategy.align_weights(run.module)
     run.busy_with = None
 

@@ -168,6 +168,10 @@ class Run:
     window: Window = field(default_factory=lambda: Window([], [], [], last=False), init=False)
     #: What a save must wait for: "fetch", "window", "window end", "validation" or "resume".
     busy_with: str | None = field(default=None, init=False)
+    #: Whether ranks may be running different code: some lack a batch, or weights are whole.
+    apart: bool = field(default=False, init=False)
+    #: Whether this rank has left `whole_weights` while they were.
+    unaligned: bool = field(default=False, init=False)
     #: The evaluation steps as they are called, and each step's graphs, by the method's name.
     steps: dict[str, Callable[..., Any]] = field(default_factory=dict, init=False)
     graphs: dict[str, GraphedStep] = field(default_factory=dict, init=False)

@@ -102,11 +102,15 @@ class ProcessGroup(Group):
             raise RankError(f"The other ranks run only during a call, so {purpose} cannot work.")
         return self.world.waiting(purpose)
 
+    def carrier_of(self, tensor: Tensor) -> Any:
+        """Return the torch group for a tensor, which offloading or a call's end has on the CPU."""
+        offloaded = tensor.is_cpu and dist.get_backend(self.device_group) != "gloo"
+        return self.cpu_group if offloaded else self.device_group
+
     def all_reduce(self, tensor: Tensor, purpose: str) -> None:
         """Replace a tensor by its sum across the ranks."""
         with self.waiting(purpose):
-            offloaded = tensor.is_cpu and dist.get_backend(self.device_group) != "gloo"
-            dist.all_reduce(tensor, group=self.cpu_group if offloaded else self.device_group)
+            dist.all_reduce(tensor, group=self.carrier_of(tensor))
 
     def sum(self, numbers: Sequence[float], purpose: str) -> list[float]:
         return self.talk(None, purpose, numbers)[1]

@@ -32,15 +32,25 @@ def require_same_layout(tensors: Iterable[Tensor], group: ProcessGroup) -> None:
 def broadcast(
     tensors: Iterable[Tensor], group: ProcessGroup, purpose: str, bucket_bytes: int = 25 << 20
 ) -> None:
-    """Overwrite tensors on the device with those of the group's rank 0."""
+    """Overwrite tensors with those of the group's rank 0."""
     with torch.no_grad(), group.waiting(purpose):
         for bucket in in_buckets([t for t in tensors if not t.is_sparse], bucket_bytes):
             flat = torch.cat([tensor.reshape(-1) for tensor in bucket])
-            dist.broadcast(flat.view(torch.uint8), group=group.device_group, group_src=0)
+            dist.broadcast(flat.view(torch.uint8), group=group.carrier_of(flat), group_src=0)
             pieces = flat.split([tensor.numel() for tensor in bucket])
             for tensor, piece in zip(bucket, pieces, strict=True):
                 if group.rank > 0:
                     tensor.copy_(piece.view(tensor.shape))
+
+
+def replicated(module: nn.Module, group: ProcessGroup, buffers: bool = True) -> list[Tensor]:
+    """Return the weights and saved buffers that all ranks have in one shape. All must call it."""
+    saved = module.state_dict(keep_vars=True) if buffers else {}
+    own: dict[str, Tensor] = dict(module.named_parameters())
+    own |= {name: each for name, each in module.named_buffers() if name in saved}
+    mine = {name: (each.shape, each.dtype) for name, each in own.items()}
+    ranks = group.distinct(mine, "rank 0's weights, as at the end of whole_weights")
+    return [own[name] for name in own if all(theirs.get(name) == mine[name] for theirs in ranks)]
 
 
 class SharedBuffers:

@@ -50,6 +50,7 @@ class Keeper:
     in_step: dict[Tensor, Tensor] | None = None
 
     def gather(self, shard: Shard) -> Tensor:
+        self.group.need_all()
         self.group.distinct(None, f"the whole of a tensor of shape {tuple(shard.shape)}")
         return gathered(shard, self.group, self.device)
 
@@ -72,6 +73,7 @@ class Keeper:
     @contextlib.contextmanager
     def lending(self, shards: Mapping[Tensor, Shard]) -> Iterator[None]:
         """Make parameters whole. Afterwards their shards take the values that rank 0 has."""
+        self.group.need_all()
         self.group.distinct(None, "the start of whole_weights")
         with torch.inference_mode(False):
             self.lent = lent = {

@@ -52,8 +52,15 @@ class LockstepGroup(ProcessGroup):
         #: What all ranks last said in a step, before its first layer has begun and after.
         self._usual: dict[bool, tuple[_Trail, Any]] = {}
 
+    def need_all(self) -> None:
+        """Note that the user's code is about to use shards, of which every rank has some."""
+        summon, self.summon = self.summon, None
+        if summon is not None:
+            summon()
+
     def calling(self, number: int, name: str, in_step: bool) -> None:
         """Note that a layer is about to gather its parameters."""
+        self.need_all()
         calls, digest, _, changes = self._trail
         self._trail = _Trail(calls + 1, hash((digest, number)), name, changes)
         if not self._began:  # so that a rank which calls nothing gets an error at once
@@ -135,8 +142,8 @@ def _explain(rank: int, trail: _Trail, other: int | None, theirs: _Trail) -> str
     if trail[:3] == theirs[:3]:
         return (
             f"Rank {rank} and {second} have made different changes to sharded weights, of which "
-            "each holds only a part. Make the same changes on all ranks. A rank that has run out "
-            "of batches gets no batch hooks, so change weights in on_window_end."
+            "each holds only a part. Make the same changes on all ranks, or make them on rank 0 "
+            "inside `with self.whole_weights():`, which all ranks enter."
         )
     return (
         f"The ranks have called different layers. Rank {rank} has made {trail}, and {second} "

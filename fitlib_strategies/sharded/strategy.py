@@ -265,11 +265,13 @@ class ShardedStrategy(ParallelStrategy):
 
     def end_window(self, module: nn.Module) -> None:
         if self._buffers is not None:
-            replicas.broadcast(self._buffers.current(), self.group, "the buffers")
+            replicas.broadcast(self._buffers.alike(self.group), self.group, "the buffers")
 
     def align_weights(self, module: nn.Module) -> None:
-        whole = [each.data for each in module.parameters() if not isinstance(each, Sharded)]
-        replicas.broadcast(whole, self.group, "the weights")
+        if self.group.connected:
+            tensors = replicas.replicated(module, self.group)
+            whole = [each.data for each in tensors if not isinstance(each, Sharded)]
+            replicas.broadcast(whole, self.group, "the weights")
 
     def _shard(self, tensor: Tensor) -> Shard | None:
         return tensor.shard if isinstance(tensor, Sharded) else self._shards.get(tensor)

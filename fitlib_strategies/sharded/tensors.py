@@ -288,6 +288,7 @@ def _convert(function: _Function, source: Tensor, args: Any, kwargs: dict[str, A
     moves = kwargs.get("copy") or converted.device != source.device
     if moves or tracked or not isinstance(source, Sharded) or _lent(source) is not None:
         return function(_whole(source), *args, **kwargs)
+    _keeper(source).group.need_all()
     values = source.shard.values.to(converted.dtype, copy=True)
     return ShardedTensor.of(source.shard.holding(values), _keeper(source), device=source.device)
 
@@ -307,6 +308,7 @@ def _on_parts(
     function: _Function, args: Any, kwargs: dict[str, Any], model: Sharded, writes: bool
 ) -> Any:
     shard, keeper = model.shard, _keeper(model)
+    keeper.group.need_all()
 
     def part(tensor: Tensor) -> Tensor:
         if isinstance(tensor, Sharded) and not _split_alike(tensor, shard):

@@ -122,7 +122,7 @@ class _ZeRO(Engine):
 
     def _destroy(self) -> None:
         # A failure may have ended the group.
-        with mock.patch.object(self.deepspeed.comm, "get_rank", lambda *_: 0):
+        with mock.patch.object(self.deepspeed.comm, "get_rank", return_value=0):
             self.engine.destroy()
 
     def gradients(self) -> tuple[dict[Tensor, Tensor], bool]:

@@ -15,7 +15,12 @@ from torch.optim import LBFGS, Optimizer
 from fitlib_strategies.advice import unknown_choice
 from fitlib_strategies.backward_graph import walk
 from fitlib_strategies.base import Strategy
-from fitlib_strategies.distributed.replicas import SharedBuffers, require_same_layout
+from fitlib_strategies.distributed.replicas import (
+    SharedBuffers,
+    broadcast,
+    replicated,
+    require_same_layout,
+)
 from fitlib_strategies.hardware import Hardware
 from fitlib_strategies.launch import start
 from fitlib_strategies.launch.children import started_by_fitlib
@@ -79,8 +84,6 @@ class XLAStrategy(Strategy):
         super().__init__()
         if process_group_backend not in ("xla", "gloo"):
             raise unknown_choice("process_group_backend", process_group_backend, ["xla", "gloo"])
-        if not isinstance(timeout, timedelta) or timeout <= timedelta(0):
-            raise ValueError(f"timeout={timeout!r} must be a timedelta above zero.")
         self.shard_optimizer = shard_optimizer
         self.process_group_backend = process_group_backend
         self.timeout = timeout
@@ -257,6 +260,17 @@ class XLAStrategy(Strategy):
     def end_window(self, module: nn.Module) -> None:
         if self._replicas is not None and self._buffers is not None:
             self._replicas.copy_first(self._buffers.alike(self._replicas), "the buffers")
+        self._run_graph()
+
+    def align_weights(self, module: nn.Module) -> None:
+        if (replicas := self._replicas) is None or not replicas.connected:
+            return
+        tensors = [each.data for each in replicated(module, replicas)]
+        if self._buffers is None:  # between calls, the module is on the host
+            broadcast(tensors, replicas, "the weights")
+            return
+        self._run_graph()  # what the ranks have traced so far differs
+        replicas.copy_first(tensors, "the weights")
         self._run_graph()
 
     # State

@@ -89,7 +89,7 @@ def test_the_loss_scale_falls_as_deepspeeds_own_does_also_across_a_resume(consec
     strategy.check(RunFacts(1, None, None, []))
     scalers = import_deepspeed(torch.device("cpu")).runtime.fp16.loss_scaler
     theirs = scalers.DynamicLossScaler(32, 1000, 3, 3, consecutive)
-    with mock.patch.object(scalers.dist, "get_rank", lambda: 1):  # there is no process group
+    with mock.patch.object(scalers.dist, "get_rank", return_value=1):  # there is no process group
         for overflow in map(int, "110111" + "0111" * consecutive + "1"):
             theirs.update_scale(overflow)
             ours.update_scale(overflow)

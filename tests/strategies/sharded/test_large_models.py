@@ -142,6 +142,7 @@ def test_it_stays_sharded_says_so_and_serves_later_calls(on):
         with pytest.raises(RuntimeError, match="save_checkpoint and load_from_checkpoint"):
             use()
     with module.whole_weights():
+        fitter.save_checkpoint("inside.ckpt")
         assert_same_weights(module.net, trained(on.ranks), WITHIN)
     other = "fsdp" if on.strategy != "fsdp" else "deepspeed_stage_2"
     for later in (fitter, on.fitter(strategy=other)):

@@ -1,6 +1,7 @@
 """Code that touches weights and gradients gets what it would get in one process."""
 
 import copy
+import functools
 import io
 
 import pytest
@@ -255,28 +256,58 @@ def test_a_change_below_half_precisions_last_digit_counts(on):
 
 @sharded_weights
 @pytest.mark.several_ranks
-@pytest.mark.parametrize(
-    ("touch", "words"), [(measure, "self.whole_weights"), (follow_in_place, "on_window_end")]
-)
-def test_one_rank_alone_is_told_the_way_on(on, touch, words):
-    module = Pair(lambda module: touch(module) if module.global_rank == 0 else None)
-    with pytest.raises(RankError, match=words):
-        on.fitter(max_epochs=1).fit(module, loader())
+@pytest.mark.parametrize("touch", [measure, follow_in_place])
+@pytest.mark.parametrize("hook", ["on_window_end", "on_train_batch_end"])
+def test_one_rank_alone_is_told_the_way_on(on, touch, hook):
+    module = Pair()
+    setattr(module, hook, lambda *_: touch(module) if module.global_rank == 0 else None)
+    with pytest.raises(RankError, match="self.whole_weights"):
+        on.fitter(max_epochs=1).fit(module, loader(2, 2))
 
 
 @pytest.mark.several_ranks
-@pytest.mark.only("deepspeed_stage_1", "deepspeed_stage_2")
-@pytest.mark.parametrize("strategy", ["ddp", None])
-def test_a_rank_without_a_batch_keeps_up_with_what_a_batch_hook_does(on, strategy):
-    def build():
-        module = Pair()
-        module.on_train_batch_end = lambda *_: follow_in_place(module) or clip(module)
-        return module
+@pytest.mark.only("fsdp", "deepspeed_stage_3", "tensor_parallel")
+@pytest.mark.parametrize(
+    ("hook", "touch", "accumulate"),
+    [
+        ("on_train_batch_start", follow_by_assignment, 1),
+        ("on_train_batch_end", swap_and_sample, 1),
+        ("on_train_batch_end", edit_through_views, 1),
+        ("on_train_batch_start", measure, 2),
+        ("on_train_batch_end", follow_by_lists, 2),
+        ("on_validation_batch_start", measure, 1),
+        ("on_validation_batch_end", clip, 1),
+    ],
+)
+def test_a_batch_hook_may_use_weights_when_a_rank_has_no_batch(on, hook, touch, accumulate):
+    def run(fitter, data):
+        module, calls = Pair(touch, hook), []
+        module.validation_step = module.training_step
+        setattr(module, hook, lambda *_: module.run(hook))
+        options = {"max_epochs": 2, "accumulate_grad_batches": accumulate}
+        callbacks = {"on_train_batch_end": lambda _: calls.append(1)}
+        fitter(callbacks=callbacks, num_sanity_val_steps=0, **options).fit(module, data, data)
+        return module, len(calls)
 
-    data, (ours, alone) = list(loader(6, 2)), (build(), build())
-    on.fitter(max_epochs=2, strategy=strategy or on.strategy).fit(ours, data)
-    quiet_fitter(max_epochs=2, devices=1).fit(alone, list(map(joined, chunks(data, on.ranks))))
+    data, ranks = list(loader(6, 2)), 2
+    ours, calls = run(on.fitter, data)
+    alone, _ = run(functools.partial(quiet_fitter, devices=1), [*map(joined, chunks(data, ranks))])
     assert_same_weights(ours, alone, WITHIN)
+    has_all = ours.fitter.strategy.data_group.rank == 0
+    assert calls == (4 if has_all else 2)  # a hook that uses no weights is not called for a filler
+    torch.testing.assert_close(ours.seen, alone.seen[:: 1 if has_all else 2], rtol=0, atol=WITHIN)
+
+
+@sharded_weights
+@pytest.mark.several_ranks
+def test_a_buffer_that_grows_apart_stays_each_ranks_own(on):
+    def grow(module):
+        module.cache = torch.ones(2 + module.global_rank, device=module.device)
+
+    module = Pair(grow, "step")
+    module.register_buffer("cache", torch.ones(1))
+    on.fitter(max_epochs=1).fit(module, loader())
+    assert len(module.cache) == 2 + on.rank
 
 
 def test_another_shape_is_refused(on):

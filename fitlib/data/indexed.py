@@ -19,7 +19,7 @@ from fitlib.data.sharing import Reading, begin_evaluation, compare_ranks
 from fitlib.data.stand_ins import Fetch, Ticket
 from fitlib.data.workers import Workers, has_workers, loader_for
 from fitlib.process.console import warn
-from fitlib.process.seeds import PrivateGenerators, SealedStream, derive
+from fitlib.process.seeds import PrivateGenerators, Scratch, derive
 
 
 class _Round(NamedTuple):
@@ -80,7 +80,7 @@ class IndexedFeed(Feed):
         draws = fetch is not None and fetch.random
         parts = parts_of(loader.dataset, loader.collate_fn) if draws else []
         self._generators = PrivateGenerators(*parts)
-        self._stream = SealedStream(0) if draws else contextlib.nullcontext()
+        self._scratch = Scratch() if draws else contextlib.nullcontext()
         self._tickets = _Tickets()
         self._workers: Workers | None = None
         self._iterator: Iterator[Any] | None = None
@@ -266,7 +266,7 @@ class IndexedFeed(Feed):
             return self._loader[ticket[0][0]], None
         if self._workers is None and not self._fetch.random:  # the quickest way, for tensors
             return self._fetch.load(*ticket)
-        with self._stream:
+        with self._scratch:
             if self._workers is None:
                 return self._fetch.load(*ticket)
             return self._receive(self._workers, self._fetch)

@@ -21,7 +21,7 @@ from fitlib.data.order import Order, is_stock, set_epoch
 from fitlib.data.parts import layers, left_as_found, samplers_of, size_of
 from fitlib.data.stand_ins import Fetch
 from fitlib.data.workers import Workers, has_workers, loader_for
-from fitlib.process.seeds import PrivateGenerators, SealedStream, derive
+from fitlib.process.seeds import PrivateGenerators, Scratch, SealedStream, derive
 
 _PURPOSE = "a comparison of the ranks' data"
 _SEARCH_SECONDS = 10
@@ -177,7 +177,7 @@ def _load(
         finally:
             workers.close(iterator)
     else:
-        with left_as_found(*layers(loader.dataset), loader.collate_fn), SealedStream(0):
+        with left_as_found(*layers(loader.dataset), loader.collate_fn), Scratch():
             yield from map(_Checksums(loader).__getitem__, batches)
 
 

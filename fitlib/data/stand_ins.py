@@ -46,7 +46,7 @@ class Fetch(StandIn):
         self._batched = loader.batch_sampler is not None
         stock = self.collate in (data.default_collate, data.default_convert)
         inner = layers(self.dataset)
-        #: Whether it may draw. It must then run in a worker, or on a `SealedStream`.
+        #: Whether it may draw. It must then run in a worker, or inside a `Scratch`.
         self.random = not (stock and all(type(layer) in _DRAW_NOTHING for layer in inner))
         #: Whether a batch has as many samples as indices.
         self.keeps_all = (self._batched and self.collate is data.default_collate) and not any(

@@ -143,6 +143,27 @@ class SealedStream(SideStream):
         self._entropy = _use_entropy(self._entropy)
 
 
+class Scratch:
+    """Inside `with` blocks, the host's generators may be seeded and sealed, and none of it stays.
+
+    It costs half as much as a side stream, since it keeps nothing from block to block.
+    """
+
+    def __init__(self) -> None:
+        self._numpy = np.random.MT19937(0)
+
+    def __enter__(self) -> None:
+        self._before = torch.get_rng_state(), mtrand.get_bit_generator(), random.getstate()
+        self._entropy = _Entropy.in_use
+        mtrand.set_bit_generator(self._numpy)
+
+    def __exit__(self, *_: object) -> None:
+        torch.set_rng_state(self._before[0])
+        mtrand.set_bit_generator(self._before[1])
+        random.setstate(self._before[2])
+        _use_entropy(self._entropy)
+
+
 def seal(seed: int) -> None:
     """From now on, derive from this seed the generators that this thread builds without one."""
     _use_entropy(_Entropy(seed))

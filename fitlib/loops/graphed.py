@@ -1,6 +1,7 @@
 """`Fitter(cuda_graph=...)`: wrap the parts of a step, which know nothing of it, in graphs."""
 
 import functools
+import math
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +9,8 @@ from unittest import mock
 
 from torch import Tensor
 
+from fitlib.data.feed import Batch
+from fitlib.loops.accumulation import Accumulation
 from fitlib.loops.automatic import AutomaticOptimization
 from fitlib.loops.graph_subject import StepGraphs
 from fitlib.loops.manual import ManualOptimization
@@ -19,8 +22,13 @@ from fitlib_strategies.cuda_graphs.optimizers import CapturableSteps, frozen_set
 
 _DECIDES = Hazard(
     "makes its own updates, and the host must decide on each",
-    "Leave out cuda_graph. Manual steps are captured on one device, without accumulation, "
-    '"16-mixed" and on_nonfinite="skip".',
+    'Leave out cuda_graph. Manual steps are captured on one device, without "16-mixed" and '
+    'on_nonfinite="skip".',
+)
+_CARRIES = Hazard(
+    "accumulates more than plain gradients from batch to batch",
+    "Call minimize for every optimizer in every batch, on fp32 weights that no two of them share, "
+    "and define loss_weight for a mean over labels. Or leave out accumulate_grad_batches.",
 )
 
 
@@ -42,7 +50,7 @@ def capture_training(run: Run, optimization: AutomaticOptimization | ManualOptim
     if isinstance(optimization, AutomaticOptimization):
         _capture_automatic(run, optimization, graphs, steps)
     else:
-        _capture_manual(run, optimization, graphs, steps)
+        optimization.run_step = _ManualStep(run, optimization, graphs, steps)
 
 
 def _capture_automatic(
@@ -79,30 +87,74 @@ def _capture_automatic(
         vars(updates)["apply"] = replayed_update
 
 
-def _capture_manual(
-    run: Run, optimization: ManualOptimization, graphs: StepGraphs, steps: CapturableSteps
-) -> None:
-    """The whole step is one graph, with its updates, as long as the host has no say in them."""
-    step, updates = _without_shortcuts(optimization.run_step), optimization.updates
-    syncs = type(run.strategy).sync_gradients is not Strategy.sync_gradients
-    graphs.host.add(updates, "watch")
-    for config in run.training.schedulers:
-        graphs.host.add(config.scheduler, "step")
+class _ManualStep:
+    """The whole step is one graph, with its updates, as long as the host has no say in them.
 
-    def replayed(data: Any, *numbers: int) -> Any:
-        may_skip = run.strategy.precision_plugin.loss_scale or run.settings.on_nonfinite == "skip"
-        if syncs or may_skip or len(run.window.round_weights) > 1:
+    A replay runs none of `minimize`'s bookkeeping. So the step is made a function from what was
+    pending before it to what is pending after it.
+    """
+
+    def __init__(
+        self, run: Run, manual: ManualOptimization, graphs: StepGraphs, steps: CapturableSteps
+    ) -> None:
+        self._run, self._manual, self._graphs, self._steps = run, manual, graphs, steps
+        self._step = _without_shortcuts(manual.run_step)
+        graphs.host.add(manual.updates, "watch")
+        for config in run.training.schedulers:
+            graphs.host.add(config.scheduler, "step")
+
+    def __call__(self, data: Any, *numbers: int) -> Any:
+        run, graphs, batch = self._run, self._graphs, self._run.metrics.batch
+        assert batch is not None
+        syncs = type(run.strategy).sync_gradients is not Strategy.sync_gradients
+        if syncs or run.strategy.precision_plugin.loss_scale or run.settings.on_nonfinite == "skip":
             graphs.refuse(_DECIDES)
         if not graphs.begin_batch():
-            return step(data, *numbers)
-        steps.prepare()
-        settings = frozen_settings(run.training.optimizers)
-        outputs, updates.stepped = graphs(
-            lambda data: (step(data, *numbers), updates.stepped), [data], settings
-        )
+            return self._step(data, *numbers)
+        if (before := self._state(batch.position)) is None:
+            graphs.counts.eager += 1
+            return self._step(data, *numbers)
+
+        def step(data: Any, share: Tensor | None) -> Any:
+            self._set_state(before, batch.position)
+            with mock.patch.object(self._manual, "share_of", functools.partial(_share_of, share)):
+                return self._step(data, *numbers), self._state(batch.position + 1)
+
+        self._steps.prepare()
+        alone, final = len(run.window.round_weights) == 1, batch is run.window.batches[-1]
+        share = graphs.on_device(None if alone else batch.weight / run.window.weight)
+        variant = (before, final, frozen_settings(run.training.optimizers))
+        outputs, after = graphs(step, [data, share], variant)
+        if after is None or not (alone or self._manual.labels is None):
+            graphs.refuse(_CARRIES)
+        else:
+            self._set_state(after, batch.position + 1)
         return outputs
 
-    optimization.run_step = replayed
+    def _state(self, position: int) -> Any:
+        """Describe what is pending before a batch, if it is simply all batches' gradients."""
+        pending, weights = self._manual.pending, self._run.window.round_weights
+        covered = sum(map(len, pending)) == len(self._run.training.optimizers)
+        plain = all(
+            math.isclose(each.weight, sum(weights[:position])) and not each.held.sums
+            for each, _ in pending.values()
+        )
+        if not plain or not (covered or position in (0, len(weights))):
+            return None
+        updates = tuple((numbers, clipping) for numbers, (_, clipping) in pending.items())
+        return updates, self._manual.updates.stepped
+
+    def _set_state(self, state: Any, position: int) -> None:
+        manual, weight = self._manual, sum(self._run.window.round_weights[:position])
+        updates, manual.updates.stepped = state
+        manual.pending, manual.minimized = {}, set()
+        for numbers, clipping in updates:
+            manual.accumulation(numbers, clipping).weight = weight
+
+
+def _share_of(on_device: Tensor | None, accumulation: Accumulation, batch: Batch) -> Share | None:
+    share = accumulation.share(batch)
+    return share if share is None or on_device is None else share._replace(of_batch=on_device)
 
 
 def _without_shortcuts(step: Callable[..., Any]) -> Callable[..., Any]:

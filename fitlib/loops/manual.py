@@ -38,6 +38,7 @@ class ManualOptimization:
     """Whenever the user's code runs, gradients are unscaled, so that any clipping is right."""
 
     needs_fillers = True  # only the step knows which optimizers and schedulers move
+    share_of = staticmethod(Accumulation.share)
 
     def __init__(self, run: Run, training_step: Callable[..., Any]) -> None:
         self._run, self._optimizers = run, run.training.optimizers
@@ -106,7 +107,7 @@ class ManualOptimization:
             raise ValueError("minimize got an optimizer whose parameters are all frozen.")
 
         propagate = functools.partial(run.module.backward, retain_graph=retain_graph)
-        final, share = batch is run.window.batches[-1], accumulation.share(batch)
+        final, share = batch is run.window.batches[-1], self.share_of(accumulation, batch)
         with self._outside_autocast():
             if final:
                 accumulation.held.put_back()

@@ -78,8 +78,7 @@ class ByHand(Noisy):
 
 @pytest.mark.parametrize(
     ("make", "recipe"),
-    [(Noisy, name) for name in RECIPES]
-    + [(Gan, name) for name in RECIPES if not name.startswith(("fp16", "accumulated"))],
+    [(Noisy, name) for name in RECIPES] + [(Gan, name) for name in RECIPES if "fp16" not in name],
 )
 def test_a_recipe_is_captured_whole(gpu, make, recipe):
     fitter = gpu.compare(make, **RECIPES[recipe])
@@ -201,8 +200,9 @@ def test_an_optimizer_step_of_the_modules_own_may_use_the_step_number(gpu):
     assert mostly_replayed(gpu.compare(WarmingUp))
 
 
-def test_uneven_weights_in_a_window_need_no_further_graphs(gpu):
-    class Weighted(Noisy):
+@pytest.mark.parametrize("make", [Noisy, Gan])
+def test_uneven_weights_in_a_window_need_no_further_graphs(gpu, make):
+    class Weighted(make):
         def loss_weight(self, batch):
             return float(batch[0].abs().sum())
 
@@ -350,7 +350,7 @@ def saver():
 
 @pytest.mark.parametrize(
     ("make", "recipe"),
-    [(Annealed, "clipped"), (Annealed, "fp16 accumulated"), (Gan, "clipped")],
+    [(Annealed, "clipped"), (Annealed, "fp16 accumulated"), (Gan, "clipped"), (Gan, "accumulated")],
 )
 def test_a_resumed_run_ends_like_the_unbroken_one(gpu, make, recipe):
     options = RECIPES[recipe] | {"val": loader(20) if make is Annealed else None}

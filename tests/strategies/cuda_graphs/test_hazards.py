@@ -356,8 +356,8 @@ class Sharing(Gan):
         (Gan, RECIPES["fp16 accumulated"], "the host must decide"),
         (ByHand, {"plugins": overflowing}, "the host must decide"),
         (Gan, {"on_nonfinite": "skip"}, "the host must decide"),
-        (Gan, {"accumulate_grad_batches": 3, "precision": "bf16-true"}, "without accumulation"),
-        (Sharing, {"accumulate_grad_batches": 3}, "without accumulation"),
+        (Gan, {"accumulate_grad_batches": 3, "precision": "bf16-true"}, "more than plain"),
+        (Sharing, {"accumulate_grad_batches": 3}, "more than plain"),
         (Early, {}, "sets a learning rate"),
     ],
 )

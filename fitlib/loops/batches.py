@@ -10,8 +10,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import is_lazy
 
 from fitlib.data.feed import Batch
-from fitlib.loops.gathered import Gathered
-from fitlib.loops.gathering import names_used
+from fitlib.loops.gathering import Gathered, names_used
 from fitlib.metrics import objects
 from fitlib.process import seeds
 from fitlib.process.snapshot import Snapshot

@@ -234,8 +234,8 @@ class Strategy:
     def end_window(self, module: nn.Module) -> None:
         """Finish a window, whether or not it made an update."""
 
-    def align_weights(self, module: nn.Module) -> None:
-        """Give all ranks rank 0's weights and saved buffers.
+    def align_weights(self, module: nn.Module, source: int) -> None:
+        """Give all ranks the weights and saved buffers of the rank `source`.
 
         It ends the module's `whole_weights`, also between calls. It also follows a window in which
         some ranks lacked a batch, and so missed what a step or a batch hook does to weights.

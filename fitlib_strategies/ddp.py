@@ -124,10 +124,10 @@ class DDPStrategy(ParallelStrategy, Capturable):
         if self.broadcast_buffers and self._buffers is not None:
             self._broadcast(self._buffers.alike(self.group), "the buffers")
 
-    def align_weights(self, module: nn.Module) -> None:
+    def align_weights(self, module: nn.Module, source: int) -> None:
         if self.group.connected:
             tensors = replicas.replicated(module, self.group, self.broadcast_buffers)
-            self._broadcast([each.data for each in tensors], "the weights")
+            self._broadcast([each.data for each in tensors], "the weights", source)
 
     def _reducer(self, parameters: Iterable[Tensor]) -> Reducer:
         """Find the reducer of the trainable parameters, which change when layers are unfrozen."""
@@ -151,5 +151,5 @@ class DDPStrategy(ParallelStrategy, Capturable):
             total = sum(grads[1:], grads[0]) / self.data_group.size
             parameter.grad = total.to(parameter.device)
 
-    def _broadcast(self, tensors: list[Tensor], purpose: str) -> None:
-        replicas.broadcast(tensors, self.group, purpose, self.bucket_bytes)
+    def _broadcast(self, tensors: list[Tensor], purpose: str, source: int = 0) -> None:
+        replicas.broadcast(tensors, self.group, purpose, self.bucket_bytes, source)

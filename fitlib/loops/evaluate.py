@@ -133,7 +133,7 @@ def _run_loader(run: Run, stage: str, feed: Feed, loader_idx: int, collect: bool
             break
     require_one_order(feed.options, group.gather(feed.mark(), "a loader's end"))
     if run.apart:
-        uneven.align_if_owed(run)
+        uneven.meet_again(run)
     return in_loader_order(group.gather(collected, "the predictions")) if collect else []
 
 

@@ -20,7 +20,7 @@ from fitlib.loops import agenda, agreement, schedulers
 from fitlib.loops.automatic import AutomaticOptimization
 from fitlib.loops.batches import bind_transfer, bind_weigh, discarding_side_effects
 from fitlib.loops.manual import ManualOptimization
-from fitlib.loops.uneven import bind_batch_hooks
+from fitlib.loops.uneven import bind_batch_hooks, meet_again
 from fitlib.progress import Task
 from fitlib.state.run import Run
 from fitlib.state.settings import Settings
@@ -116,8 +116,7 @@ def train_window(
     if batch_end is not None:
         hook("on_train_batch_end", *batch_end)
     if run.apart:
-        run.apart = run.unaligned = False
-        run.strategy.align_weights(run.module)
+        meet_again(run, sum(not batch.filler for batch in window.batches))
     run.busy_with = None
 
 

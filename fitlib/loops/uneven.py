@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -47,11 +48,15 @@ def whole_weights(run: Run, module: nn.Module) -> Iterator[None]:
             run.apart = apart
         run.unaligned = apart
         if not apart:
-            run.strategy.align_weights(module)
+            run.strategy.align_weights(module, 0)
 
 
-def align_if_owed(run: Run) -> None:
-    """Make up for a `whole_weights` block that only the ranks with a batch have entered."""
-    owed, run.apart, run.unaligned = run.unaligned, False, False
-    if run.strategy.group.sum([owed], "the weights")[0]:
-        run.strategy.align_weights(run.module)
+def meet_again(run: Run, trained: int = 0) -> None:
+    """Give all ranks the weights of the first that has missed nothing while they were apart.
+
+    That is one that has left a `whole_weights` block, or else has `trained` on the most batches.
+    """
+    leads = run.strategy.group.gather(math.inf if run.unaligned else trained, "the weights")
+    run.apart = run.unaligned = False
+    if max(leads):
+        run.strategy.align_weights(run.module, leads.index(max(leads)))

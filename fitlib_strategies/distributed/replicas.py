@@ -30,16 +30,20 @@ def require_same_layout(tensors: Iterable[Tensor], group: ProcessGroup) -> None:
 
 
 def broadcast(
-    tensors: Iterable[Tensor], group: ProcessGroup, purpose: str, bucket_bytes: int = 25 << 20
+    tensors: Iterable[Tensor],
+    group: ProcessGroup,
+    purpose: str,
+    bucket_bytes: int = 25 << 20,
+    source: int = 0,
 ) -> None:
-    """Overwrite tensors with those of the group's rank 0."""
+    """Overwrite tensors with those of the group's rank `source`."""
     with torch.no_grad(), group.waiting(purpose):
         for bucket in in_buckets([t for t in tensors if not t.is_sparse], bucket_bytes):
             flat = torch.cat([tensor.reshape(-1) for tensor in bucket])
-            dist.broadcast(flat.view(torch.uint8), group=group.carrier_of(flat), group_src=0)
+            dist.broadcast(flat.view(torch.uint8), group=group.carrier_of(flat), group_src=source)
             pieces = flat.split([tensor.numel() for tensor in bucket])
             for tensor, piece in zip(bucket, pieces, strict=True):
-                if group.rank > 0:
+                if group.rank != source:
                     tensor.copy_(piece.view(tensor.shape))
 
 
@@ -49,7 +53,7 @@ def replicated(module: nn.Module, group: ProcessGroup, buffers: bool = True) -> 
     own: dict[str, Tensor] = dict(module.named_parameters())
     own |= {name: each for name, each in module.named_buffers() if name in saved}
     mine = {name: (each.shape, each.dtype) for name, each in own.items()}
-    ranks = group.distinct(mine, "rank 0's weights, as at the end of whole_weights")
+    ranks = group.distinct(mine, "the end of whole_weights, or of a short window")
     return [own[name] for name in own if all(theirs.get(name) == mine[name] for theirs in ranks)]
 
 

@@ -267,11 +267,11 @@ class ShardedStrategy(ParallelStrategy):
         if self._buffers is not None:
             replicas.broadcast(self._buffers.alike(self.group), self.group, "the buffers")
 
-    def align_weights(self, module: nn.Module) -> None:
+    def align_weights(self, module: nn.Module, source: int) -> None:
         if self.group.connected:
             tensors = replicas.replicated(module, self.group)
             whole = [each.data for each in tensors if not isinstance(each, Sharded)]
-            replicas.broadcast(whole, self.group, "the weights")
+            replicas.broadcast(whole, self.group, "the weights", source=source)
 
     def _shard(self, tensor: Tensor) -> Shard | None:
         return tensor.shard if isinstance(tensor, Sharded) else self._shards.get(tensor)

@@ -313,7 +313,7 @@ def _on_parts(
     def part(tensor: Tensor) -> Tensor:
         if isinstance(tensor, Sharded) and not _split_alike(tensor, shard):
             tensor = _whole(tensor)
-        if not tensor.dim():
+        if not tensor.dim() and not isinstance(tensor, Sharded):
             return tensor.to(shard.values.device)
         values = local_part(tensor, shard)  # a half weight may have fp32 inside
         return values.to(shard.values.dtype) if tensor.dtype is model.dtype else values

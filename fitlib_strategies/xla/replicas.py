@@ -65,11 +65,11 @@ class Replicas(ProcessGroup):
         self.add([total := tensor.detach().clone()], purpose)
         return total
 
-    def copy_first(self, tensors: Sequence[Tensor], purpose: str) -> None:
-        """Give each tensor the value that it has on rank 0."""
-        first = self._is_me[0]
+    def copy_from(self, source: int, tensors: Sequence[Tensor], purpose: str) -> None:
+        """Give each tensor the value that it has on the rank `source`."""
+        gives = self._is_me[source]
         with torch.no_grad():
-            parts = [torch.where(first, _summable(tensor), 0) for tensor in tensors]
+            parts = [torch.where(gives, _summable(tensor), 0) for tensor in tensors]
             self.add(parts, purpose)
             for tensor, part in zip(tensors, parts, strict=True):
                 tensor.copy_(part)

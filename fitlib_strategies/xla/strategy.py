@@ -259,18 +259,18 @@ class XLAStrategy(Strategy):
 
     def end_window(self, module: nn.Module) -> None:
         if self._replicas is not None and self._buffers is not None:
-            self._replicas.copy_first(self._buffers.alike(self._replicas), "the buffers")
+            self._replicas.copy_from(0, self._buffers.alike(self._replicas), "the buffers")
         self._run_graph()
 
-    def align_weights(self, module: nn.Module) -> None:
+    def align_weights(self, module: nn.Module, source: int) -> None:
         if (replicas := self._replicas) is None or not replicas.connected:
             return
         tensors = [each.data for each in replicated(module, replicas)]
         if self._buffers is None:  # between calls, the module is on the host
-            broadcast(tensors, replicas, "the weights")
+            broadcast(tensors, replicas, "the weights", source=source)
             return
         self._run_graph()  # what the ranks have traced so far differs
-        replicas.copy_first(tensors, "the weights")
+        replicas.copy_from(source, tensors, "the weights")
         self._run_graph()
 
     # State
@@ -340,7 +340,7 @@ class XLAStrategy(Strategy):
         self._buffers = SharedBuffers(module, sync_batchnorm=False)
         tensors = [*module.parameters(), *self._buffers.current()]
         require_same_layout(tensors, replicas)
-        replicas.copy_first(tensors, "the initial weights")
+        replicas.copy_from(0, tensors, "the initial weights")
         self._run_graph()
         # torchmetrics would hand XLA tensors to gloo.
         self._metrics = [m for m in module.modules() if vars(m).get("dist_sync_fn", ...) is None]

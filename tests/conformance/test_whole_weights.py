@@ -1,4 +1,4 @@
-"""`whole_weights` means the same on every strategy: afterwards all ranks have rank 0's weights."""
+"""A change to the weights that only some ranks make reaches all, on every strategy."""
 
 import pytest
 import torch
@@ -43,3 +43,18 @@ def test_a_change_on_rank_0_alone_reaches_all_ranks(on, hook):
     alone = run(lambda **o: quiet_fitter(devices=1, **o), list(map(joined, chunks(data, on.ranks))))
     for mine, expected in zip(ours, alone, strict=True):
         assert_same_weights(mine, expected, WITHIN)
+
+
+@pytest.mark.several_ranks
+def test_a_batch_hooks_change_counts_when_rank_0_is_the_one_without_a_batch(on):
+    class Shrinking(Edited):
+        def on_train_batch_end(self, *_):
+            for parameter in self.parameters():
+                parameter.data.mul_(0.9)
+
+    data, (ours, alone) = list(loader(4 * on.ranks - 2, 2)), (Shrinking(), Shrinking())
+    windows = [data[: on.ranks], data[on.ranks :]]
+    own = [data[on.rank], *windows[1][on.rank - 1 : on.rank]]  # nothing on rank 0
+    on.fitter(max_epochs=1, use_distributed_sampler=False).fit(ours, own)
+    quiet_fitter(max_epochs=1, devices=1).fit(alone, list(map(joined, windows)))
+    assert_same_weights(ours, alone, WITHIN)

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from fitlib.checkpoint import base_weights, folders, parts, stopping
-from fitlib.checkpoint.comparing import fingerprint, host_copy
 from fitlib.checkpoint.credentials import concealed, withheld
-from fitlib.checkpoint.opening import FORMAT_VERSION, HYPERPARAMETERS
-from fitlib.checkpoint.plain import pack
+from fitlib.checkpoint.opening import BUILT_AGAIN, FORMAT_VERSION, HYPERPARAMETERS
+from fitlib.checkpoint.plain import fingerprint, host_copy, pack
 from fitlib.hparams import as_dict
 from fitlib.process import seeds
 from fitlib.process.console import warn
@@ -50,8 +49,7 @@ def write_waiting(run: Run) -> None:
 def of_this_rank(run: Run) -> dict[str, Any]:
     """Return a checkpoint of the running `fit` that lacks what only other ranks hold."""
     with seeds.preserved(run.strategy):
-        checkpoint = _resumable(run, True) | {"state_dict": run.strategy.module_state(run.module)}
-        checkpoint["fitlib"] |= _gradients(run)
+        checkpoint = _resumable(run)
         _call_hooks(run, checkpoint)
     return checkpoint
 
@@ -60,16 +58,14 @@ def recall(run: Run) -> dict[str, Any]:
     """Return a checkpoint of a `fit` that has ended, for the next one. No rank waits here."""
     frozen = run.training.frozen
     assert frozen is not None
-    weights = host_copy(run.strategy.module_state(run.module))
     with seeds.preserved(run.strategy):
-        checkpoint = _resumable(run, True) | {"state_dict": weights}
-        checkpoint = stopping.undo(run, checkpoint)
-        trained = weights | checkpoint["fitlib"]["weights"]
+        checkpoint = _resumable(run)
+        checkpoint["state_dict"] = host_copy(checkpoint["state_dict"])
+        trained = checkpoint["state_dict"] | checkpoint["fitlib"]["weights"]
         _call_hooks(run, checkpoint)
     checkpoint["callbacks"] = host_copy(checkpoint["callbacks"])
     length = run.data.feeds["train"][0].length()
     checkpoint["fitlib"] |= {"weights": trained, "shapes": frozen.shapes, "length": length}
-    checkpoint["fitlib"] |= _gradients(run)
     try:
         run.training.nonfinite.check(Group())
     except FloatingPointError:  # it has reached their state
@@ -113,11 +109,8 @@ def _assemble(run: Run, weights_only: bool, exact: bool) -> dict[str, Any]:
         _call_hooks(run, checkpoint)
         return checkpoint
 
-    checkpoint = _resumable(run, exact) | {"state_dict": run.strategy.module_state(run.module)}
-    if frozen is not None:
-        checkpoint = stopping.undo(run, checkpoint)
+    checkpoint = _resumable(run, exact)
     added, state = _call_hooks(run, checkpoint), checkpoint["fitlib"]
-    state |= _gradients(run)
     if frozen is None:
         state["ranks"] = parts.ranks(run, checkpoint)
     if run.optimization is not None and len(state["ranks"]) > 1:  # the ranks are still in `fit`
@@ -132,18 +125,17 @@ def _assemble(run: Run, weights_only: bool, exact: bool) -> dict[str, Any]:
     return checkpoint
 
 
-def _resumable(run: Run, exact: bool) -> dict[str, Any]:
-    # The loop's state comes first, while the random state is still the run's.
-    loop = parts.loop_state(run) | {"exact": exact} if run.training.frozen is None else {}
-    optimizers = [run.strategy.optimizer_state(each) for each in run.training.optimizers]
-    checkpoint = {"fitlib": loop, **parts.counters(run), "optimizer_states": optimizers}
-    return checkpoint | parts.small_state(run)
-
-
-def _gradients(run: Run) -> dict[str, Any]:
-    """In manual optimization, the user may be accumulating across windows."""
-    manual = not run.module.automatic_optimization and run.busy_with != "window"
-    return {"gradients": run.strategy.gradient_state(run.module)} if manual else {}
+def _resumable(run: Run, exact: bool = True) -> dict[str, Any]:
+    """Collect this rank's state before the saving hooks: now, or as of the loop's stop."""
+    if run.training.frozen is None:  # the loop comes first, while the generators are the run's
+        loop = parts.loop_state(run) | {"exact": exact}
+        checkpoint = {"fitlib": loop, **parts.counters(run), **parts.states(run)}
+    else:
+        checkpoint = stopping.undo(run, parts.states(run))
+    # In manual optimization, the user may be accumulating across windows.
+    if not run.module.automatic_optimization and run.busy_with != "window":
+        checkpoint["fitlib"]["gradients"] = run.strategy.gradient_state(run.module)
+    return checkpoint
 
 
 def _call_hooks(run: Run, checkpoint: dict[str, Any]) -> list[str]:
@@ -163,7 +155,7 @@ def _packed(key: str, value: Any, needed: bool) -> Any:
 
     def packed(part: Any, where: str) -> Any:
         def complain(thing: Any) -> None:
-            if key in HYPERPARAMETERS or (key in parts.BUILT_AGAIN and callable(thing)):
+            if key in HYPERPARAMETERS or (key in BUILT_AGAIN and callable(thing)):
                 return
             problem = f"{where} holds a {type(thing).__qualname__} object"
             if needed and pack(thing)["parts"][1] is None:

@@ -19,7 +19,7 @@ from torch import Tensor
 from fitlib.checkpoint.plain import map_values
 from fitlib.recording.parameters import as_given, without_credentials
 from fitlib.recording.secrets import MARK, MARKED, hide, is_hidden, remember
-from fitlib_strategies import CheckpointError, secrets
+from fitlib_strategies import secrets
 from fitlib_strategies.secrets import HIDDEN
 
 _LOGIN = MARK.format("login")
@@ -79,18 +79,6 @@ def revealed(state: Any) -> Any:
         return MARKED.sub(lambda mark: secrets.given.get(mark[1], mark[0]), text)
 
     return _map_texts(state, reveal)
-
-
-def require_revealed(state: Any, name: str, path: str) -> None:
-    def check(text: str) -> str:
-        if mark := MARKED.search(text):
-            raise CheckpointError(
-                f"Cannot load {path}: {name} held the credential {mark[1]}, which is not saved. "
-                "Give it again as you did to the run that wrote the file."
-            )
-        return text
-
-    _map_texts(state, check)
 
 
 def _map_texts(value: Any, change: Callable[[str], str]) -> Any:

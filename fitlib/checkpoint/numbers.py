@@ -11,13 +11,14 @@ stay behind.
 """
 
 from collections.abc import Collection, Iterator
+from types import NoneType
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fitlib.checkpoint.comparing import ABSENT, fingerprint
+from fitlib.checkpoint.plain import ABSENT, fingerprint
 from fitlib.metrics.objects import is_metric
 from fitlib.state.hooks import callback_keys, is_built_in
 from fitlib.state.run import Run
@@ -65,6 +66,10 @@ def put(run: Run, numbers: Numbers) -> None:
         else:
             device = run.strategy.root_device if value[1] else "cpu"
             setattr(owner, name, value[0].to(device, copy=True))
+
+
+def go_back(run: Run, earlier: Numbers) -> None:
+    put(run, since(capture(run), earlier))
 
 
 def since(earlier: Numbers, now: Numbers) -> Numbers:
@@ -222,9 +227,7 @@ def _attributes(owner: Any, path: str) -> Iterator[tuple[str, Any]]:
 
 
 def _value(value: Any) -> Any:
-    if value is None or type(value) in (bool, int, float):
-        return value
-    if isinstance(value, (np.number, np.bool_)):
+    if type(value) in (NoneType, bool, int, float) or isinstance(value, (np.number, np.bool_)):
         return value
     if not _is_tensor(value):
         return type(value).__name__

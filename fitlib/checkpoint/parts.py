@@ -1,6 +1,5 @@
 """Gather the parts of a checkpoint from a run and its ranks. Nothing here changes the run."""
 
-import copy
 import dataclasses
 from typing import Any
 
@@ -8,36 +7,34 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from fitlib.checkpoint import numbers, settings
-from fitlib.checkpoint.comparing import ABSENT, fingerprint, host_copy
 from fitlib.checkpoint.opening import FORMAT_VERSION
-from fitlib.checkpoint.plain import pack, unpack
+from fitlib.checkpoint.plain import ABSENT, Path, fingerprint, host_copy, pack, unpack
 from fitlib.process import seeds
 from fitlib.state.hooks import callback_keys
 from fitlib.state.run import Run
 from fitlib_strategies.nested import move_to_device
 from fitlib_strategies.wide_buffers import plain
 
-#: The keys and indices that lead to one part of a checkpoint.
-Path = tuple[Any, ...]
-#: The keys whose functions need not be saved, as `configure_optimizers` builds them again.
-BUILT_AGAIN = ("lr_schedulers", "optimizer_states")
-
 
 def counters(run: Run) -> dict[str, Any]:
     return {"epoch": run.progress.epoch, "global_step": run.progress.global_step}
 
 
-def small_state(run: Run) -> dict[str, Any]:
-    """Collect the state of all that has a `state_dict`, but the module and its optimizers."""
+def states(run: Run, weights: bool = True, optimizers: bool = True) -> dict[str, Any]:
+    """Collect all that has a `state_dict`. The weights and optimizers' tensors may be spared."""
     callbacks = {key: each.state_dict() for key, each in callback_keys(run.callbacks).items()}
     state = {
+        "optimizer_states": [
+            run.strategy.optimizer_state(it) if optimizers else {"param_groups": it.param_groups}
+            for it in run.training.optimizers
+        ],
         "lr_schedulers": [config.scheduler.state_dict() for config in run.training.schedulers],
         "callbacks": {key: value for key, value in callbacks.items() if value},
     }
     for part in (run.strategy.precision_plugin, run.datamodule):
         if part is not None and (own := part.state_dict()):
             state[type(part).__qualname__] = own
-    return state
+    return state | {"state_dict": run.strategy.module_state(run.module) if weights else {}}
 
 
 def loop_state(run: Run) -> dict[str, Any]:
@@ -101,15 +98,3 @@ def with_own(
     gathered = unpack(group.gather(pack(host_copy(own)), "a checkpoint"), weights_only=False)
     pairs = zip(entries, gathered, strict=True)
     return [entry | {"own": entry.get("own", []) + theirs} for entry, theirs in pairs]
-
-
-def overlay(whole: Any, path: Path, part: Any) -> Any:
-    """Return a copy of a nesting with one part replaced, or removed if that is `ABSENT`."""
-    result, (key, *rest) = copy.copy(whole), path
-    if rest:
-        result[key] = overlay(whole[key], tuple(rest), part)
-    elif isinstance(part, str) and part == ABSENT:
-        result.pop(key, None)
-    else:
-        result[key] = part
-    return result

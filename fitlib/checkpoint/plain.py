@@ -1,16 +1,19 @@
-"""Turn any value into one that `torch.load(weights_only=True)` opens, and back."""
+"""Copy and compare states, and pack them so that `torch.load(weights_only=True)` opens them."""
 
-import argparse
-import collections
-import datetime
+import contextlib
+import copy
 import enum
 import io
 import pathlib
 import re
 import sys
-import types
+import zlib
+from argparse import Namespace
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from datetime import datetime, timedelta
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -19,10 +22,16 @@ from torch import Tensor
 
 from fitlib.hparams import AttributeDict
 from fitlib_strategies.secrets import scrub
+from fitlib_strategies.sharded.shard import Shard
+
+#: The keys and indices that lead to one part of a checkpoint.
+Path = tuple[Any, ...]
+#: Stands for an attribute or a key that is not there.
+ABSENT = "<absent>"
 
 _TAG = "__fitlib__"
 _AS_THEY_ARE = {type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.Size}
-DICTS = (dict, collections.OrderedDict, collections.Counter)
+DICTS = (dict, OrderedDict, Counter)
 FACTORIES = {kind.__name__: kind for kind in (int, float, list, dict, set, str)}
 
 
@@ -63,58 +72,50 @@ def _member(module: str, qualname: str, name: str) -> Any:
     return imported_enum(module, qualname).get(name, missing)
 
 
+def _defaultdict(factory: str, items: dict[Any, Any]) -> dict[Any, Any]:
+    return defaultdict(FACTORIES[factory], items)
+
+
+#: The types that need no code from the file: each one's name there, its parts, and the way back.
+_TYPES: dict[type, tuple[str, Callable[[Any], list[Any]], Callable[..., Any]]] = {
+    bytes: ("bytes", lambda it: [_from_bytes(it)], _to_bytes),
+    set: ("set", lambda it: [list(it)], set),
+    frozenset: ("frozenset", lambda it: [list(it)], frozenset),
+    deque: ("deque", lambda it: [list(it), it.maxlen], deque),
+    range: ("range", lambda it: [it.start, it.stop, it.step], range),
+    timedelta: ("timedelta", lambda it: [it.days, it.seconds, it.microseconds], timedelta),
+    datetime: ("datetime", lambda it: [it.isoformat()], datetime.fromisoformat),
+    Namespace: ("namespace", lambda it: [vars(it)], lambda items: Namespace(**items)),
+    SimpleNamespace: ("simple_namespace", lambda it: [vars(it)], lambda it: SimpleNamespace(**it)),
+    AttributeDict: ("attributes", lambda it: [dict(it)], AttributeDict),
+    dict: ("dict", lambda it: [list(it.items())], dict),  # if its keys need packing themselves
+}
 _REBUILD: dict[str, Callable[..., Any]] = {
     "array": _array,
     "numpy": lambda *parts: _array(*parts)[()],
-    "bytes": _to_bytes,
-    "set": set,
-    "frozenset": frozenset,
-    "deque": collections.deque,
-    "range": range,
-    "path": pathlib.Path,
-    "timedelta": datetime.timedelta,
-    "datetime": datetime.datetime.fromisoformat,
-    "namespace": lambda items: argparse.Namespace(**items),
-    "simple_namespace": lambda items: types.SimpleNamespace(**items),
     "enum": _member,
-    "attributes": AttributeDict,
-    "defaultdict": lambda factory, items: collections.defaultdict(FACTORIES[factory], items),
-    "dict": dict,
+    "path": pathlib.Path,
+    "defaultdict": _defaultdict,
+    **{name: rebuild for name, _, rebuild in _TYPES.values()},
 }
 
 
 def _describe(value: Any) -> tuple[Any, ...] | None:
-    """Return a key of `_REBUILD` and its arguments, for the common types that need no code."""
-    kind = type(value)
-    if isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "biufcSUMm":
+    """Return a key of `_REBUILD` and its arguments, if there is one for the value."""
+    kind = dict if type(value) in DICTS else type(value)
+    if kind in _TYPES:
+        name, parts, _ = _TYPES[kind]
+        return name, *parts(value)
+    is_array = isinstance(value, (np.ndarray, np.generic)) and not hasattr(value, "mask")
+    if is_array and value.dtype.kind in "biufcSUMm":
         name = "array" if isinstance(value, np.ndarray) else "numpy"
         return name, value.dtype.str, value.shape, _from_bytes(value.tobytes())
-    if kind is bytes:
-        return "bytes", _from_bytes(value)
-    if kind in (set, frozenset):
-        return kind.__name__, list(value)
-    if kind is collections.deque:
-        return "deque", list(value), value.maxlen
-    if kind is range:
-        return "range", value.start, value.stop, value.step
-    if isinstance(value, pathlib.Path):
-        return "path", str(value)
-    if kind is datetime.timedelta:
-        return "timedelta", value.days, value.seconds, value.microseconds
-    if kind is datetime.datetime:
-        return "datetime", value.isoformat()
-    if kind is argparse.Namespace:
-        return "namespace", vars(value)
-    if kind is types.SimpleNamespace:
-        return "simple_namespace", vars(value)
     if isinstance(value, enum.Enum) and value.name in type(value).__members__:
         return "enum", kind.__module__, kind.__qualname__, value.name
-    if kind is AttributeDict:
-        return "attributes", dict(value)
-    if kind is collections.defaultdict and value.default_factory in FACTORIES.values():
+    if isinstance(value, pathlib.Path):
+        return "path", str(value)
+    if kind is defaultdict and value.default_factory in FACTORIES.values():
         return "defaultdict", value.default_factory.__name__, dict(value)
-    if kind in DICTS:  # with keys that need packing themselves
-        return "dict", list(value.items())
     return None
 
 
@@ -154,14 +155,15 @@ def pack(value: Any, on_object: Callable[[Any], None] | None = None) -> Any:
         if on_object is not None:
             on_object(item)
         parts = (kind.__qualname__, _pickled(item), callable(item))
-        return {_TAG: "object", "parts": parts, "shown": _shown(item)}
+        return {_TAG: "object", "parts": parts, "shown": shown(item)}
 
     return visit(value)
 
 
-def _shown(value: Any) -> str:
+def shown(value: Any, most: int | None = 1000) -> str:
+    """Return the start of its `repr`, without addresses or credentials."""
     try:
-        return scrub(re.sub(r" at 0x\w+", "", repr(value)))[:1000]
+        return scrub(re.sub(r" at 0x\w+", "", repr(value)))[:most]
     except Exception:  # the object's own code may raise anything
         return ""
 
@@ -169,14 +171,14 @@ def _shown(value: Any) -> str:
 def alike(saved: Any, value: Any) -> bool:
     """Whether a value is what `unpack` has given, as far as types and `repr` tell of objects."""
     if isinstance(saved, Unloaded):
-        return saved.description == type(value).__qualname__ and saved.shown in ("", _shown(value))
-    if isinstance(saved, (argparse.Namespace, types.SimpleNamespace)):
+        return saved.description == type(value).__qualname__ and saved.shown in ("", shown(value))
+    if isinstance(saved, (Namespace, SimpleNamespace)):
         return alike(vars(saved), getattr(value, "__dict__", None))
     if isinstance(saved, dict) and isinstance(value, dict):
         return saved.keys() == value.keys() and all(alike(saved[k], value[k]) for k in saved)
     if isinstance(saved, (list, tuple)) and isinstance(value, (list, tuple)):
         return len(saved) == len(value) and all(map(alike, saved, value))
-    return _shown(saved) == _shown(value)
+    return shown(saved) == shown(value)
 
 
 def _pickled(value: Any) -> Tensor | None:
@@ -203,26 +205,90 @@ def unpack(value: Any, weights_only: bool) -> Any:
             return _REBUILD[item[_TAG]](*visit(item["parts"]))
         description, data, function = item["parts"]
         if data is not None:
-            try:  # even safe loading takes the classes given to `add_safe_globals`
+            # Even safe loading takes the classes given to `add_safe_globals`.
+            with contextlib.suppress(Exception):  # the object's own code may raise anything
                 file = io.BytesIO(_to_bytes(data))
                 return torch.load(file, map_location="cpu", weights_only=weights_only)
-            except Exception:  # unpickling raises whatever the object's own code raises
-                pass
-        return Unloaded(
-            description, data is not None and weights_only, function, item.get("shown", "")
-        )
+        is_pickled = data is not None and weights_only
+        return Unloaded(description, is_pickled, function, item.get("shown", ""))
 
     return visit(value)
 
 
-def unloaded_in(value: Any, path: str) -> Iterator[tuple[str, Unloaded]]:
-    """Yield every `Unloaded` in a value, with the way to it."""
-    if isinstance(value, Unloaded):
-        yield path, value
-    elif isinstance(value, (dict, argparse.Namespace, types.SimpleNamespace)):
+def leaves(value: Any, path: str) -> Iterator[tuple[str, Any]]:
+    """Yield all that an unpacked value has in its containers, keys too, with the way to each."""
+    if isinstance(value, (dict, Namespace, SimpleNamespace)):
         for key, item in (value if isinstance(value, dict) else vars(value)).items():
-            yield from unloaded_in(key, path)
-            yield from unloaded_in(item, f"{path}[{key!r}]")
-    elif isinstance(value, (list, tuple, set, frozenset, collections.deque)):
+            yield from leaves(key, path)
+            yield from leaves(item, f"{path}[{key!r}]")
+    elif isinstance(value, (list, tuple, set, frozenset, deque)):
         for position, item in enumerate(value):
-            yield from unloaded_in(item, f"{path}[{position}]")
+            yield from leaves(item, f"{path}[{position}]")
+    else:
+        yield path, value
+
+
+def unloaded_in(value: Any, path: str) -> Iterator[tuple[str, Unloaded]]:
+    return ((where, leaf) for where, leaf in leaves(value, path) if isinstance(leaf, Unloaded))
+
+
+# Copying and comparing
+
+
+def copy_containers(value: Any, change: Callable[[Any], Any] = lambda item: item) -> Any:
+    """Copy the lists and dicts of a state. What is in them is shared, or goes through `change`."""
+    if type(value) in (list, tuple):
+        return type(value)(copy_containers(item, change) for item in value)
+    if type(value) in DICTS:
+        return map_values(value, lambda item: copy_containers(item, change))
+    return change(value)
+
+
+def host_copy(value: Any) -> Any:
+    """Copy a state deeply to the host. Of a sharded tensor, that is this rank's part.
+
+    A function, or an object that cannot be copied, is shared instead.
+    """
+
+    def copied(item: Any) -> Any:
+        if isinstance(item, Shard):
+            return item.holding(copied(item.values))
+        if isinstance(item, Tensor):
+            return item.detach().to("cpu", copy=True)
+        try:
+            return item if callable(item) else copy.deepcopy(item)
+        except (TypeError, RuntimeError):
+            return item
+
+    return copy_containers(value, copied)
+
+
+def fingerprint(value: Any, mark: int = 0) -> int:
+    """Return a checksum of a state."""
+    if isinstance(value, Shard):
+        return fingerprint(value.values, mark)
+    if type(value) in (list, tuple, *DICTS):
+        for item in value.items() if isinstance(value, dict) else value:
+            mark = fingerprint(item, mark)
+        return zlib.crc32(b"]", mark)
+    if type(value) in (Tensor, torch.nn.Parameter):
+        dense = value.detach().cpu().to_dense().resolve_conj()
+        flat = (dense.int_repr() if dense.is_quantized else dense).reshape(-1)
+        if flat.stride(0) != 1:  # `contiguous` would leave the stride of a single value
+            flat = torch.empty(flat.shape, dtype=flat.dtype, device="cpu").copy_(flat)
+        return zlib.crc32(flat.view(torch.uint8).numpy().data, mark)
+    if (packed := pack(value)) is not value:
+        return fingerprint(packed, mark)
+    return zlib.crc32(ascii(value).encode(), mark)
+
+
+def overlay(whole: Any, path: Path, part: Any) -> Any:
+    """Return a copy of a nesting with one part replaced, or removed if that is `ABSENT`."""
+    result, (key, *rest) = copy.copy(whole), path
+    if rest:
+        result[key] = overlay(whole[key], tuple(rest), part)
+    elif isinstance(part, str) and part == ABSENT:
+        result.pop(key, None)
+    else:
+        result[key] = part
+    return result

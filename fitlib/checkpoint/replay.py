@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from fitlib.checkpoint import numbers, optimizers, restore, settings
-from fitlib.checkpoint.comparing import ABSENT
+from fitlib.checkpoint import numbers, restore, settings
+from fitlib.checkpoint.plain import ABSENT
 from fitlib.checkpoint.settings import Values, comparable, differs
 from fitlib.process import seeds
 from fitlib.progress import Task
@@ -79,14 +79,14 @@ def _started(run: Run, checkpoint: dict[str, Any]) -> Iterator[None]:
         return
     first, undoes = state.get("first") or _guess_first(run, checkpoint), _must_undo(run)
     copies = map_tensors(saved, torch.clone) if undoes else saved  # for the hooks to change
-    optimizers.load(run, checkpoint | {"optimizer_states": copies})
+    restore.optimizers(run, checkpoint | {"optimizer_states": copies})
     del copies
     given, set_anew = _repeat_train_start(run, first)
     if undoes and run.progress.in_epoch:
         _limit_groups(run, dict(enumerate(state.get("groups_at_epoch", ()))))
     yield
     if undoes:
-        optimizers.load(run, checkpoint)
+        restore.optimizers(run, checkpoint)
     changed = settings.apply_changes(run, first, given)
     settings.put(run, set_anew)
     after = comparable(given) | first["after"] | comparable(changed | set_anew)

@@ -1,14 +1,16 @@
 """Bring a checkpoint's state back into a run, each part at the time when it can take it."""
 
 import copy
+import itertools
 import math
 from collections.abc import Container
 from typing import Any
 
-from fitlib.checkpoint import base_weights, parts
-from fitlib.checkpoint.comparing import copy_containers, host_copy
-from fitlib.checkpoint.opening import HYPERPARAMETERS, require_loaded
-from fitlib.checkpoint.plain import Unloaded
+from torch.optim import Optimizer
+
+from fitlib.checkpoint import base_weights, settings
+from fitlib.checkpoint.opening import BUILT_AGAIN, HYPERPARAMETERS, require_loaded
+from fitlib.checkpoint.plain import Unloaded, copy_containers, host_copy, overlay
 from fitlib.metrics.epoch import EpochMetrics
 from fitlib.process.console import say, warn
 from fitlib.progress import Progress, Task
@@ -16,8 +18,11 @@ from fitlib.state import foreign
 from fitlib.state.hooks import callback_keys
 from fitlib.state.run import Run
 from fitlib_strategies import CheckpointError
+from fitlib_strategies.sharded.held import as_stored
 
 Contents = dict[str, Any]
+
+_WAY_ON = "To start anew from its weights, call module.load_weights(path) and then fit(module)."
 
 
 def check_resumable(checkpoint: Contents, path: str) -> None:
@@ -27,7 +32,7 @@ def check_resumable(checkpoint: Contents, path: str) -> None:
         return None if isinstance(value, Unloaded) and value.function else value
 
     for key, value in checkpoint.items():
-        if key in parts.BUILT_AGAIN:
+        if key in BUILT_AGAIN:
             value = copy_containers(value, without_functions)
         if key not in HYPERPARAMETERS:
             require_loaded(value, f'checkpoint["{key}"]', path)
@@ -36,6 +41,12 @@ def check_resumable(checkpoint: Contents, path: str) -> None:
             f"The resumed run may differ from the unbroken one: {path} was saved in the middle "
             "of a window or a validation, which never ended."
         )
+
+
+def as_opened(run: Run, memory: Contents) -> Contents:
+    """Give a checkpoint that was kept in memory the form of one that is read from a file."""
+    opened: Contents = copy_containers(memory, lambda part: as_stored(part, run.strategy.group))
+    return opened
 
 
 def own_entry(run: Run, checkpoint: Contents) -> dict[str, Any]:
@@ -49,7 +60,7 @@ def for_this_rank(run: Run, checkpoint: Contents) -> Contents:
     checkpoint = {**checkpoint, **checkpoint["fitlib"].get("hooked", {})}
     if len(checkpoint["fitlib"]["ranks"]) == run.strategy.data_group.size:
         for path, part in own_entry(run, checkpoint).get("own", ()):
-            checkpoint = parts.overlay(checkpoint, path, part)
+            checkpoint = overlay(checkpoint, path, part)
     return checkpoint
 
 
@@ -131,7 +142,10 @@ def rest(run: Run, checkpoint: Contents) -> None:
         progress.batches = windows * run.rounds_per_window  # the ranks may be more or fewer now
     from_memory = run.ckpt_path is None
     if from_memory and not state["exact"]:
-        say("The last fit broke off in a window or validation, so this one may not be exact.")
+        say(
+            "The last fit broke off in a window or validation, so this one may not be exact. "
+            'For an exact one, go back to the last checkpoint with ckpt_path="last".'
+        )
     if not state["ranks"] or (from_memory and state["lost_window"]):  # go by the batches done
         if progress.in_epoch:
             feed.begin(progress.epoch)
@@ -139,6 +153,97 @@ def rest(run: Run, checkpoint: Contents) -> None:
     # A second `fit` may begin an epoch with other data.
     elif not from_memory or under_way is not None or state["length"] == feed.length():
         feed.resume([each["data"][0] for each in state["ranks"]], under_way, anew)
-    reasons = run.strategy.group.gather(feed.options.resume_warnings, "the place in the data")
-    if (reason := next((each for rank in reasons for each in rank), None)) is not None:
-        warn(f"The resumed run may differ from the unbroken one: {reason}")
+
+
+# Optimizers and schedulers
+
+
+def has_like_optimizers(run: Run, memory: Contents) -> bool:
+    """Whether a second `fit` has optimizers of the same kind as the first, for the same weights."""
+    state, shapes = memory["fitlib"], settings.shapes(run)
+    trained = {name for groups in state["layout"] for names in groups for name in names}
+    return (
+        memory["optimizer_states"] is not None
+        and _mismatch(run, memory) is None
+        and settings.layout(run) in (state["first"]["layout"], state["layout"])
+        and all(shapes.get(name) == state["shapes"].get(name) for name in trained)
+    )
+
+
+def _mismatch(run: Run, checkpoint: Contents) -> str | None:
+    """Say how the optimizers differ in kind from the checkpoint's."""
+    optimizers, schedulers = checkpoint["optimizer_states"], checkpoint["lr_schedulers"]
+    counts = len(present := run.training.optimizers), len(run.training.schedulers)
+    if (len(optimizers), len(schedulers)) != counts:
+        return (
+            f"has {len(optimizers)} optimizer(s) and {len(schedulers)} scheduler(s), but "
+            f"configure_optimizers returned {counts[0]} and {counts[1]}"
+        )
+    now = settings.describe(run)["optimizers"]
+    then = (checkpoint["fitlib"].get("first") or {}).get("optimizers", [None] * counts[0])
+    for optimizer, state, old, new in zip(present, optimizers, then, now, strict=True):
+        if (old != new) if old and new else _lacks_settings(optimizer, state):
+            return (
+                f"holds the state of {old or 'another kind of optimizer'}, but "
+                f"configure_optimizers returned {type(optimizer).__name__}"
+            )
+    return None
+
+
+def optimizers(run: Run, checkpoint: Contents) -> None:
+    """Load the optimizers, the schedulers that are of the same kind, and any pending gradients."""
+    state, saved_states = checkpoint["fitlib"], checkpoint["optimizer_states"]
+    now = run.training.first
+    if (reason := _mismatch(run, checkpoint)) is not None:
+        raise CheckpointError(f"{run.ckpt_path} {reason}. {_WAY_ON}")
+    then = state.get("first") or now
+    if then["layout"] == now["layout"] and "layout" in state:
+        _regroup(run, state["layout"])
+    for i, config in enumerate(run.training.schedulers):
+        if then["schedulers"][i] == now["schedulers"][i]:
+            saved = checkpoint["lr_schedulers"][i]
+            config.scheduler.load_state_dict(_with_functions(saved, config.scheduler.state_dict()))
+    for optimizer, saved in zip(run.training.optimizers, saved_states, strict=True):
+        groups = _with_functions(saved["param_groups"], optimizer.param_groups)
+        try:
+            run.strategy.load_optimizer_state(optimizer, saved | {"param_groups": groups})
+        except (ValueError, KeyError) as error:
+            raise CheckpointError(
+                f"{run.ckpt_path} does not fit the optimizer: {error}. {_WAY_ON}"
+            ) from None
+        # Or a scheduler that is due next would warn that it steps before its optimizer.
+        vars(optimizer)["_opt_called"] = run.progress.global_step > 0
+    run.strategy.load_gradient_state(run.module, state.get("gradients", {}))
+
+
+def _with_functions(saved: Any, fresh: Any) -> Any:
+    """Copy a state, and take the functions that no file could hold from the new object."""
+    if isinstance(saved, Unloaded):
+        return fresh
+    if type(saved) is dict and isinstance(fresh, dict):
+        return {key: _with_functions(value, fresh.get(key)) for key, value in saved.items()}
+    if type(saved) in (list, tuple) and isinstance(fresh, (list, tuple)) and fresh:
+        pairs = zip(saved, itertools.chain(fresh, itertools.repeat(fresh[0])), strict=False)
+        return type(saved)(_with_functions(*pair) for pair in pairs)
+    return saved
+
+
+def _lacks_settings(optimizer: Optimizer, state: dict[str, Any]) -> bool:
+    """A flag may be missing because a later release has added it. An amount may not."""
+    defaults = getattr(optimizer, "defaults", {}).items()
+    needed = {key for key, value in defaults if type(value) in (int, float, tuple)}
+    return any(needed - group.keys() for group in state["param_groups"])
+
+
+def _regroup(run: Run, layout: list[list[list[str]]]) -> None:
+    """Build the groups that training has added, as when a hook thaws layers."""
+    known, optimizers = dict(run.module.named_parameters()), run.training.optimizers
+    for optimizer, now, then in zip(optimizers, settings.layout(run), layout, strict=True):
+        present = dict(zip(map(tuple, now), optimizer.param_groups, strict=True))
+        new = [names for names in then if tuple(names) not in present]
+        if now != then and all(name in known for names in new for name in names):
+            optimizer.param_groups[:] = [
+                present.get(tuple(names))
+                or optimizer.defaults | {"params": [known[n] for n in names]}
+                for names in then
+            ]

@@ -15,7 +15,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
-from fitlib.checkpoint.comparing import ABSENT
+from fitlib.checkpoint.plain import ABSENT
 from fitlib.process.console import say, some_of
 from fitlib.state.optimizers import SchedulerConfig
 from fitlib.state.run import Run

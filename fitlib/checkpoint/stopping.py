@@ -16,8 +16,7 @@ from torch import Tensor
 
 from fitlib.callback import Checkpoint
 from fitlib.checkpoint import numbers, parts, settings
-from fitlib.checkpoint.comparing import ABSENT, copy_containers, fingerprint, host_copy
-from fitlib.checkpoint.parts import Path
+from fitlib.checkpoint.plain import ABSENT, Path, copy_containers, fingerprint, host_copy, overlay
 from fitlib.process import seeds
 from fitlib.state.hooks import callback_keys, is_built_in
 from fitlib.state.run import Frozen, Run
@@ -42,15 +41,14 @@ def freeze(run: Run, error: BaseException | None = None) -> None:
         run.data.feeds["train"][0].give_up_window()
     with seeds.preserved(run.strategy):  # whatever the hooks draw
         loop = parts.loop_state(run)
-        state = {"fitlib": loop, **parts.counters(run)}
-        state |= _state(run, weights, optimizers=weights and closes_epoch)
+        state = {"fitlib": loop} | parts.states(run, weights, optimizers=weights and closes_epoch)
     if in_step:
         loop["ranks"] = parts.ranks(run, state)
     lost_window = in_window or len(loop["ranks"]) < run.strategy.data_group.size
     loop |= {"exact": run.busy_with in (None, "fetch"), "lost_window": lost_window}
     run.training.frozen = Frozen(
         host_copy({"fitlib": loop, **parts.counters(run)}),
-        host_copy(_parts(run, state) | (_attributes(run) if weights else {})),
+        host_copy(_parts(run, state, attributes=weights)),
         settings.shapes(run),
     )
 
@@ -58,7 +56,7 @@ def freeze(run: Run, error: BaseException | None = None) -> None:
 def keep_weights(run: Run) -> None:
     """Call it before an evaluation loads other weights, which a later `fit` must not go on from."""
     if (frozen := run.training.frozen) is not None:
-        live = _parts(run, _state(run, weights=True, optimizers=True)) | _attributes(run)
+        live = _parts(run, parts.states(run))
         kept = {path: frozen.parts.get(path, ABSENT) for path in _changed(run, frozen, live)}
         weights = {p: v for p, v in live.items() if p[0] == "state_dict" and p not in kept}
         frozen.parts, frozen.left = host_copy(weights) | kept, None
@@ -75,7 +73,7 @@ def settling(run: Run) -> Iterator[None]:
     def live() -> dict[Path, Any]:
         weights = any(path[0] == "state_dict" for path in frozen.parts)
         optimizers = any(path[::2] == ("optimizer_states", "state") for path in frozen.parts)
-        return _parts(run, _state(run, weights, optimizers)) | _attributes(run)
+        return _parts(run, parts.states(run, weights, optimizers))
 
     try:
         changed = _changed(run, frozen, live(), together=run.state.finished)
@@ -92,32 +90,25 @@ def undo(run: Run, checkpoint: dict[str, Any]) -> dict[str, Any]:
     """Return a checkpoint as of the stop. `state_dict` stays, with the old weights beside it."""
     frozen = run.training.frozen
     assert frozen is not None
-    live = _parts(run, checkpoint) | _attributes(run)
-    changed = _changed(run, frozen, live, together=run.state.status == "running")
+    changed = _changed(run, frozen, _parts(run, checkpoint), run.state.status == "running")
     checkpoint = {**checkpoint, **copy_containers(frozen.loop)}
     for path in changed:
         if path[0] == "state_dict":
             checkpoint["fitlib"]["weights"][path[1]] = frozen.parts[path]
         elif path[0] != "attributes":
             part = copy_containers(frozen.parts.get(path, ABSENT))
-            checkpoint = parts.overlay(checkpoint, path, part)
+            checkpoint = overlay(checkpoint, path, part)
     attributes = {path[1:]: frozen.parts[path] for path in changed if path[0] == "attributes"}
     checkpoint["fitlib"]["hooked"] = _added_with(run, attributes, checkpoint)
     return checkpoint
 
 
-def _state(run: Run, weights: bool, optimizers: bool) -> dict[str, Any]:
-    """Collect the small state, and on request the weights and the optimizers' tensors."""
-    state = parts.small_state(run)
-    state["optimizer_states"] = [
-        run.strategy.optimizer_state(each) if optimizers else {"param_groups": each.param_groups}
-        for each in run.training.optimizers
-    ]
-    return state | {"state_dict": run.strategy.module_state(run.module) if weights else {}}
+def _parts(run: Run, state: dict[str, Any], attributes: bool = False) -> dict[Path, Any]:
+    """Cut a checkpoint into the parts that are undone one by one.
 
-
-def _parts(run: Run, state: dict[str, Any]) -> dict[Path, Any]:
-    """Cut a checkpoint into the parts that are undone one by one."""
+    The `attributes` are the numbers, lists and dicts of those whose own hook may save them. They
+    are also added if the frozen state has any.
+    """
     # The state of savers describes files, which the closing hooks have really written or removed.
     savers = {k for k, each in callback_keys(run.callbacks).items() if isinstance(each, Checkpoint)}
     found: dict[Path, Any] = {("state_dict", k): v for k, v in state["state_dict"].items()}
@@ -131,6 +122,12 @@ def _parts(run: Run, state: dict[str, Any]) -> dict[Path, Any]:
         for number, group in enumerate(optimizer["param_groups"]):
             place = ("optimizer_states", i, "param_groups", number)
             found |= {(*place, k): v for k, v in group.items() if k not in settings.NO_SETTINGS}
+    frozen = run.training.frozen
+    if attributes or (frozen and any(path[0] == "attributes" for path in frozen.parts)):
+        for key, owner in _saving_by_hook(run).items():
+            names = vars(owner).keys() - numbers.INTERNAL
+            own = {("attributes", key, name): vars(owner)[name] for name in names}
+            found |= {path: value for path, value in own.items() if _is_data(value)}
     return found
 
 
@@ -144,18 +141,6 @@ def _changed(run: Run, frozen: Frozen, live: dict[Path, Any], together: bool = F
     if together and run.strategy.reads_shards:  # all ranks must store the same tensors
         changed = changed.union(*run.strategy.group.gather(changed, "the state at the stop"))
     return [path for path in known if path in changed]
-
-
-def _attributes(run: Run) -> dict[Path, Any]:
-    """Find the numbers, lists and dicts of those whose own hook may save them."""
-    if run.training.frozen and not any(p[0] == "attributes" for p in run.training.frozen.parts):
-        return {}
-    return {
-        ("attributes", key, name): value
-        for key, owner in _saving_by_hook(run).items()
-        for name, value in vars(owner).items()
-        if name not in numbers.INTERNAL and _is_data(value)
-    }
 
 
 def _is_data(value: Any) -> bool:

@@ -13,8 +13,8 @@ from torch.nn.parameter import is_lazy
 
 from fitlib.checkpoint import base_weights
 from fitlib.checkpoint.choosing import checkpoint_at
-from fitlib.checkpoint.comparing import host_copy
 from fitlib.checkpoint.opening import open_file, require_loaded
+from fitlib.checkpoint.plain import host_copy
 from fitlib.process.console import say, some_of
 from fitlib_strategies import CheckpointError, DamagedCheckpointError, TorchCheckpointIO
 from fitlib_strategies.advice import did_you_mean, require
@@ -81,10 +81,14 @@ def load_weights(
         prefix: The submodule of the source to take. With `"encoder"`, the source's
             `encoder.0.weight` becomes `0.weight`.
     """
+    name = "the state dict"
     if isinstance(source, Mapping):
-        name, state = "the state dict", source
+        state = source
     else:
-        state = _read(name := checkpoint_at(source, weights_only=weights_only), weights_only)
+        name = checkpoint_at(source, weights_only=weights_only)
+        is_bare = name.partition("?")[0].endswith(".safetensors")
+        io = TorchCheckpointIO()
+        state = read_safetensors(name) if is_bare else open_file(io, name, weights_only)
     if isinstance(state.get("state_dict"), Mapping):
         state = base_weights.completed(module, state, name, prefix, strict)
     state, own = below(state, prefix), module.state_dict(keep_vars=True)
@@ -175,12 +179,6 @@ def _advice(report: WeightsReport, own: Mapping[str, Any]) -> str:
         key.removesuffix(f".{first}") for key in report.unexpected if key.endswith(f".{first}")
     ]
     return f'\nTo take a part of the source, pass prefix="{longer[0]}".' if longer else ""
-
-
-def _read(path: str, weights_only: bool) -> Mapping[str, Any]:
-    if not path.partition("?")[0].endswith(".safetensors"):
-        return open_file(TorchCheckpointIO(), path, weights_only)
-    return read_safetensors(path)
 
 
 def read_safetensors(path: str) -> dict[str, Tensor]:

@@ -11,10 +11,9 @@ from torch import Tensor, nn
 
 from fitlib.checkpoint import base_weights
 from fitlib.checkpoint.choosing import checkpoint_at
-from fitlib.checkpoint.comparing import host_copy
 from fitlib.checkpoint.credentials import remember_from, revealed
 from fitlib.checkpoint.opening import HYPERPARAMETERS, open_checkpoint, require_loaded
-from fitlib.checkpoint.plain import Unloaded
+from fitlib.checkpoint.plain import Unloaded, host_copy
 from fitlib.checkpoint.warm_start import WeightsReport
 from fitlib.hparams import AttributeDict
 from fitlib.process.console import say, some_of
@@ -108,25 +107,21 @@ def _arguments(
 ) -> dict[str, Any]:
     _, *parameters = inspect.signature(kind.__init__).parameters.values()  # type: ignore[misc]
     names = [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-    if holder in names:  # they came as one dict or namespace
-        inner = {name: value for name, value in given.items() if name not in names}
-        outer = {name: value for name, value in given.items() if name in names}
-        annotation = next(p.annotation for p in parameters if p.name == holder)
-        if holder in given:
-            return given
-        _require_credentials(saved, given, path)
-        require_loaded(saved | inner, holder, path, " Or pass its value to load_from_checkpoint.")
-        build = getattr(saved, "as_one", lambda values: _config(annotation, values))
-        return {holder: build(saved | inner)} | outer
-    if len(names) < len(parameters) and parameters[-1].kind is parameters[-1].VAR_KEYWORD:
-        _require_credentials(saved, given, path)
-        return saved | given
-    for name in given:
-        if name not in names:
+    if holder in names and holder in given:
+        return given
+    if holder not in names and not any(p.kind is p.VAR_KEYWORD for p in parameters):
+        for name in (name for name in given if name not in names):
             raise TypeError(f'{kind.__name__} has no argument "{name}".{did_you_mean(name, names)}')
-    taken = {name: value for name, value in saved.items() if name in names}
-    _require_credentials(taken, given, path)
-    return taken | given
+        saved = {name: value for name, value in saved.items() if name in names}
+    _require_credentials(saved, given, path)
+    if holder not in names:
+        return saved | given
+    # They came as one dict or namespace.
+    inner = saved | {name: value for name, value in given.items() if name not in names}
+    require_loaded(inner, holder, path, " Or pass its value to load_from_checkpoint.")
+    annotation = next(p.annotation for p in parameters if p.name == holder)
+    build = getattr(saved, "as_one", lambda values: _config(annotation, values))
+    return {holder: build(inner)} | {name: value for name, value in given.items() if name in names}
 
 
 def _require_credentials(saved: dict[str, Any], given: dict[str, Any], path: str) -> None:

@@ -62,7 +62,6 @@ class FeedOptions:
     traceless: bool = False
     #: All processes. Several of them may be one rank of `group`, and must then read alike.
     processes: Group = field(default_factory=Group)
-    resume_warnings: list[str] = field(default_factory=list)
 
 
 class Obstacle(Exception):

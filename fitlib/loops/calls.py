@@ -10,23 +10,15 @@ from torch.optim import LBFGS
 
 from fitlib.bases.modules import ModuleBase
 from fitlib.callback import Checkpoint
-from fitlib.checkpoint import numbers, optimizers, replay, restarts, restore, settings, stopping
-from fitlib.checkpoint.comparing import copy_containers
-from fitlib.loops import agenda, agreement, estimate, goodput, loaders
+from fitlib.checkpoint import numbers, replay, restarts, restore, settings, stopping
+from fitlib.checkpoint.plain import copy_containers
+from fitlib.loops import agenda, agreement, estimate, goodput, loaders, session
 from fitlib.loops.automatic import AutomaticOptimization
 from fitlib.loops.compiled import compiled_step
 from fitlib.loops.evaluate import evaluate
 from fitlib.loops.going_back import Setback
 from fitlib.loops.graphed import capture_training
 from fitlib.loops.manual import ManualOptimization
-from fitlib.loops.session import (
-    log_hyperparameters,
-    open_logs,
-    prepare,
-    session,
-    set_up,
-    split_streams,
-)
 from fitlib.loops.splitting import require_retries, train_in_parts
 from fitlib.loops.train import (
     Optimization,
@@ -71,17 +63,17 @@ def check_methods(run: Run, fn: str) -> None:
 def run_fit(run: Run, ckpt_path: Location | None, weights_only: bool) -> None:
     with (
         run.requests.signal.listening(run.strategy.group.local_rank == 0),
-        session(run) as cleanup,
+        session.running(run) as cleanup,
         torch.enable_grad(),
     ):
-        checkpoint = prepare(run, ckpt_path, weights_only)
+        checkpoint = session.prepare(run, ckpt_path, weights_only)
         as_loaded = copy_containers(checkpoint)  # hooks may edit the other
         _set_up_training(run, checkpoint, cleanup)
         run.optimization = optimization = _optimization(run)
         if isinstance(optimization, ManualOptimization):
             cleanup.enter_context(optimization.seeing_bare_calls())
         run.hooks.call("on_fit_start")
-        log_hyperparameters(run)
+        session.log_hyperparameters(run)
 
         if loaders.feeds(run, "train"):
             run.settings.check_window()  # they may have been set since the Fitter was built
@@ -123,17 +115,17 @@ def run_evaluation(
     run: Run, ckpt_path: Location | None, weights_only: bool, collect: bool = False
 ) -> list[Any]:
     fn = str(run.state.fn)
-    with session(run):
-        if (checkpoint := prepare(run, ckpt_path, weights_only)) is not None:
+    with session.running(run):
+        if (checkpoint := session.prepare(run, ckpt_path, weights_only)) is not None:
             stopping.keep_weights(run)
-        set_up(run, checkpoint)
+        session.set_up(run, checkpoint)
         del checkpoint
         run.strategy.setup_optimizers([], manual=False)
         if fn != "predict":
-            log_hyperparameters(run)
+            session.log_hyperparameters(run)
         if not loaders.feeds(run, DATA[fn]):
             return []
-        split_streams(run)
+        session.split_streams(run)
         restarts.note_loop(run)
         return evaluate(run, fn, collect=collect)
 
@@ -153,7 +145,7 @@ def _set_up_training(run: Run, checkpoint: dict[str, Any] | None, cleanup: ExitS
         for key in edited if run.ckpt_path is None else ():
             state["numbers"].pop(key, None)
     numbers.reach(run, "entry")
-    set_up(run, checkpoint)
+    session.set_up(run, checkpoint)
     numbers.reach(run, "setup")
     if checkpoint is None:
         _configure_optimizers(run)
@@ -161,7 +153,7 @@ def _set_up_training(run: Run, checkpoint: dict[str, Any] | None, cleanup: ExitS
     restore.callbacks(run, checkpoint)
     done, run.progress = run.progress, Progress()
     _configure_optimizers(run)
-    if run.ckpt_path is None and not optimizers.are_alike(run, checkpoint):
+    if run.ckpt_path is None and not restore.has_like_optimizers(run, checkpoint):
         say("The optimizers are not like those of the last fit, so they start anew.")
         checkpoint["optimizer_states"], run.progress = None, done
         run.training.steps_before = done.global_step
@@ -173,7 +165,7 @@ def _set_up_training(run: Run, checkpoint: dict[str, Any] | None, cleanup: ExitS
 
 def _put_back_if_refused(run: Run, as_left: numbers.Numbers) -> None:
     if run.training.frozen is None:
-        numbers.put(run, numbers.since(numbers.capture(run), as_left))
+        numbers.go_back(run, as_left)
 
 
 def _configure_optimizers(run: Run) -> None:
@@ -185,13 +177,9 @@ def _configure_optimizers(run: Run) -> None:
 
 def _leave_eval_mode(module: ModuleBase) -> None:
     """Undo an `eval()` of the whole module, as was made to look at its outputs."""
-    if (before := module._in_eval_before) is not None and not any(
-        m.training for m in module.modules()
-    ):
-        for (
-            name,
-            layer,
-        ) in module.named_modules():  # parents first, and through overrides of `train`
+    before = module._in_eval_before
+    if before is not None and not any(layer.training for layer in module.modules()):
+        for name, layer in module.named_modules():  # parents first, through overrides of `train`
             if layer.training == (name in before):
                 layer.train(name not in before)
 
@@ -255,7 +243,7 @@ def _start_training(run: Run, checkpoint: dict[str, Any] | None, as_loaded: Any)
     _warn_of_eval_mode(run)
     if (total := run.settings.batches_per_update or 0) in range(1, run.strategy.data_group.size):
         warn(f"With batches_per_update={total}, only {total} rank(s) get a batch for each update.")
-    split_streams(run)
+    session.split_streams(run)
     run.state.stage, run.metrics.epoch = "train", EpochMetrics()
     if checkpoint is None:
         replay.start(run)
@@ -271,11 +259,11 @@ def _finish_what_was_due(run: Run) -> bool:
     wish = run.requests.stop or agreement.is_late(run)
     asked = any(run.strategy.group.gather(wish, "the start of training"))
     stops = limit or (may_stop(run) and (asked or run.requests.reason_to_stop))
-    open_logs(run, trains="validate" in due or not stops)
+    session.open_logs(run, trains="validate" in due or not stops)
     with frozen_on_error(run):
         agenda.run_due_tasks(run)
     trains = reason_to_stop(run) is None
-    open_logs(run, trains)
+    session.open_logs(run, trains)
     while run.postponed and not run.loggers_wait:
         run.postponed.pop(0)()
     if not trains:  # the files hold this state already, or else it is untrained

@@ -3,15 +3,14 @@
 import dataclasses
 from collections.abc import Callable, Collection
 
-from fitlib.checkpoint import contents, numbers, optimizers, restore
-from fitlib.checkpoint.comparing import copy_containers, host_copy
+from fitlib.checkpoint import contents, numbers, restore
+from fitlib.checkpoint.plain import copy_containers, host_copy
 from fitlib.data import sources
 from fitlib.data.feed import Feed
 from fitlib.process import seeds
 from fitlib.process.snapshot import Snapshot
 from fitlib.state import foreign
 from fitlib.state.run import Run
-from fitlib_strategies.sharded.held import as_stored
 
 
 class Setback(BaseException):
@@ -36,19 +35,19 @@ class KeptState:
     def restore(self, callbacks: Collection[str]) -> None:
         """Go back, with the callbacks of these keys. Data that cannot be read again goes on."""
         run, now, (feed,) = self._run, self._run.progress, self._run.data.feeds["train"]
-        stored = host_copy(self._checkpoint)  # an optimizer takes over the tensors that it loads
-        checkpoint = copy_containers(stored, lambda part: as_stored(part, run.strategy.group))
+        # A copy, since an optimizer takes over the tensors that it loads.
+        checkpoint = restore.as_opened(run, host_copy(self._checkpoint))
         (mine,), ranks = checkpoint["fitlib"]["ranks"], run.strategy.data_group.size
 
         self._attributes.restore()
-        numbers.put(run, numbers.since(numbers.capture(run), self._numbers))
+        numbers.go_back(run, self._numbers)
         run.module.on_load_checkpoint(checkpoint)
         restore.weights_and_datamodule(run, checkpoint)
         restore.callbacks(run, checkpoint, only=callbacks)
         restore.progress(run, checkpoint)
         for parameter in run.parameters():
             parameter.grad = None
-        optimizers.load(run, checkpoint)
+        restore.optimizers(run, checkpoint)
         for graphs in run.graphs.values():  # they would step the optimizer's old tensors
             graphs.forget_graphs()
         run.metrics.resume(run.module, [mine["metrics"]] * ranks)

@@ -13,7 +13,6 @@ from fitlib.bases.hooks import DataHooks
 from fitlib.bases.modules import ModuleBase
 from fitlib.callback import Checkpoint
 from fitlib.checkpoint import base_weights, folders, restarts, restore, stopping
-from fitlib.checkpoint.comparing import copy_containers
 from fitlib.checkpoint.credentials import remember_from
 from fitlib.checkpoint.finding import load_requested
 from fitlib.logger import Logger
@@ -30,11 +29,10 @@ from fitlib_strategies import Strategy
 from fitlib_strategies.io.storage import Location
 from fitlib_strategies.ranks import acting_as
 from fitlib_strategies.secrets import scrub_error
-from fitlib_strategies.sharded.held import as_stored
 
 
 @contextlib.contextmanager
-def session(run: Run) -> Iterator[contextlib.ExitStack]:
+def running(run: Run) -> Iterator[contextlib.ExitStack]:
     """However the call ends, finish the checkpoints, close the loggers and stop the workers.
 
     What is put on the stack that it yields ends with the call.
@@ -88,7 +86,7 @@ def prepare(run: Run, ckpt_path: Location | None, weights_only: bool) -> dict[st
     if run.memory is not None and checkpoint is not None:  # a second fit, restarted
         run.progress, run.data.earlier = Progress(), None
     elif run.memory is not None:
-        checkpoint = copy_containers(run.memory, lambda part: as_stored(part, run.strategy.group))
+        checkpoint = restore.as_opened(run, run.memory)
     resumed = run.memory = None
     if run.state.fn == "fit" and checkpoint is not None:
         checkpoint = restore.for_this_rank(run, checkpoint)

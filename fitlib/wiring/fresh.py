@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from fitlib.callback import Callback
-from fitlib.checkpoint.comparing import host_copy
+from fitlib.checkpoint.plain import host_copy
 
 _RECORD = "_served"
 
@@ -19,11 +19,9 @@ class _Served:
     """What a callback keeps of the run that it serves, so that a copy of it starts afresh too."""
 
     run: str
-    #: Its `state_dict` before that run, and those of its attributes that were numbers or None.
+    #: Its `state_dict` and its attributes before that run.
     state: dict[str, Any]
     before: dict[str, Any]
-    #: The names of all attributes that it had then.
-    known: set[str]
     #: Its attributes as the last `fit` left them. One that differs later was set by the user.
     after: dict[str, Any] = field(default_factory=dict)
     #: Its `state_dict` and attributes when another run took it over.
@@ -45,9 +43,9 @@ def serving(callbacks: Sequence[Callback], run: str) -> Iterator[Service]:
         if served is not None and served.run != run:
             _put_back(callback, served)
         if served is None or served.run != run:
-            served = _Served(run, _state_of(callback), _numbers(vars(callback)), {*vars(callback)})
+            served = _Served(run, _state_of(callback), _copied(vars(callback)))
         else:
-            served.before |= _numbers(_set_by_user(callback, served))
+            served.before |= _copied(_set_by_user(callback, served))
         vars(callback)[_RECORD] = served
     try:
         yield [(callback, vars(callback)[_RECORD]) for callback in callbacks]
@@ -77,7 +75,7 @@ def _put_back(callback: Callback, served: _Served) -> None:
     for name in [name for name, value in attributes.items() if _is_number(value)]:
         if name in served.before:
             attributes[name] = served.before[name]
-        elif name not in served.known:
+        else:
             del attributes[name]
     attributes |= chosen
 
@@ -97,9 +95,10 @@ def _set_by_user(callback: Callback, served: _Served) -> dict[str, Any]:
     return {k: v for k, v in now if k not in served.after or not is_same(v, served.after[k])}
 
 
-def _numbers(attributes: dict[str, Any]) -> dict[str, Any]:
-    found = {k: v for k, v in attributes.items() if v is None or _is_number(v)}
-    return {k: v.detach().clone() if isinstance(v, Tensor) else v for k, v in found.items()}
+def _copied(attributes: dict[str, Any]) -> dict[str, Any]:
+    """Copy the scalar tensors among them, which may be changed in place."""
+    scalars = {k: v for k, v in attributes.items() if isinstance(v, Tensor) and v.dim() == 0}
+    return attributes | {name: value.detach().clone() for name, value in scalars.items()}
 
 
 def _is_number(value: Any) -> bool:

@@ -154,6 +154,23 @@ def test_state_comes_back_exactly_whatever_it_looks_like():
     assert data.restored == data.state_dict()
 
 
+@pytest.mark.parametrize(
+    "holding",
+    [lambda key: argparse.Namespace(key=key), lambda key: {key}, lambda key: Path("a", key)],
+    ids=["namespace", "set", "path"],
+)
+def test_one_that_is_not_given_again_is_asked_for_whatever_holds_it(holding):
+    class Holding(Configured):
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["header"] = holding(self.hparams.hf_token or "")
+
+    fit(Holding(hf_token=SECRET))
+    assert not leaks()
+    secrets.given.clear()
+    with pytest.raises(CheckpointError, match="held the credential Holding.hf_token"):
+        fit(Holding(), 2, last())
+
+
 def test_a_strangers_file_cannot_put_a_credential_into_an_address(monkeypatch):
     monkeypatch.setenv("HF_TOKEN", SECRET)
     fit(Configured())

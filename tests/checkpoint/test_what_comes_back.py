@@ -401,6 +401,25 @@ def test_functions_in_schedulers_and_groups_come_from_the_code(on):
     assert_exact(on, Functional, every=5)
 
 
+def test_a_masked_array_never_comes_back_without_its_mask():
+    class Masking(Callback):
+        scores = np.ma.array([1.0, 2.0], mask=[False, True])
+
+        def state_dict(self):
+            return {"scores": self.scores}
+
+        def load_state_dict(self, state):
+            self.loaded = state["scores"]
+
+    with pytest.warns(UserWarning, match="MaskedArray object, so resuming will need weights_only"):
+        quiet_fitter(max_steps=1, callbacks=[Masking(), ModelCheckpoint("saved")]).fit(
+            Regression(), loader()
+        )
+    fitter = quiet_fitter(max_steps=2, callbacks=(callback := Masking()))
+    fitter.fit(Regression(), loader(), ckpt_path="saved", weights_only=False)
+    assert callback.loaded.tolist() == [1.0, None]
+
+
 def test_state_that_could_never_come_back_is_refused_by_the_first_save():
     class Ramp(Callback):
         def state_dict(self):

@@ -78,7 +78,8 @@ class ModelCheckpoint(CheckpointFiles):
             written.
         verbose: Print the path of each ranked file.
         save_last: Also write `last.ckpt` whenever a save is due, whatever the score, and when
-            training ends. `"link"` means `True`.
+            training ends. `"link"` means `True`. Under the Fitter's `max_restarts` that is the
+            default, unless a callback keeps the newest full checkpoint anyway.
         save_top_k: How many ranked files to keep: 0 for none, and -1 for all.
         save_on_exception: After an error in a run of one process, save under `filename` too. That
             file is never deleted.
@@ -214,6 +215,8 @@ class ModelCheckpoint(CheckpointFiles):
             self._forget_files()
         self._resumed_from, self._group = fitter.ckpt_path, fitter.strategy.group
         self._call = _Call(saved_at=time.monotonic())
+        if fitter.max_restarts and not any(each._follows_run() for each in _savers(fitter)):
+            self._keeps_last |= self.save_last is None  # a restart needs the newest state
         if fitter.is_global_zero:
             self._prepare_folder(str(self.dirpath))
         if self._continues_folder() and self._exists(self._last_path()):
@@ -261,8 +264,8 @@ class ModelCheckpoint(CheckpointFiles):
         if fitter.dry_run:
             return
         self._drop_lost_files()
-        savers = [each for each in fitter.checkpoint_callbacks if isinstance(each, ModelCheckpoint)]
-        if self.save_top_k and not any(each._sees_to(fitter.global_step) for each in savers):
+        is_seen_to = any(each._sees_to(fitter.global_step) for each in _savers(fitter))
+        if self.save_top_k and not is_seen_to:
             self._save(fitter, rank=False, force_last=True)
         elif not self._call.last_is_current:
             self._save(fitter, rank=False)
@@ -298,6 +301,11 @@ class ModelCheckpoint(CheckpointFiles):
         """Whether the weights of this step get a file, or have lost to better ones that have."""
         ranked = self._ranked_at_step == step and self._kept
         return bool(ranked or self.save_last or self._keeps_last)
+
+    def _follows_run(self) -> bool:
+        """Whether each save that falls due leaves a file that a run can resume from."""
+        keeps_newest = self.save_top_k and not (self.monitor or self.save_weights_only)
+        return bool(keeps_newest or self.save_last or self._keeps_last)
 
     def _epoch_is_due(self, fitter: FitterView) -> bool:
         return bool(self.every_n_epochs) and (fitter.current_epoch + 1) % self.every_n_epochs == 0
@@ -397,6 +405,10 @@ class ModelCheckpoint(CheckpointFiles):
         path = self._free_name(values, (self._in_use(fitter) - self._kept.keys()).union(staying))
         self._kept = {old: v for old, v in self._kept.items() if old in staying} | {path: score}
         return path
+
+
+def _savers(fitter: FitterView) -> list[ModelCheckpoint]:
+    return [each for each in fitter.checkpoint_callbacks if isinstance(each, ModelCheckpoint)]
 
 
 def _values(fitter: FitterView) -> dict[str, float]:

@@ -4,21 +4,26 @@ The script makes its calls again. One that had finished is a *repeat*: it logs n
 only loads its end. The call that failed goes on in its own folder, from its own newest checkpoint.
 """
 
+import ast
 import contextlib
 import dataclasses
 import json
 import linecache
+import math
 import pickle
 import sys
 import traceback
-import zlib
 from collections import ChainMap
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from pathlib import Path
+from types import FrameType
+from typing import Any
 
 from fitlib.checkpoint import contents, folders
+from fitlib.checkpoint.plain import fingerprint, shown
 from fitlib.process import seeds
 from fitlib.process.console import some_of, warn
+from fitlib.process.snapshot import is_users
 from fitlib.run_folder.choice import GUESSES
 from fitlib.run_folder.files import checkpoints_in
 from fitlib.state.call import Call
@@ -141,28 +146,60 @@ def _hand_over(run: Run) -> dict[str, str]:
 
 def _recall(run: Run, folder: Path | None) -> Call:
     """Find this call among those of earlier attempts. The script may skip work that it has done."""
-    site, hints = [str(run.state.fn), type(run.module).__qualname__], set()
+    site, loops = [str(run.state.fn), type(run.module).__qualname__], []
+    hints: set[tuple[str, Any]] = set()
+    home = type(run.module).__module__.partition(".")[0]
     for frame, line in traceback.walk_stack(sys._getframe()):
-        if not frame.f_globals.get("__name__", "").startswith(("fitlib.", "contextlib")):
+        if not (where := frame.f_globals.get("__name__", "")).startswith(("fitlib.", "contextlib")):
             site.append(linecache.getline(frame.f_code.co_filename, line).strip())
-            hints |= {(k, v) for k, v in frame.f_locals.items() if type(v) in (int, str)}
-    hparams = folders.identity_of(run).hparams
+            hints |= _plain(frame.f_locals).items()
+            loops += _round_of(frame, line) if is_users(where, home) else []
+    hparams, ranks = folders.identity_of(run).hparams, run.strategy.group.size
     numbers = {name: text for name, text in hparams.items() if text and '"' not in text}
-    digests = {zlib.crc32(ascii(each).encode()) for each in (*hints, *hparams.items())}
+    digests = set(map(fingerprint, (*hints, *hparams.items())))
     counters = {(name, value) for name, value in hints if type(value) is int and value < 1000}
-    new = Call(tuple(site), numbers, run.strategy.group.size, digests, counters, folder)
+    new = Call(tuple(site), numbers, ranks, fingerprint(loops), digests, counters, folder)
 
     paths = sorted(folder.glob("call-*")) if folder else []
     kept: list[Call] = [pickle.loads(path.read_bytes()) for path in paths]
     here = [each for each in kept if each.site == new.site and each.key > _made[-1]]
+    if all(each.finished for each in here):  # the script may have skipped them all
+        here = [each for each in here if each.round == new.round]
     if all(each.finished for each in kept):  # it failed between calls, so this one may be new
         here = [each for each in here if each.counters == new.counters]
     if like := [each for each in here if each.numbers == numbers or each.ranks != new.ranks]:
-        return min(like, key=lambda each: len(each.hints ^ digests))
+        return min(like, key=lambda each: (each.round != new.round, len(each.hints ^ digests)))
     for failed in (each for each in here if not each.finished):
         changed = some_of(sorted(dict(numbers.items() ^ failed.numbers.items())))
         warn(f"The restarted script has another {changed}, so this is a new run.")
     return new
+
+
+def _round_of(frame: FrameType, line: int) -> list[str]:
+    """Describe the variables by which the loops around a line tell their rounds apart.
+
+    They are the targets of a `for`, and what a `while` tests or sets before that line.
+    """
+    try:
+        tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename)))
+    except SyntaxError:  # the code was not compiled from that file
+        return []
+    heads: list[ast.AST] = []
+    for node in ast.walk(tree):
+        if getattr(node, "lineno", math.inf) <= line <= getattr(node, "end_lineno", 0):
+            heads += [loop.target for loop in getattr(node, "generators", ())]
+            if isinstance(node, ast.For):
+                heads.append(node.target)
+            elif isinstance(node, ast.While):
+                earlier = (n for n in ast.walk(node) if isinstance(n, ast.Name) and n.lineno < line)
+                heads += [node.test, *(n for n in earlier if isinstance(n.ctx, ast.Store))]
+    names = {n.id for head in heads for n in ast.walk(head) if isinstance(n, ast.Name)}
+    values = map(frame.f_locals.get, sorted(names))
+    return [shown((each, _plain(getattr(each, "__dict__", {}))), most=None) for each in values]
+
+
+def _plain(variables: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in variables.items() if type(value) in (int, str)}
 
 
 def _keep(call: Call) -> None:

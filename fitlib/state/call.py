@@ -17,7 +17,9 @@ class Call:
     #: The hyperparameters without text, which a restart must repeat on as many ranks.
     numbers: dict[str, str]
     ranks: int
-    #: What tells the rounds of a loop apart, but may also be the time of day.
+    #: A checksum of the variables that the script's loops have set for this round.
+    round: int
+    #: What else may tell rounds apart, but may also be the time of day.
     hints: set[int]
     #: Of those, the variables that are small integers.
     counters: set[tuple[str, int]]

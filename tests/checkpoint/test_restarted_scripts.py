@@ -52,8 +52,9 @@ def job(tmp_path_factory, monkeypatch):
                 defaults |= {"enable_progress_bar": False, "enable_model_summary": False}
                 return Fitter(callbacks=[counter, *callbacks], **defaults | options)
 
-            for number in range(len(fail_at) + 1):
-                patch.setattr(attempt, "NUMBER", number)
+            numbers = itertools.count()  # not in a variable, which would look like a loop's round
+            for _ in (None, *[None] * len(fail_at)):
+                patch.setattr(attempt, "NUMBER", next(numbers))
                 patch.setattr(restarts, "_made", [0])
                 seed_everything(0, verbose=False)
                 with contextlib.suppress(Failure):
@@ -170,6 +171,57 @@ def test_a_loop_that_skips_what_it_has_done(job, fail_at, again):
         return [torch.load(f"{fold}.pt") for fold in range(3)]
 
     assert assert_as_unbroken(job, script, fail_at) == again
+
+
+class Named:
+    def __init__(self, name):
+        self.name = name
+
+
+def by_for(train, names):
+    for each in names:
+        train(each)
+
+
+def by_comprehension(train, names):
+    return [train(each) for each in names]
+
+
+def by_while(train, names):
+    while names:
+        each, *names = names
+        train(each)
+
+
+@pytest.mark.parametrize(
+    ("loop", "skips", "restarts_of_test"),
+    [(by_for, True, 0), (by_comprehension, True, 9), (by_while, True, 0), (by_while, False, 0)],
+)
+def test_a_round_without_a_counter_never_gets_anothers_end(job, loop, skips, restarts_of_test):
+    """With no restarts of its own, the test's failure lies between the job's calls."""
+
+    def script(fitter):
+        def train(data):
+            if not (skips and os.path.exists(f"{data.name}.pt")):
+                fitter(max_epochs=1).fit(module := Regression(), loader(len(data.name)))
+                torch.save(module.state_dict(), f"{data.name}.pt")
+                tester = fitter(max_restarts=restarts_of_test, logger=False)
+                tester.test(module, loader(3, 3), verbose=False)
+
+        loop(train, [Named("four"), Named("eight---")])
+        return [torch.load(f"{name}.pt") for name in ("four", "eight---")]
+
+    assert assert_as_unbroken(job, script, 2) == 0
+
+
+@pytest.mark.parametrize("options", [{"save_weights_only": True}, {"monitor": "step"}], ids=str)
+def test_a_saver_that_keeps_no_newest_state_gets_a_last_file(job, options):
+    def script(fitter):
+        saver = ModelCheckpoint(**options)
+        fitter(saver, max_epochs=3).fit(module := Regression(dropout=0.3), noisy())
+        return module.state_dict()
+
+    assert assert_as_unbroken(job, script, 10) == 2
 
 
 def test_a_trial_with_other_numbers_is_another_run(job):

@@ -11,8 +11,9 @@ from torch.optim import LBFGS, Optimizer
 from fitlib.data.feed import Batch
 from fitlib.loops import step
 from fitlib.loops.accumulation import Accumulation
-from fitlib.loops.batches import bind_step, bind_transfer, changes_batches, discarding_side_effects
+from fitlib.loops.batches import bind_step, bind_transfer, changes_batches
 from fitlib.loops.handles import OptimizerHandle, ReadyClosure
+from fitlib.loops.side_effects import as_repeat
 from fitlib.loops.update import Clipping, Updates, mean_loss
 from fitlib.state.hooks import overrides
 from fitlib.state.run import Run
@@ -128,7 +129,7 @@ class AutomaticOptimization:
     def _repeat_window(self) -> None:
         """Evaluate the whole window again, at the weights that the optimizer is trying."""
         batches, self._batches = self._batches, []
-        with discarding_side_effects(self._run, keep_buffers=True):
+        with as_repeat(self._run):
             accumulation = self._start_accumulating()
             for self._run.metrics.batch, data in batches:
                 self.train_batch(self._run.metrics.batch, data())

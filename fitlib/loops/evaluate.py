@@ -12,15 +12,11 @@ from fitlib.data.feed import Batch, Feed, require_one_order
 from fitlib.data.sources import empty_loader
 from fitlib.data.window import in_loader_order, next_window
 from fitlib.loops import loaders, uneven
-from fitlib.loops.batches import (
-    bind_step,
-    bind_transfer,
-    discarding_side_effects,
-    preserved_generators,
-)
+from fitlib.loops.batches import bind_step, bind_transfer
 from fitlib.loops.compiled import compiled_step
 from fitlib.loops.gathering import names_used
 from fitlib.loops.graphed import captured_evaluation
+from fitlib.loops.side_effects import as_filler
 from fitlib.loops.splitting import evaluate_in_parts, require_retries
 from fitlib.metrics.stages import SetAside
 from fitlib.process import seeds
@@ -117,7 +113,7 @@ def _run_loader(run: Run, stage: str, feed: Feed, loader_idx: int, collect: bool
             metrics.batch = batch
             if not batch.filler:
                 metrics.count_samples()
-            with discarding_side_effects(run) if batch.filler else contextlib.nullcontext():
+            with as_filler(run) if batch.filler else contextlib.nullcontext():
                 arguments = (transfer(batch.data, loader_idx), batch_idx, loader_idx)
                 hook(batch_start, *arguments)
                 outputs = step(*arguments[:taken])
@@ -183,12 +179,15 @@ def _own_stream(run: Run) -> Iterator[None]:
     if run.state.fn != "fit":
         yield
         return
-    with preserved_generators(run, reach(run.module).values()):
+    private = seeds.PrivateGenerators(*reach(run.module).values())
+    states = private.capture()
+    with seeds.preserved(run.strategy):
         rank, batches = run.strategy.data_group.rank, run.progress.total_batches
         seeds.seed_host(seed := seeds.derive(run.seed, "validation", batches, rank))
         if run.strategy.root_device.type != "cpu":
             torch.manual_seed(seed)
         yield
+    private.restore(states)
 
 
 @contextlib.contextmanager

@@ -12,9 +12,10 @@ from torch.optim import LBFGS, Optimizer
 from fitlib.data.feed import Batch
 from fitlib.loops.accumulation import Accumulation
 from fitlib.loops.bare_calls import GradientWatch, seeing_steps
-from fitlib.loops.batches import bind_step, discarding_side_effects
+from fitlib.loops.batches import bind_step
 from fitlib.loops.handles import OptimizerHandle, ReadyClosure, unwrap
 from fitlib.loops.labels import Labels, labels_of
+from fitlib.loops.side_effects import as_repeat
 from fitlib.loops.step import (
     WEIGHTLESS,
     Share,
@@ -298,7 +299,7 @@ class ManualOptimization:
 
         def repeat() -> None:
             forward = run.strategy.precision_plugin.forward_context(run.strategy.root_device)
-            with discarding_side_effects(run, keep_buffers=True), forward:
+            with as_repeat(run), forward:
                 latest[0] = closure()
 
         def result() -> Any:

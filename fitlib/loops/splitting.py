@@ -15,8 +15,9 @@ from torch import Tensor
 
 from fitlib.data.feed import Batch
 from fitlib.data.rows import copied, join_rows, take_rows
-from fitlib.loops.batches import bind_weigh, changes_batches, copy_state
+from fitlib.loops.batches import bind_weigh, changes_batches
 from fitlib.loops.labels import Labels
+from fitlib.loops.side_effects import BeforeStep
 from fitlib.loops.step import WEIGHTLESS, Share, StepResult
 from fitlib.metrics.logged import Entry
 from fitlib.process.console import say
@@ -113,7 +114,7 @@ def _run_in_parts(
         count = math.ceil(rows / most)
         bounds = [math.ceil(rows * number / count) for number in range(count + 1)]
         spans = list(map(slice, bounds, bounds[1:]))
-        parts, put_back = [], copy_state(run)
+        parts, before = [], BeforeStep(run)
         try:
             for span, weight in zip(
                 spans, _weights(run, original, spans, bool(trained)), strict=True
@@ -137,7 +138,7 @@ def _run_in_parts(
         most, parts, result = math.ceil(spans[0].stop / 2), [], None
         for parameter in trained:
             parameter.grad = None
-        put_back()
+        before.restore()
         gc.collect()  # the failed step's graph may hang in a cycle
     if most < planned:
         sizes[name] = most * width

@@ -18,8 +18,9 @@ from fitlib.data.sources import empty_loader
 from fitlib.data.window import Window, next_fixed_window, next_window
 from fitlib.loops import agenda, agreement, schedulers
 from fitlib.loops.automatic import AutomaticOptimization
-from fitlib.loops.batches import bind_transfer, bind_weigh, discarding_side_effects
+from fitlib.loops.batches import bind_transfer, bind_weigh
 from fitlib.loops.manual import ManualOptimization
+from fitlib.loops.side_effects import as_filler
 from fitlib.loops.uneven import bind_batch_hooks, meet_again
 from fitlib.progress import Task
 from fitlib.state.run import Run
@@ -81,20 +82,14 @@ def train_window(
     batch_end = None  # the last batch's hook waits for the update
     for batch in window.batches:
         metrics.batch, batch_idx = batch, progress.batches + batch.position
-        borrowed = batch.filler
-        data = None if borrowed else transfer(batch.data, 0)
-        if not borrowed and hook("on_train_batch_start", data, batch_idx) == -1:
-            drop_rest(run, batch.position, fill=optimization.needs_fillers or run.lockstep)
-            if not batch.filler:
-                break
         if batch.filler:
-            with discarding_side_effects(run):
-                data = transfer(batch.data, 0)
-                if borrowed:
-                    hook("on_train_batch_start", data, batch_idx)
-                outputs = optimization.train_batch(batch, data)
-        else:
+            outputs, data = train_filler(run, optimization, batch, transfer, hook)
+        elif hook("on_train_batch_start", data := transfer(batch.data, 0), batch_idx) != -1:
             outputs = optimization.train_batch(batch, data)
+        elif drop_rest(run, batch.position, fill=optimization.needs_fillers or run.lockstep):
+            outputs, data = train_filler(run, optimization, batch, transfer)
+        else:
+            break
         if batch is window.batches[-1]:
             batch_end = (outputs, data, batch_idx)
         else:
@@ -157,14 +152,30 @@ def fetch_window(run: Run, weigh: Callable[[Batch], float], fill: bool) -> Windo
     return window
 
 
-def drop_rest(run: Run, position: int, fill: bool) -> None:
-    """End the epoch before this batch, as `on_train_batch_start` has asked."""
+def train_filler(
+    run: Run,
+    optimization: Optimization,
+    batch: Batch,
+    transfer: Callable[..., Any],
+    hook: Callable[..., Any] | None = None,
+) -> tuple[dict[str, Any], Any]:
+    """Keep step with the ranks that have a batch. Return the outputs and the data."""
+    with as_filler(run):
+        data = transfer(batch.data, 0)
+        if hook is not None:
+            hook("on_train_batch_start", data, run.batch_idx)
+        return optimization.train_batch(batch, data), data
+
+
+def drop_rest(run: Run, position: int, fill: bool) -> bool:
+    """End the epoch before this batch, as its hook has asked. Say if the rest are fillers now."""
     run.requests.end_epoch = True
     if fill and run.strategy.data_group.size > 1:
         for batch in run.window.batches[position:]:
             batch.weight, batch.filler = 0.0, True
-    else:
-        del run.window.batches[position:]
+        return True
+    del run.window.batches[position:]
+    return False
 
 
 def is_last_batch(run: Run) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from fitlib.loops.batches import discarding_side_effects
+from fitlib.loops.side_effects import as_filler
 from fitlib.state.run import Run
 
 
@@ -32,7 +32,7 @@ def _call_batch_hook(run: Run, name: str, *args: Any) -> Any:
             group.summon = None
     while summoned := next(filter(None, group.gather(None, purpose)), None):
         if filler and summoned in hooks:
-            with discarding_side_effects(run):
+            with as_filler(run):
                 hooks[summoned](*args)
     return results.get("module")
 

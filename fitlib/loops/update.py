@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from fitlib.loops.accumulation import Accumulation
-from fitlib.loops.batches import copy_buffers
+from fitlib.loops.side_effects import copy_buffers
 from fitlib.process.console import warn
 from fitlib.state.hooks import overrides
 from fitlib.state.nonfinite import any_nonfinite

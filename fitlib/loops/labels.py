@@ -74,7 +74,10 @@ def labels_of(loss: Tensor) -> Labels | None:
 
 def as_mean_over(targets: Tensor, ignored: int, loss: Tensor) -> Tensor:
     """Let `labels_of` take a loss that was computed in another way for torch's own mean."""
-    node: Any = None if torch.compiler.is_compiling() else loss.grad_fn
+    if torch.compiler.is_compiling():  # the tracker sees only calls of torch: a mean of copies
+        classes = torch.where(targets.flatten() == ignored, IGNORED, 0)
+        return F.nll_loss(-loss.expand(len(classes), 1), classes)
+    node: Any = loss.grad_fn
     if node is not None:
         node.metadata[Labels, loss.output_nr] = [_Mean(targets, None, ignored)]
     return loss

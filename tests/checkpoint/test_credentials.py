@@ -124,6 +124,7 @@ def test_no_rank_writes_one_and_all_get_it_back(on):
     fitter = on.fitter(max_epochs=9, **options)
     for fitter.max_steps in (1, 2):
         fitter.fit(module, loader())
+    fitter.strategy.barrier()  # the other ranks do not wait while rank 0 closes its logs
     assert not leaks()
     module = Configured(hf_token=SECRET)
     on.fitter(max_steps=3).fit(module, loader(), ckpt_path=last())

@@ -180,7 +180,8 @@ def test_the_sharded_loss_has_the_gradient_of_the_whole(device, shards, dtype, w
     assert {kind for _, kind in rows} == {dtype or torch.float32}
 
 
-def test_batches_of_the_sharded_loss_weigh_their_real_targets():
+@pytest.mark.parametrize("compile", [False, {"backend": "aot_eager"}], ids=["eager", "compiled"])
+def test_batches_of_the_sharded_loss_weigh_their_real_targets(compile):
     class Sharding(FitModule):
         def __init__(self):
             super().__init__()
@@ -195,7 +196,8 @@ def test_batches_of_the_sharded_loss_weigh_their_real_targets():
     hidden, targets = torch.randn(4, 6, 4), torch.randint(5, (4, 6))
     targets[:2, 1:] = -100
     data = list(zip(hidden.split(2), targets.split(2), strict=True))
-    quiet_fitter(max_epochs=1, accumulate_grad_batches=2).fit(module := Sharding(), data)
+    fitter = quiet_fitter(max_epochs=1, accumulate_grad_batches=2, compile=compile)
+    fitter.fit(module := Sharding(), data)
     F.cross_entropy((plain := Sharding()).head(hidden).mT, targets).backward()
     plain.configure_optimizers().step()
     assert_same_weights(module, plain, within=WITHIN)

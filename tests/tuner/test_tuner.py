@@ -33,8 +33,8 @@ from fitlib.tuner import dry_run
 from tests.checks import SGD, also_sharded
 from tests.data.test_resuming_loaders import Counting, InPlace
 
-# Untouched pages cost no time. The units are large, so that small allocations do not matter.
-UNIT = 2**26
+# Untouched pages cost no time. Half a unit is more than the 64 MB that malloc may hold in reserve.
+UNIT = 160 << 20
 LIMIT = int(22.5 * UNIT)
 
 

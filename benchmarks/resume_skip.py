@@ -30,10 +30,10 @@ class Recorder(FitModule):
     def __init__(self):
         super().__init__()
         self.weight = torch.nn.Parameter(torch.zeros(()))
-        self.trained_on, self.first_step_at = [], None
+        self.trained_on, self.step_times = [], []  # a resume would bring a plain number back
 
     def training_step(self, batch):
-        self.first_step_at = self.first_step_at or time.perf_counter()
+        self.step_times.append(time.perf_counter())
         self.trained_on += batch.tolist()
         return (self.weight - 1) ** 2
 
@@ -53,7 +53,7 @@ def fit(folder, samples, workers, steps):
         enable_model_summary=False,
     )
     fitter.fit(module, DataLoader(data, BATCH, shuffle=True, num_workers=workers), ckpt_path="last")
-    return module.trained_on, data.loads, module.first_step_at - start
+    return module.trained_on, data.loads, module.step_times[0] - start
 
 
 def main():

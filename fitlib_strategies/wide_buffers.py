@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._functorch import config
 from torch.nn.modules.module import register_module_buffer_registration_hook
 from torch.nn.parameter import is_lazy
 from torch.overrides import get_default_nowrap_functions
@@ -70,6 +69,8 @@ class WideBuffer(Tensor):
 
 def wide_buffers(layers: Iterable[nn.Module]) -> list[tuple[nn.Module, str, Tensor]]:
     """Return a `WideBuffer` to assign for each of the layers' own buffers of over 16 bits."""
+    from torch._functorch import config
+
     if hasattr(config, "check_custom_op_aliasing"):  # torch.compile's check fails on any subclass
         config.check_custom_op_aliasing = False
     return [

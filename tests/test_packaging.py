@@ -208,4 +208,4 @@ def test_importing_fitlib_loads_no_slow_part_of_torch_and_no_reader_of_results()
     loaded = run(sys.executable, "-c", "import sys, fitlib; print(*sys.modules)", cwd=ROOT).split()
     assert "torch.nn" in loaded
     assert not {"torch._dynamo", "torch.distributed.tensor", "sympy"}.intersection(loaded)
-    assert not {"fitlib.run_folder.results", "html"}.intersection(loaded)
+    assert not {"fitlib.run_folder.results", "html", "fitlib.loops.graphed"}.intersection(loaded)

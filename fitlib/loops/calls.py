@@ -17,7 +17,6 @@ from fitlib.loops.automatic import AutomaticOptimization
 from fitlib.loops.compiled import compiled_step
 from fitlib.loops.evaluate import evaluate
 from fitlib.loops.going_back import Setback
-from fitlib.loops.graphed import capture_training
 from fitlib.loops.manual import ManualOptimization
 from fitlib.loops.splitting import require_retries, train_in_parts
 from fitlib.loops.train import (
@@ -202,6 +201,8 @@ def _optimization(run: Run) -> Optimization:
         whole = optimization.forward_backward
         optimization.forward_backward = functools.partial(train_in_parts, run, whole)
     if run.settings.cuda_graph:
+        from fitlib.loops.graphed import capture_training
+
         capture_training(run, optimization)
     return optimization
 

@@ -15,7 +15,6 @@ from fitlib.loops import loaders, uneven
 from fitlib.loops.batches import bind_step, bind_transfer
 from fitlib.loops.compiled import compiled_step
 from fitlib.loops.gathering import names_used
-from fitlib.loops.graphed import captured_evaluation
 from fitlib.loops.side_effects import as_filler
 from fitlib.loops.splitting import evaluate_in_parts, require_retries
 from fitlib.metrics.stages import SetAside
@@ -158,7 +157,11 @@ def _step(run: Run, name: str) -> Callable[..., Any]:
         if run.settings.on_out_of_memory == "split":
             require_retries(run)
             step = functools.partial(evaluate_in_parts, run, step)
-        run.steps[name] = captured_evaluation(run, name, step) if run.settings.cuda_graph else step
+        if run.settings.cuda_graph:
+            from fitlib.loops.graphed import captured_evaluation
+
+            step = captured_evaluation(run, name, step)
+        run.steps[name] = step
     return run.steps[name]
 
 

@@ -5,7 +5,7 @@ import time
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -26,8 +26,10 @@ from fitlib.state.optimizers import SchedulerConfig
 from fitlib.state.settings import Settings
 from fitlib.state.timesheet import Timesheet
 from fitlib_strategies import Strategy
-from fitlib_strategies.cuda_graphs.steps import GraphedStep
 from fitlib_strategies.parameters import parameters_of
+
+if TYPE_CHECKING:
+    from fitlib_strategies.cuda_graphs.steps import GraphedStep
 
 
 @dataclass
@@ -174,7 +176,7 @@ class Run:
     unaligned: bool = field(default=False, init=False)
     #: The evaluation steps as they are called, and each step's graphs, by the method's name.
     steps: dict[str, Callable[..., Any]] = field(default_factory=dict, init=False)
-    graphs: dict[str, GraphedStep] = field(default_factory=dict, init=False)
+    graphs: dict[str, "GraphedStep"] = field(default_factory=dict, init=False)
     #: The folders that no other run may write to, and what frees each.
     held: dict[str, Callable[[], None]] = field(default_factory=dict, init=False)
 

@@ -19,7 +19,9 @@ from fitlib.state.optimizers import SchedulerConfig
 from fitlib.state.run import Run, State
 from fitlib.state.settings import Settings
 from fitlib_strategies import Precision, Strategy
-from fitlib_strategies.cuda_graphs.steps import GraphCounts
+
+if TYPE_CHECKING:
+    from fitlib_strategies.cuda_graphs.steps import GraphCounts
 
 C = TypeVar("C")
 
@@ -148,7 +150,7 @@ class RunView:
         return self._run.ckpt_path
 
     @property
-    def cuda_graph_counts(self) -> dict[str, GraphCounts]:
+    def cuda_graph_counts(self) -> dict[str, "GraphCounts"]:
         """How often each step method of the latest call was replayed, and why not."""
         return {name: graphs.counts for name, graphs in self._run.graphs.items()}
 

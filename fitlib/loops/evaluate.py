@@ -153,6 +153,7 @@ def _close_without_data(run: Run, name: str) -> None:
 
 def _step(run: Run, name: str) -> Callable[..., Any]:
     if name not in run.steps:
+        step: Callable[..., Any]
         step = functools.partial(run.strategy.run_step, compiled_step(run, name))
         if run.settings.on_out_of_memory == "split":
             require_retries(run)

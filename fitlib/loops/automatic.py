@@ -21,7 +21,7 @@ from fitlib_strategies.parameters import parameters_of
 
 
 class AutomaticOptimization:
-    """The device's work is `forward_backward`, `after_backward` and `updates.apply`."""
+    """The device's work is `forward_backward` and `updates.apply`."""
 
     #: Whether a rank without a batch must run the step all the same.
     needs_fillers = False
@@ -30,7 +30,6 @@ class AutomaticOptimization:
         self._run, self._optimizers = run, run.training.optimizers
         self.forward_backward: Callable[..., step.StepResult]
         self.forward_backward = functools.partial(step.forward_backward, run, training_step)
-        self.after_backward: Callable[[], None] = functools.partial(step.after_backward, run)
         self.updates = Updates(run, scaled=True)
         self.handles = [OptimizerHandle(each, self._users_step) for each in self._optimizers]
 
@@ -63,7 +62,7 @@ class AutomaticOptimization:
                 self.updates.watch("loss", accumulation.add(batch, loss, labels))
             if final:  # before the hook, since the gradients may be on their way already
                 accumulation.sync()
-            self.after_backward()
+            step.after_backward(run)
         if not final:
             accumulation.held.take_halves(parameters_of(*self._optimizers))
         if self.uses_closures:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from fitlib.checkpoint import contents, replay
 from fitlib.loops import agreement, loaders, schedulers
-from fitlib.loops.evaluate import evaluate
+from fitlib.loops.evaluate import evaluate, set_modes
 from fitlib.metrics.epoch import EpochMetrics
 from fitlib.process import seeds
 from fitlib.process.signals import exception_for
@@ -150,9 +150,7 @@ def _validate(run: Run) -> None:
 
 def _leave_validation(run: Run) -> None:
     in_eval, run.progress.in_eval = set(run.progress.in_eval), []
-    for name, layer in run.module.named_modules():  # parents first, through overrides of `train`
-        if layer.training == (name in in_eval):
-            layer.train(name not in in_eval)
+    set_modes(run.module, in_eval)
     run.hooks.call("on_validation_model_train")
 
 

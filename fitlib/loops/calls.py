@@ -15,7 +15,7 @@ from fitlib.checkpoint.plain import copy_containers
 from fitlib.loops import agenda, agreement, estimate, goodput, loaders, session
 from fitlib.loops.automatic import AutomaticOptimization
 from fitlib.loops.compiled import compiled_step
-from fitlib.loops.evaluate import evaluate
+from fitlib.loops.evaluate import evaluate, set_modes
 from fitlib.loops.going_back import Setback
 from fitlib.loops.manual import ManualOptimization
 from fitlib.loops.splitting import require_retries, train_in_parts
@@ -178,9 +178,7 @@ def _leave_eval_mode(module: ModuleBase) -> None:
     """Undo an `eval()` of the whole module, as was made to look at its outputs."""
     before = module._in_eval_before
     if before is not None and not any(layer.training for layer in module.modules()):
-        for name, layer in module.named_modules():  # parents first, through overrides of `train`
-            if layer.training == (name in before):
-                layer.train(name not in before)
+        set_modes(module, before)
 
 
 def _optimization(run: Run) -> Optimization:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 import torch
@@ -61,6 +61,13 @@ def evaluate(
         with metrics.closed():
             finish() if finish is not None else hooks.call(f"on_{word}_end")
     return results
+
+
+def set_modes(module: torch.nn.Module, in_eval: Container[str]) -> None:
+    """Put the layers of these names in eval mode, and all others in train mode."""
+    for name, layer in module.named_modules():  # parents first, through overrides of `train`
+        if layer.training == (name in in_eval):
+            layer.train(name not in in_eval)
 
 
 def _run_epoch(
